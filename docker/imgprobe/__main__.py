@@ -1,0 +1,57 @@
+"""The `imgprobe` command, for use inside an image or on a node with no engine."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from imgprobe import __version__, arch, devices, findings, manifest, output, probes
+from imgprobe.assembler import patch, rule
+from imgprobe.errors import guarded
+from imgprobe.verify import Request, verify
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="imgprobe", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"imgprobe {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    verifying = commands.add_parser("verify", help="prove the venvs here for each target", allow_abbrev=False)
+    patching = commands.add_parser("patch", help="give Triton an assembler for each target", allow_abbrev=False)
+    for command in (verifying, patching):
+        required = command is patching
+        command.add_argument(
+            "--venv", action="append", required=required, metavar="DIR", help="a venv, or a folder of them"
+        )
+        command.add_argument("--arch", action="append", required=required, metavar="LIST", help="such as 9.0,10.0,10.3")
+        command.add_argument("--json", action="store_true", help="print only the report, as JSON")
+    verifying.add_argument("--probe", action="append", metavar="NAME", help="only these: " + ", ".join(probes.NAMES))
+    verifying.add_argument("--require-gpu", action="store_true", help="exit 3 unless a target GPU is present")
+    verifying.add_argument("--timeout", type=_seconds, default=probes.DEFAULT_TIMEOUT, help="seconds for each step")
+    patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's assembler (default: look for one)")
+    patching.add_argument("--ptxas-mode", choices=rule.MODES, default="auto")
+    patching.add_argument("--report", type=Path, metavar="FILE", help="also write the JSON report there")
+    return parser
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds, 1 or more")
+    return int(text)
+
+
+def _main() -> int:
+    args = _parser().parse_args()
+    targets = ",".join(args.arch) if args.arch else None
+    if args.command == "patch":
+        found = patch.patch(args.venv, arch.parse(targets or "").gpus, args.ptxas_mode, args.ptxas)
+        if args.report:
+            args.report.write_text(findings.to_json(found) + "\n")
+    else:
+        request = Request(tuple(args.venv or ()), targets, tuple(args.probe or ()), args.require_gpu, args.timeout)
+        found = verify(request, manifest.read(), devices.detect(), output.progress)
+    return output.conclude(found, args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(_main))

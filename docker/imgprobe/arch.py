@@ -1,0 +1,84 @@
+"""The architecture set: what people type, read into one canonical value."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from imgprobe.errors import BadInput
+from imgprobe.gpus import GPUS, Gpu
+
+_BY_NAME = {name.lower(): gpu for gpu in GPUS for name in gpu.names}
+_BY_CAPABILITY = {gpu.capability: gpu for gpu in GPUS}
+_NUMBER = re.compile(r"(?:sm|compute)?[_-]?([0-9]{1,2})\.?([0-9])([af]?)")
+_KNOWN = "Known: " + ", ".join(f"{gpu.arch} ({', '.join(gpu.names)})" for gpu in GPUS) + "."
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    """One entry of torch's list: a GPU, whether its code is architecture-specific, and whether PTX is kept."""
+
+    gpu: Gpu
+    specific: bool = False
+    ptx: bool = False
+
+    def __str__(self) -> str:
+        return self.gpu.arch + "a" * self.specific + "+PTX" * self.ptx
+
+
+@dataclass(frozen=True)
+class ArchSet:
+    entries: tuple[Entry, ...]
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return tuple(dict.fromkeys(entry.gpu for entry in self.entries))
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.entries))
+
+
+def words(text: str) -> list[str]:
+    """Split a list however it was typed or pasted, including from a TOML or JSON array."""
+    text = re.sub(r"\s*\+\s*", "+", unicodedata.normalize("NFKC", text).lower())
+    return [word for word in re.split(r"[\s,;\[\]\"'\ufeff\u200b\u2018\u2019\u201c\u201d]+", text) if word]
+
+
+def parse(text: str) -> ArchSet:
+    entries = {_entry(word) for word in words(text)}
+    if not entries:
+        raise BadInput("The architecture list is empty.", f"Give one such as --arch 9.0,10.0,10.3. {_KNOWN}")
+    # An entry with PTX holds all that the same entry without it does.
+    return ArchSet(tuple(sorted(e for e in entries if e.ptx or Entry(e.gpu, e.specific, True) not in entries)))
+
+
+def _entry(word: str) -> Entry:
+    name = word.removesuffix("+ptx")
+    ptx = name != word
+    if name in _BY_NAME:
+        return Entry(_BY_NAME[name], ptx=ptx)
+    match = _NUMBER.fullmatch(name)
+    gpu = _BY_CAPABILITY.get(int(match[1] + match[2])) if match else None
+    if not match or not gpu:
+        raise BadInput(f"Unknown architecture {word!r}.", f"{_suggestion(name)}{_KNOWN}")
+    if match[3] == "f":
+        raise BadInput(
+            f"{word!r} names a family, which torch refuses in TORCH_CUDA_ARCH_LIST.",
+            "Name each architecture instead, such as 10.0,10.3.",
+        )
+    if match[3] and not gpu.has_specific_code:
+        raise BadInput(f"There is no {word!r}: the `a` variants begin at 9.0.", f"Use {gpu.arch}.")
+    return Entry(gpu, specific=bool(match[3]), ptx=ptx)
+
+
+def _suggestion(name: str) -> str:
+    spellings = {**{key: key.upper() for key in _BY_NAME}, "hopper": "9.0", "blackwell": "10.0,10.3"}
+    if match := _NUMBER.fullmatch(name):
+        # `10` is more likely 10.0 than 1.0.
+        number = int(match[1] + match[2]) * (10 if int(match[1]) == 1 else 1)
+        return f"Did you mean {min(GPUS, key=lambda gpu: abs(gpu.capability - number)).arch}? "
+    spellings.update({form: form for gpu in GPUS for form in (gpu.arch, gpu.sm)})
+    close = difflib.get_close_matches(name, spellings, n=1, cutoff=0.5)
+    return f"Did you mean {spellings[close[0]]}? " if close else ""

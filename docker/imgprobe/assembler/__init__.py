@@ -1,0 +1,1 @@
+"""Gives each Triton an assembler that knows the target GPUs."""

@@ -1,0 +1,96 @@
+"""One assembler file in a Triton installation, and the only code that changes it.
+
+In uv's symlink and hardlink modes the file is shared with uv's cache and every sibling venv. So it is never opened
+for writing: its directory entry is replaced, and the original is kept aside so that the change can be undone.
+"""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from imgprobe.assembler import ptxas, releases
+from imgprobe.assembler.rule import Assembler, Slot
+from imgprobe.gpus import Gpu
+from imgprobe.venvs import Venv
+
+_BIN = "backends/nvidia/bin"
+
+
+class Entry:
+    def __init__(self, venv: Venv, name: str) -> None:
+        self._package = Path(venv.folders["triton"])
+        self._triton = venv.version("triton") or "unknown"
+        self.name = name
+        self.path = self._package / _BIN / name
+        # Outside the package: a stray file there would outlive an uninstall as an empty, importable `triton`.
+        self._kept = Path(venv.root, "share", "imgtool", f"triton-{self._triton}", name)
+        self._root = Path(venv.root)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the folder itself lies outside the venv, so that any change would reach others too."""
+        return not self.path.parent.resolve().is_relative_to(self._root.resolve())
+
+    def measure(self, targets: tuple[Gpu, ...]) -> Slot:
+        original = next((path for path in (self.path, self._kept) if self._is_original(path)), None)
+        bundled = ptxas.measure(original) if original else None
+        stand_in = self.path.parent / os.readlink(self.path) if self.path.is_symlink() else self.path
+        linked = None if original == self.path else ptxas.measure(stand_in)
+        release = releases.lookup(self._triton)
+        known = release.bundled.get(self.name, ()) if release else ()
+        return Slot(targets, bundled.version if bundled else known, bundled, linked)
+
+    def point_at(self, assembler: Assembler) -> bool:
+        """Make the entry that assembler. Returns whether anything changed."""
+        if self.path.exists() and self.path.samefile(assembler.path):
+            return False
+        if assembler.path == str(self._kept):
+            _replace(self.path, lambda new: _duplicate(self._kept, new))
+            self._kept.unlink()
+            return True
+        if self._is_original(self.path) and not self._is_original(self._kept):
+            _replace(self._kept, lambda new: _duplicate(self.path, new))
+        _replace(self.path, lambda new: new.symlink_to(assembler.path))
+        return True
+
+    def _is_original(self, path: Path) -> bool:
+        """Whether the file is the one that the wheel shipped, by the wheel's own RECORD where there is one."""
+        if not path.is_file():
+            return False
+        for record in self._package.parent.glob(f"*triton-{self._triton}.dist-info/RECORD"):
+            with record.open(newline="", encoding="utf-8") as rows:
+                for row in csv.reader(rows):
+                    if row[:1] == [f"triton/{_BIN}/{self.name}"] and row[1].startswith("sha256="):
+                        return row[2] == str(path.stat().st_size) and row[1] == _record_hash(path)
+        return path == self._kept or not path.is_symlink()
+
+
+def _record_hash(path: Path) -> str:
+    digest = hashlib.sha256(path.read_bytes()).digest()
+    return "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
+
+
+def _duplicate(source: Path, new: Path) -> None:
+    if source.is_symlink():
+        new.symlink_to(source.resolve())
+        return
+    try:
+        os.link(source, new)
+    except OSError:
+        shutil.copy2(source, new)
+
+
+def _replace(path: Path, make: Callable[[Path], None]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        make(new)
+        new.replace(path)
+    finally:
+        new.unlink(missing_ok=True)

@@ -1,0 +1,146 @@
+"""Applies the assembler rule to venvs, and reports each decision."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from imgprobe import child, venvs
+from imgprobe.assembler import ptxas, releases, rule, verdict
+from imgprobe.assembler.entry import Entry
+from imgprobe.assembler.rule import Assembler, Mode, Slot
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding, Status
+from imgprobe.gpus import Gpu
+from imgprobe.venvs import Venv
+from imgprobe.versions import Version, show
+
+
+def patch(folders: Sequence[str], gpus: Sequence[Gpu], mode: Mode, ptxas_file: str | None = None) -> list[Finding]:
+    given = ptxas.measure(ptxas_file) if ptxas_file is not None else None
+    if ptxas_file is not None and not given:
+        raise BadInput(f"{ptxas_file} is not a ptxas that runs here.", "Give --ptxas a CUDA toolkit's bin/ptxas.")
+    for folder in folders:
+        if os.path.isfile(folder):
+            raise BadInput(f"{folder} is a file.", "Give --venv a venv's folder, or a folder of venvs.")
+
+    findings = [
+        _about(folder, "skip", "The folder holds no venv." if os.path.exists(folder) else "The folder does not exist.")
+        for folder in folders
+        if not venvs.find([folder])
+    ]
+    for root in venvs.find(folders):
+        try:
+            findings += _patch_venv(venvs.inspect(root), gpus, mode, given)
+        except child.ChildFailed as error:
+            remedy = "Mend or recreate the venv, then patch it again."
+            findings.append(_about(root, "fail", f"Its Python or Triton does not run: {error}", remedy))
+        except OSError as error:
+            findings.append(_about(root, "fail", f"It cannot be changed: {error}", "Patch it as the venv's owner."))
+    return findings
+
+
+def _about(subject: str, status: Status, message: str, remedy: str | None = None) -> Finding:
+    return Finding("patch.venv", status, None, "read", subject, message, remedy)
+
+
+def _patch_venv(venv: Venv, gpus: Sequence[Gpu], mode: Mode, given: Assembler | None) -> Iterator[Finding]:
+    if not venv.has("triton"):
+        yield _about(venv.root, "skip", "Triton is not installed.")
+        return
+    if "triton" not in venv.folders:
+        raise child.ChildFailed("its metadata is installed, but its files are not")
+    toolkits = [given] if given else ptxas.discover(venv)
+    if mode == "toolkit" and not toolkits:
+        yield _about(venv.root, "fail", "No CUDA toolkit's assembler was found.", "Name one with --ptxas.")
+        return
+
+    entries = {name: Entry(venv, name) for name in releases.VARIABLES}
+    slots = {name: entry.measure(()) for name, entry in entries.items()}
+    names, accepted = _ask(venv, gpus, [*toolkits, *(slot.linked for slot in slots.values() if slot.linked)])
+    for name in dict.fromkeys([*entries, *names]):
+        entry = entries.get(name) or Entry(venv, name)
+        targets = tuple(gpu for gpu, used in zip(gpus, names, strict=True) if used == name)
+        if not targets and (mode == "auto" or not os.path.lexists(entry.path)):
+            continue
+        slot = replace(slots.get(name) or entry.measure(()), targets=targets)
+        choice = rule.choose(mode, slot, toolkits, accepted.__contains__, rule.cuda_major(venv.packages))
+        if choice and choice != (slot.linked or slot.bundled) and entry.is_shared:
+            yield _about(
+                venv.root,
+                "fail",
+                f"{entry.path.parent} leads outside the venv, so changing it would change other installations.",
+                f"Install Triton into this venv, or set {releases.VARIABLES.get(name, 'its variable')}={choice.path}.",
+            )
+            continue
+        changed = bool(choice and entry.point_at(choice))
+        for gpu in targets or (None,):
+            yield _decision(venv, entry, slot, gpu, mode, choice, changed, toolkits, accepted)
+
+
+def _ask(venv: Venv, gpus: Sequence[Gpu], assemblers: Sequence[Assembler]) -> tuple[list[str], set[Version]]:
+    """Which entry Triton uses for each GPU, and which of the assemblers' versions it accepts."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_PTXAS")}
+    request = {"capabilities": [gpu.capability for gpu in gpus], "assemblers": [a.version for a in assemblers]}
+    said = child.ask(venv.python, "imgprobe.assembler.ask_triton", request, env)
+    return said["slots"], {tuple(version) for version in said["accepted"]}
+
+
+def _decision(
+    venv: Venv,
+    entry: Entry,
+    slot: Slot,
+    gpu: Gpu | None,
+    mode: Mode,
+    choice: Assembler | None,
+    changed: bool,
+    toolkits: Sequence[Assembler],
+    accepted: set[Version],
+) -> Finding:
+    triton = venv.version("triton") or "of unknown version"
+    came_with = show(slot.came_with) or "an unknown version"
+    if choice is None:
+        action = "is left as it was"
+    elif choice == slot.bundled:
+        action = f"{'goes back to' if changed else 'keeps'} it"
+    else:
+        action = f"{'now uses' if changed else 'already uses'} {show(choice.version)} from {choice.path}"
+    message = f"Triton {triton} came with {entry.name} {came_with} and {action}."
+    if mode != "bundled" and (choice is None or choice == slot.bundled):
+        message += "".join(
+            f" The toolkit's {show(a.version)} {_why_not(a, slot, a.version in accepted)}." for a in toolkits[:1]
+        )
+
+    problem = verdict.judge(venv, gpu, choice, slot.came_with) if choice else verdict.nothing_to_give(mode, slot)
+    if choice and gpu and (not problem or problem.status != "fail"):
+        problem = verdict.known_abort(triton, gpu) or problem or verdict.overridden(entry.name, choice)
+    return Finding(
+        "patch.assembler",
+        problem.status if problem else "pass",
+        gpu.arch if gpu else None,
+        "read",
+        venv.root,
+        f"{message} {problem.message}" if problem else message,
+        problem.remedy if problem else None,
+        {
+            "triton_version": triton,
+            "entry": str(entry.path),
+            "mode": mode,
+            "changed": changed,
+            "bundled_version": show(slot.came_with) or None,
+            "toolkit_versions": [show(each.version) for each in toolkits],
+            "ptxas": choice and (str(entry.path) if choice == slot.bundled else choice.path),
+            "ptxas_version": choice and show(choice.version),
+        },
+    )
+
+
+def _why_not(toolkit: Assembler, slot: Slot, accepted: bool) -> str:
+    if not accepted:
+        return "is one that this Triton refuses"
+    if unknown := [gpu.sm for gpu in slot.targets if gpu not in toolkit.knows]:
+        return f"does not know {', '.join(unknown)}"
+    if toolkit.version <= slot.came_with:
+        return "is older" if toolkit.version < slot.came_with else "is the same"
+    return "could raise the driver that this CUDA 12 venv needs"

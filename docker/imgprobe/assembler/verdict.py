@@ -1,0 +1,79 @@
+"""What is wrong with the assembler that a Triton ends up with, in the words that `patch` and `verify` share."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import dataclass
+
+from imgprobe.assembler import ptxas, releases
+from imgprobe.assembler.rule import Assembler, Mode, Slot
+from imgprobe.findings import Status
+from imgprobe.gpus import Gpu
+from imgprobe.venvs import Venv
+from imgprobe.versions import Version, show
+
+REINSTALL = "Reinstall Triton: uv pip install --reinstall-package triton --no-cache triton==VERSION."
+
+
+@dataclass(frozen=True)
+class Problem:
+    status: Status
+    message: str
+    remedy: str
+
+
+def judge(venv: Venv, gpu: Gpu | None, assembler: Assembler, came_with: Version) -> Problem | None:
+    if gpu and gpu not in assembler.knows:
+        return Problem("fail", f"{show(assembler.version)} does not know {gpu.sm}.", _get_one(venv, gpu))
+    if assembler.version < came_with:
+        return Problem(
+            "warn",
+            f"That is a downgrade from {show(came_with)}: it compiles, but lacks the newer assembler's fixes.",
+            "Use the ptxas mode `auto`, and unset any TRITON_PTXAS variable that names the older one.",
+        )
+    return None
+
+
+def refused(assembler: Assembler) -> Problem:
+    return Problem(
+        "fail",
+        f"This Triton refuses an assembler as new as {show(assembler.version)}.",
+        "Give it the ptxas of CUDA 12.9 (the wheel nvidia-cuda-nvcc-cu12 has it), or use Triton 3.5.1 or later.",
+    )
+
+
+def known_abort(triton: str, gpu: Gpu) -> Problem | None:
+    remedy = releases.upgrade_needed(triton, gpu)
+    return Problem("warn", f"This release aborts on tensor-core code for {gpu.sm}.", remedy) if remedy else None
+
+
+def nothing_to_give(mode: Mode, slot: Slot) -> Problem:
+    if mode == "toolkit":
+        return Problem("fail", "It would not work.", "Name another assembler with --ptxas, or use the mode `auto`.")
+    since = f" of version {show(slot.came_with)} or later" if slot.came_with and mode == "auto" else ""
+    return Problem("fail", f"The bundled file is gone, and there is nothing{since} to put in its place.", REINSTALL)
+
+
+def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
+    """A variable that Triton will follow to some other assembler, or silently ignore."""
+    variable = releases.VARIABLES.get(slot_name, "")
+    value = os.environ.get(variable)
+    if value is None:
+        return None
+    pinned = ptxas.measure(value) if value else None
+    if pinned and pinned.version == assembler.version:
+        return None
+    effect = f"overrides that with {show(pinned.version)}" if pinned else "names no working assembler"
+    return Problem("warn", f"{variable}={value} {effect}.", f"Unset {variable}, or set it to {assembler.path}.")
+
+
+def _get_one(venv: Venv, gpu: Gpu) -> str:
+    triton = venv.version("triton") or ""
+    release = releases.lookup(triton)
+    upper = "" if not release or release.accepts_cuda13 else ", but before 13"
+    return releases.upgrade_needed(triton, gpu) or (
+        f"Run `imgtool patch --venv {shlex.quote(venv.root)} --arch {gpu.arch} --ptxas FILE` with the ptxas of "
+        f"CUDA {show(gpu.first_cuda)} or later{upper} (the wheel nvidia-cuda-nvcc-cu12 has 12.9's), "
+        "and unset any TRITON_PTXAS variable that names an older one."
+    )

@@ -1,0 +1,46 @@
+"""Expected errors: a cause, a next step and an exit status."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Callable
+
+INTERRUPTED = 130
+
+
+class ToolError(Exception):
+    """The work was tried and failed."""
+
+    status = 1
+
+    def __init__(self, cause: str, next_step: str) -> None:
+        super().__init__(f"{cause} {next_step}")
+        self.cause = cause
+        self.next_step = next_step
+
+
+class BadInput(ToolError):
+    status = 2
+
+
+class MachineLacks(ToolError):
+    """No engine, too little disk, or no GPU where one is required."""
+
+    status = 3
+
+
+def guarded(command: Callable[[], int]) -> int:
+    """The one error boundary: run a command, and turn what is expected into a message and a status."""
+    # A CI runner cancels with SIGTERM and a closed terminal sends SIGHUP. Both deserve Ctrl-C's clean-up.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return command()
+    except ToolError as error:
+        print(f"error: {error.cause}\n  {error.next_step}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED

@@ -1,0 +1,51 @@
+"""The one result type of every command, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Status = Literal["pass", "warn", "fail", "skip"]
+Level = Literal["read", "compiled", "ran-on-cpu", "ran-on-gpu"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    status: Status
+    arch: str | None
+    level: Level
+    subject: str
+    message: str
+    remedy: str | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.status == "fail" and not self.remedy:
+            raise ValueError(f"the failure {self.id} has no remedy")
+
+    @property
+    def probe(self) -> str:
+        return self.id.partition(".")[0]
+
+
+def ok(findings: Iterable[Finding]) -> bool:
+    return all(finding.status != "fail" for finding in findings)
+
+
+def to_json(findings: Sequence[Finding]) -> str:
+    report = {"schema": SCHEMA, "ok": ok(findings), "findings": [asdict(finding) for finding in findings]}
+    return json.dumps(report, indent=2, allow_nan=False)
+
+
+def from_json(text: str | bytes) -> list[Finding]:
+    """Read a report, ignoring keys that a later release added. Raises ValueError if it is not one."""
+    names = {each.name for each in fields(Finding)}
+    try:
+        return [Finding(**{k: v for k, v in item.items() if k in names}) for item in json.loads(text)["findings"]]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"not a report: {error!r}") from error

@@ -1,0 +1,26 @@
+"""Prints a command's findings, for a program or for a person, and gives its exit status."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from imgprobe import findings as reports
+from imgprobe import summary
+from imgprobe.findings import Finding
+
+
+def conclude(findings: Sequence[Finding], as_json: bool) -> int:
+    if as_json:
+        print(reports.to_json(findings))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        print(summary.render(findings, colour))
+    return 0 if reports.ok(findings) else 1
+
+
+def progress(finding: Finding) -> None:
+    # One write, since probes report from several threads.
+    sys.stderr.write(summary.progress_line(finding) + "\n")
+    sys.stderr.flush()

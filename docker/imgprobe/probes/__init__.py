@@ -1,0 +1,46 @@
+"""The probes. Each module has `steps(context)`, and `gpu_steps(context)` if part of it needs a GPU.
+
+Those modules are imported only by the child process in the venv under test.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from imgprobe.errors import BadInput
+
+DEFAULT_TIMEOUT = 300
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    library: str | None = None
+    """The module that a venv must have for the probe to apply."""
+    gpu_id: str = ""
+    """The finding that stands for its GPU part."""
+    cpu_is_fallback: bool = False
+
+    @property
+    def module(self) -> str:
+        return f"{__name__}.{self.name}"
+
+
+PROBES = (
+    Probe("imports"),
+    Probe("toolchain"),
+    Probe("triton", "triton", "triton.run"),
+    Probe("te", "transformer_engine", "te.run"),
+    Probe("megatron", "megatron.core", "megatron.train", cpu_is_fallback=True),
+)
+NAMES = tuple(probe.name for probe in PROBES)
+
+
+def select(names: Sequence[str]) -> list[Probe]:
+    for name in names:
+        if name not in NAMES:
+            close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(name.lower(), NAMES, n=1))
+            raise BadInput(f"Unknown probe {name!r}.", f"{close}Give --probe once for each of: {', '.join(NAMES)}.")
+    return [probe for probe in PROBES if not names or probe.name in names]

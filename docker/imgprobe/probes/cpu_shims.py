@@ -1,0 +1,54 @@
+"""Lets code that insists on CUDA tensors run on CPU ones. These change torch for the rest of the process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros")
+
+
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return call
+
+
+def redirect_tensors() -> None:
+    """What is asked for on a GPU is made on the CPU."""
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_stream = lambda *args, **kwargs: torch.cpu.current_stream()
+
+
+def for_te() -> None:
+    """Transformer Engine's Triton wrappers refuse a tensor that does not say it is on a GPU."""
+    redirect_tensors()
+    torch.Tensor.is_cuda = property(lambda self: True)
+
+
+def for_megatron() -> None:
+    from megatron.core.tensor_parallel import random
+
+    redirect_tensors()
+    # Its optimizer sorts parameters by type name, and knows only the torch.cuda ones.
+    real_type = torch.Tensor.type
+
+    def type_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(self, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    torch.Tensor.type = type_
+    # It keeps a CUDA random state for each parallel region.
+    torch.cuda.manual_seed = torch.default_generator.manual_seed
+    torch.cuda.get_rng_state = random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -1,0 +1,75 @@
+"""The real libraries load, for the user who is running them."""
+
+from __future__ import annotations
+
+import getpass
+import importlib
+import os
+from collections.abc import Iterator
+from functools import partial
+
+from imgprobe.steps import Context, Outcome, Step, StepFailed
+from imgprobe.venvs import LIBRARIES, Venv
+
+# The module that loads a library's compiled parts, and a name that only the real one has.
+_PROOF = {
+    "torch": ("torch", "Tensor"),
+    "triton": ("triton", "jit"),
+    "transformer_engine": ("transformer_engine.pytorch", "Linear"),
+    "megatron.core": ("megatron.core", "parallel_state"),
+}
+
+
+def steps(context: Context) -> Iterator[Step]:
+    venv = context.venv
+    present = [library for library in LIBRARIES if venv.has(library)]
+    if not present:
+        nothing = Outcome(
+            f"None of {', '.join(LIBRARIES)} is installed.", "warn", remedy="Check that this is the venv."
+        )
+        yield Step("imports.installed", None, "read", "Looking", "", lambda: nothing)
+        return
+    for library in present:
+        remedy = (
+            f"Reinstall {LIBRARIES[library][0]} with its dependencies, built for this torch. "
+            "If the venv links into uv's cache, that cache must be present and readable."
+        )
+        id = f"imports.{library.replace('_', '-').replace('.', '-')}"
+        yield Step(id, None, "ran-on-cpu", f"Importing {_PROOF[library][0]}", remedy, partial(_load, venv, library))
+    yield Step("imports.user", None, "read", "Looking up the user", "Set HOME and USER.", _user)
+
+
+def _load(venv: Venv, library: str) -> Outcome:
+    name, attribute = _PROOF[library]
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        if "libcuda.so.1: cannot open" in str(error):
+            return Outcome(f"{name} needs the NVIDIA driver merely to load, and none is present.", "skip")
+        raise
+    if getattr(module, "__file__", None) is None or not hasattr(module, attribute):
+        raise StepFailed(f"it is an empty package, with no `{attribute}`; its files are missing or unreadable")
+    version = venv.version(library) or str(getattr(module, "__version__", "of unknown version"))
+    evidence = {"version": version, "file": module.__file__}
+    if library == "torch":
+        evidence["cuda"] = module.version.cuda
+        if not module.version.cuda:
+            return Outcome(
+                f"torch {version} was built without CUDA.", "fail", evidence, "Install a CUDA build of torch."
+            )
+    return Outcome(f"{name} {version} loads.", evidence=evidence)
+
+
+def _user() -> Outcome:
+    """Triton keeps its cache under the home folder, and torch names its own after the user."""
+    home = os.path.expanduser("~")
+    lacks = [] if os.access(home, os.W_OK | os.X_OK) else [f"cannot write to the home folder {home}"]
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        lacks.append("has no name")
+    evidence = {"uid": os.getuid(), "home": home}
+    if lacks:
+        message = f"User {os.getuid()} {' and '.join(lacks)}, which Triton's and torch's caches need by default."
+        return Outcome(message, "warn", evidence, "Set HOME to a writable folder, and USER to any name.")
+    return Outcome(f"User {os.getuid()} has a name and a writable home folder.", evidence=evidence)

@@ -1,0 +1,99 @@
+"""The compilers that libraries call at run time: the C compiler, nvcc and NVRTC."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from imgprobe import toolkit
+from imgprobe.gpus import Gpu
+from imgprobe.probes import elf, nvrtc
+from imgprobe.steps import Context, Outcome, Step, StepFailed
+from imgprobe.versions import show
+
+_EXTENSION = """
+#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "probe", NULL, -1, NULL};
+PyMODINIT_FUNC PyInit_probe(void) { return PyModule_Create(&module); }
+"""
+_NVCC_KERNEL = """
+#include <cuda_bf16.h>
+#include <cuda/std/cstdint>
+__global__ void twice(__nv_bfloat16 *x) { cuda::std::uint32_t i = threadIdx.x; x[i] = __hadd(x[i], x[i]); }
+void launch(__nv_bfloat16 *x) { twice<<<1, 32>>>(x); }
+"""
+_NVRTC_KERNEL = "__global__ void twice(float *x) { x[threadIdx.x] *= 2; }"
+
+
+def steps(context: Context) -> Iterator[Step]:
+    remedy = "Install a C compiler and this Python's headers (on Debian: gcc, libc6-dev and python3-dev)."
+    yield Step("toolchain.cc", None, "compiled", "Compiling a Python extension", remedy, partial(_cc, context))
+    for gpu in context.gpus:
+        remedy = (
+            f"Install g++ and a whole toolkit of CUDA {show(gpu.first_cuda)} or later, and name it in CUDA_HOME. "
+            "From wheels that is cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]."
+        )
+        doing = f"Compiling for {gpu.sm} with"
+        yield Step("toolchain.nvcc", gpu, "compiled", f"{doing} nvcc", remedy, partial(_nvcc, context, gpu))
+        yield Step(
+            "toolchain.nvrtc", gpu, "compiled", f"{doing} NVRTC", nvrtc.remedy(gpu), partial(_nvrtc, context, gpu)
+        )
+
+
+def _run(*command: str | Path) -> str:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        raise StepFailed(done.stdout.strip() or f"{command[0]} ended with status {done.returncode}")
+    return done.stdout
+
+
+def _cc(context: Context) -> Outcome:
+    """Triton builds its launcher this way on a GPU, with the compiler and the headers that it finds this way."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not compiler:
+        raise StepFailed("CC is unset, and neither gcc nor clang is on PATH")
+    source = context.scratch / "probe.c"
+    source.write_text(_EXTENSION)
+    # Debian's system Python names a scheme whose include folder does not exist.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    include = sysconfig.get_path("include", scheme)
+    _run(compiler, source, "-shared", "-fPIC", f"-I{include}", "-o", source.with_suffix(".so"))
+    return Outcome(f"{compiler} builds an extension with Python.h.", evidence={"cc": compiler, "include": include})
+
+
+def _nvcc(context: Context, gpu: Gpu) -> Outcome:
+    home = os.environ.get("CUDA_HOME")
+    if home and not Path(home, "bin", "nvcc").is_file():
+        raise StepFailed(f"CUDA_HOME is {home}, which has no bin/nvcc")
+    nvcc = next(iter(toolkit.programs("nvcc", context.venv)), None)
+    if not nvcc:
+        return Outcome("There is no nvcc. Only packages that compile CUDA C++ at run time need one.", "skip")
+    folder = context.scratch / gpu.sm
+    folder.mkdir()
+    (folder / "probe.cu").write_text(_NVCC_KERNEL)
+    _run(nvcc, "-c", folder / "probe.cu", f"-arch={gpu.sm}", "--keep", "--keep-dir", folder, "-o", folder / "probe.o")
+    elf.check_cubin(b"".join(path.read_bytes() for path in folder.glob("*.cubin")), gpu)
+    shutil.rmtree(folder)
+    version = "".join(re.findall(r", V([0-9.]+)", _run(nvcc, "--version")))
+    return Outcome(f"nvcc {version} compiles for {gpu.sm}.", evidence={"nvcc": str(nvcc), "nvcc_version": version})
+
+
+def _nvrtc(context: Context, gpu: Gpu) -> Outcome:
+    # The wheel's comes first, since that is the one which torch loads.
+    found = context.venv.nvidia_files("*/lib/libnvrtc.so.*")
+    found += [path for home in toolkit.homes() for path in sorted(home.glob("lib*/libnvrtc.so.*"))]
+    if not found:
+        return Outcome("There is no NVRTC in the venv or in a toolkit.", "skip")
+    library = nvrtc.Nvrtc(found[0])
+    evidence = {"nvrtc": str(library.path), "nvrtc_version": library.version}
+    try:
+        library.compile(_NVRTC_KERNEL, "twice", gpu, {})
+    except StepFailed as error:
+        return Outcome(f"NVRTC {library.version} cannot compile for {gpu.sm}: {str(error).strip()}", "fail", evidence)
+    return Outcome(f"NVRTC {library.version} compiles for {gpu.sm}.", evidence=evidence)

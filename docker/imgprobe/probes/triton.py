@@ -1,0 +1,142 @@
+"""Triton compiles for each target with the assembler that it really resolves, and its kernels match torch."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from imgprobe.assembler import ask_triton, ptxas, releases, verdict
+from imgprobe.assembler.entry import Entry
+from imgprobe.gpus import Gpu
+from imgprobe.probes import elf, reference
+from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
+from imgprobe.venvs import Venv
+from imgprobe.versions import show
+
+_OTHER_REMEDY = "Try another Triton release. The evidence has the end of the compiler's log."
+
+
+def steps(context: Context) -> Iterator[Step]:
+    version = context.venv.version("triton") or "of unknown version"
+    for gpu in context.gpus:
+        assembler = assess(context.venv, gpu)
+        yield Step("triton.assembler", gpu, "read", "Asking Triton", _OTHER_REMEDY, partial(_same, assembler))
+        remedy = compile_remedy(context.venv, gpu, assembler)
+        for name, what, run in (
+            ("elementwise", "an elementwise kernel", _elementwise),
+            ("matmul", "a tensor-core matmul", _matmul),
+        ):
+            doing = f"Compiling {what} for {gpu.sm} with Triton {version}"
+            yield Step(f"triton.{name}", gpu, "compiled", doing, remedy, partial(run, gpu), assembler.evidence)
+
+
+def gpu_steps(context: Context) -> Iterator[Step]:
+    (gpu,) = context.gpus
+
+    def run() -> Outcome:
+        if not context.venv.has("torch"):
+            return Outcome("Running a kernel and checking its result needs torch, which this venv lacks.", "skip")
+        return run_kernels(reference.gpu_device(gpu))
+
+    yield Step("triton.run", gpu, "ran-on-gpu", f"Running Triton kernels on {gpu.sm}", GPU_REMEDY, run)
+
+
+def _same(outcome: Outcome) -> Outcome:
+    return outcome
+
+
+def compile_remedy(venv: Venv, gpu: Gpu, assembler: Outcome) -> str:
+    """What to do if a Triton compile fails, given what `assess` said."""
+    blamed = assembler.remedy if assembler.status == "fail" else None
+    return releases.upgrade_needed(venv.version("triton") or "", gpu) or blamed or _OTHER_REMEDY
+
+
+def assess(venv: Venv, gpu: Gpu) -> Outcome:
+    """Which assembler Triton resolves for the GPU, and what is wrong with it."""
+    try:
+        path = ask_triton.resolved_path(gpu.capability)
+    except (RuntimeError, OSError) as error:
+        remedy = f"Unset any empty TRITON_PTXAS variable. If there is none: {verdict.REINSTALL}"
+        return Outcome(f"Triton finds no assembler for {gpu.sm}: {error}", "fail", remedy=remedy)
+    assembler = ptxas.measure(path)
+    if not assembler:
+        return Outcome(f"Triton resolves {path}, which is not a working ptxas.", "fail", remedy=verdict.REINSTALL)
+
+    triton = venv.version("triton") or ""
+    release = releases.lookup(triton)
+    pinned = (name for name, variable in releases.VARIABLES.items() if os.environ.get(variable) == path)
+    name = release.slot(gpu) if release else next(pinned, os.path.basename(path))
+    came_with = Entry(venv, name).measure(()).came_with
+    evidence = {
+        "triton_version": triton,
+        "ptxas": path,
+        "ptxas_file": os.path.realpath(path),
+        "ptxas_version": show(assembler.version),
+        "bundled_version": show(came_with) or None,
+    }
+    message = f"Triton {triton} uses {name} {show(assembler.version)}."
+    if not ask_triton.accepts(assembler.version):
+        problem: verdict.Problem | None = verdict.refused(assembler)
+    else:
+        problem = verdict.judge(venv, gpu, assembler, came_with) or verdict.overridden(name, assembler)
+    if problem:
+        return Outcome(f"{message} {problem.message}", problem.status, evidence, problem.remedy)
+    return Outcome(message, evidence=evidence)
+
+
+def _compile(kernel: Any, signature: dict[str, str], constants: dict[str, int], gpu: Gpu) -> str:
+    """Compile with no GPU, and return the PTX."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    source = ASTSource(kernel, {**signature, **dict.fromkeys(constants, "constexpr")}, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32))
+    elf.check_cubin(compiled.asm["cubin"], gpu)
+    return str(compiled.asm["ptx"])
+
+
+def _elementwise(gpu: Gpu) -> Outcome:
+    from imgprobe.probes import triton_kernels as kernels
+
+    _compile(kernels.add, {"x": "*fp32", "y": "*fp32", "out": "*fp32", "n": "i32"}, {"BLOCK": kernels.BLOCK}, gpu)
+    return Outcome(f"An elementwise kernel compiles for {gpu.sm}.")
+
+
+def _matmul(gpu: Gpu) -> Outcome:
+    """Triton 3.5.0 compiles simple kernels for sm_103 and aborts only on tensor-core code."""
+    from imgprobe.probes import triton_kernels as kernels
+
+    signature = {"a": "*fp16", "b": "*fp16", "out": "*fp32", "n": "i32", "k": "i32"}
+    ptx = _compile(kernels.matmul, signature, kernels.TILE, gpu)
+    if not re.search(rf"\b{re.escape(gpu.tensor_core)}\.", ptx):
+        raise StepFailed(f"the PTX has no {gpu.tensor_core} instruction, so this GPU's tensor cores would go unused")
+    return Outcome(f"A matmul compiles for {gpu.sm}, using {gpu.tensor_core}.", evidence={"uses": gpu.tensor_core})
+
+
+def run_kernels(device: str) -> Outcome:
+    """Launch both kernels and compare with torch. Triton's interpreter can run this on the CPU too."""
+    import torch
+
+    from imgprobe.probes import triton_kernels as kernels
+
+    torch.manual_seed(0)
+    size = 1000  # not a multiple of the block, so that the mask matters
+    x, y = torch.randn(size), torch.randn(size)
+    total = torch.zeros(size, device=device)
+    kernels.add[(-(-size // kernels.BLOCK),)](x.to(device), y.to(device), total, size, BLOCK=kernels.BLOCK)
+
+    m, n, k = 256, 384, 512
+    a, b = torch.randn(m, k).half(), torch.randn(k, n).half()
+    product = torch.zeros(m, n, device=device)
+    grid = (m // kernels.TILE["TILE_M"], n // kernels.TILE["TILE_N"])
+    kernels.matmul[grid](a.to(device), b.to(device), product, n, k, **kernels.TILE)
+
+    errors = {
+        "elementwise": reference.compare("the elementwise kernel", total, x + y, 1e-6),
+        "matmul": reference.compare("the matmul", product, a.double() @ b.double(), 1e-3),
+    }
+    return Outcome("An elementwise kernel and a tensor-core matmul run and match torch.", evidence={"errors": errors})

@@ -1,0 +1,62 @@
+"""Follows a build through buildx's plain progress, the one form that every release of it prints."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+_TAIL = 25
+
+
+@dataclass
+class BuildStep:
+    title: str
+    state: str = "running"
+    """Then done, cached, error or canceled."""
+    seconds: float = 0
+    error: str = ""
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
+
+    @property
+    def stage(self) -> str:
+        match = re.match(r"\[(?:linux/\S+ )?([^\] ]+)", self.title)
+        return match[1] if match else ""
+
+
+@dataclass
+class Progress:
+    steps: dict[int, BuildStep] = field(default_factory=dict)
+    other: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
+    """Lines that belong to no step."""
+
+    def feed(self, line: str) -> BuildStep | None:
+        """Take one line, and return the step if it began or ended."""
+        match = re.fullmatch(r"#(\d+) (.*)", line)
+        if not match:
+            if line.strip():
+                self.other.append(line)
+            return None
+        number, text = int(match[1]), match[2]
+        step = self.steps.get(number)
+        if step is None:
+            if number == 0:  # the builder's banner
+                return None
+            self.steps[number] = BuildStep(text)
+            return self.steps[number]
+        before = step.state
+        if done := re.fullmatch(r"DONE ([\d.]+)s", text):
+            step.state, step.seconds = "done", float(done[1])
+        elif text in ("CACHED", "CANCELED"):
+            step.state = text.lower()
+        elif text.startswith("ERROR"):
+            step.state, step.error = "error", text.removeprefix("ERROR").lstrip(": ")
+        elif text not in (step.title, "..."):
+            step.tail.append(re.sub(r"^\d+\.\d+ ?", "", text))
+        return step if step.state != before else None
+
+    @property
+    def failed(self) -> BuildStep | None:
+        return next((step for step in self.steps.values() if step.state == "error"), None)
+
+
+def short_title(title: str) -> str:
+    return " ".join(re.sub(r"--(mount|network)=\S+", "", title).split())

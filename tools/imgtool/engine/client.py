@@ -1,0 +1,72 @@
+"""The connection to the engine, and its images."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import docker
+import docker.errors
+import requests
+from docker.utils import parse_repository_tag
+
+from imgprobe.errors import BadInput, MachineLacks
+
+# Creating the first container of a large image can mean unpacking it.
+_TIMEOUT = 1800
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    name: str
+    labels: dict[str, str]
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[docker.APIClient]:
+    """The engine that the `docker` command uses. Its failures inside the block become messages."""
+    try:
+        api = docker.from_env(timeout=20, use_ssh_client=True).api
+        api.ping()
+    except (docker.errors.DockerException, OSError) as error:
+        denied = "PermissionError" in repr(error) or "Permission denied" in str(error)
+        raise MachineLacks(
+            "This user may not use the Docker engine." if denied else "No Docker engine answers.",
+            "Add the user to the `docker` group, or use rootless Docker."
+            if denied
+            else "Start Docker, or set DOCKER_HOST. In a checkout of imgtool, `tools/dev` provides an engine.",
+        ) from error
+    api.timeout = _TIMEOUT
+    try:
+        yield api
+    except docker.errors.APIError as error:
+        raise MachineLacks(
+            f"The engine refused: {error.explanation}", "Check the engine's log and its disk."
+        ) from error
+    except requests.RequestException as error:
+        raise MachineLacks("The engine stopped answering.", "Restart it, and run the command again.") from error
+    finally:
+        api.close()
+
+
+def find_image(api: docker.APIClient, name: str) -> Image:
+    """Never pulls: an image of many gigabytes should not arrive because of a typing mistake."""
+    try:
+        found = api.inspect_image(name)
+    except (docker.errors.APIError, docker.errors.NullResource) as error:
+        if isinstance(error, docker.errors.APIError) and error.is_server_error():
+            raise
+        raise BadInput(
+            f"The engine has no image {name!r}.", "Build it, fetch it with `docker pull`, or see `docker images`."
+        ) from error
+    return Image(found["Id"], name, found["Config"].get("Labels") or {})
+
+
+def tag(api: docker.APIClient, image: Image, name: str) -> None:
+    repository, version = parse_repository_tag(name)
+    api.tag(image.id, repository, version or "latest", force=True)
+
+
+def keeps_compressed_layers(api: docker.APIClient) -> bool:
+    """Only the containerd image store does. The classic one compresses with gzip as it pushes."""
+    return ["driver-type", "io.containerd.snapshotter.v1"] in (api.info().get("DriverStatus") or [])

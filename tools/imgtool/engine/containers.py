@@ -1,0 +1,85 @@
+"""Short-lived containers with no network. None outlives its block, even after Ctrl-C."""
+
+import contextlib
+import io
+import signal
+import tarfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import docker
+import docker.errors
+
+LABEL = "imgtool.temporary"
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+
+
+@contextlib.contextmanager
+def temporary(
+    api: docker.APIClient, image: str, command: list[str], host: Mapping[str, Any] | None = None, **config: Any
+) -> Iterator[str]:
+    """A container that is created but not started. `host` and `config` are the SDK's own arguments."""
+    container = None
+    try:
+        # An interrupt between the engine's making it and our learning its id would leave it behind.
+        with _uninterrupted():
+            container = api.create_container(
+                image,
+                entrypoint=command[:1],
+                command=command[1:],
+                labels={LABEL: "1"},
+                healthcheck={"test": ["NONE"]},
+                use_config_proxy=False,
+                host_config=api.create_host_config(network_mode="none", **(host or {})),
+                **config,
+            )["Id"]
+        yield container
+    finally:
+        if container:
+            with _uninterrupted(), contextlib.suppress(docker.errors.NotFound):
+                api.remove_container(container, v=True, force=True)
+
+
+def put_files(api: docker.APIClient, container: str, folder: str, files: Mapping[str, bytes]) -> None:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    api.put_archive(container, folder, archive.getvalue())
+
+
+def read_file(api: docker.APIClient, image: str, path: str) -> bytes | None:
+    """Runs nothing of the image."""
+    with temporary(api, image, ["unused"]) as container:
+        try:
+            chunks, _ = api.get_archive(container, path)
+        except docker.errors.NotFound:
+            return None
+        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+            file = tar.extractfile(tar.getmembers()[0])
+            return file.read() if file else None
+
+
+def run(api: docker.APIClient, container: str, on_stderr: Callable[[str], None]) -> tuple[int, bytes]:
+    """Start it and wait. Returns its exit status and standard output, and passes on each line of standard error."""
+    stream = api.attach(container, stream=True, demux=True)
+    api.start(container)
+    stdout, pending = b"", b""
+    for out, err in stream:
+        stdout += out or b""
+        *lines, pending = (pending + (err or b"")).split(b"\n")
+        for line in lines:
+            on_stderr(line.decode(errors="replace"))
+    if pending:
+        on_stderr(pending.decode(errors="replace"))
+    return int(api.wait(container)["StatusCode"]), stdout

@@ -1,0 +1,1 @@
+"""From a lock and an architecture set to a frozen Plan. Values in, values out."""

@@ -1,0 +1,45 @@
+"""Cuts a lock into layers, so that changing one package rebuilds and pushes little else."""
+
+import re
+import zlib
+from collections.abc import Sequence
+
+from imgtool.plan.model import Layer, Part, Venv
+from imgtool.plan.packages import Package
+
+LARGE = 30 * 2**20
+BUCKETS = 8
+# Overlay file systems stop at about 125 layers, and the base and the other stages need some.
+MOST_LARGE_LAYERS = 60
+# For an index that does not give sizes.
+_USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
+
+
+def size(package: Package) -> int:
+    guess = 10 * LARGE if _USUALLY_LARGE.fullmatch(package.name) else 0
+    return max((guess if file.size is None else file.size for file in package.files), default=0)
+
+
+def stage_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")
+
+
+def cut(venvs: Sequence[Venv]) -> tuple[Layer, ...]:
+    """A layer for each large wheel, and buckets for the rest. A bucket depends on the name alone, so none moves."""
+    sizes = {(p.name, p.version): size(p) for venv in venvs for p in venv.packages if p.wheels}
+    by_size = sorted((key for key in sizes if sizes[key] >= LARGE), key=lambda key: (-sizes[key], key))
+    large = set(by_size[:MOST_LARGE_LAYERS])
+
+    contents: dict[tuple[int, str], dict[int, list[Package]]] = {}
+    for index, venv in enumerate(venvs):
+        for package in (each for each in venv.packages if each.wheels):
+            if (package.name, package.version) in large:
+                # NVIDIA's libraries change less often than what is built on them.
+                key = (0 if package.name.startswith("nvidia-") else 1, f"wheel-{package.name}-{package.version}")
+            else:
+                key = (2, f"bucket-{zlib.crc32(package.name.encode()) % BUCKETS}")
+            contents.setdefault(key, {}).setdefault(index, []).append(package)
+    return tuple(
+        Layer(stage_name(name), tuple(Part(venvs[i], tuple(held)) for i, held in parts.items()), large=rank < 2)
+        for (rank, name), parts in sorted(contents.items())
+    )

@@ -1,0 +1,1 @@
+"""Reads a project from the disk, and asks uv about its lock."""

@@ -1,0 +1,9 @@
+"""What a person sees while a command works. All of it goes to standard error, which leaves --json clean."""
+
+import sys
+
+from imgprobe.summary import printable
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,28 @@
+"""Where imgtool's own files are, installed or in a checkout, and where it keeps what it makes."""
+
+import os
+from pathlib import Path
+
+import imgprobe
+
+_PACKAGED = Path(__file__).with_name("_data")
+_ROOT = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2]
+
+TEMPLATES = _ROOT / "templates"
+STACKS = _ROOT / "docker" / "stacks"
+INSTALLER = _ROOT / "docker" / "installer"
+RUNTIME = _ROOT / "docker" / "runtime"
+
+
+def probe_sources() -> dict[str, bytes]:
+    """imgprobe's files, by their paths from the folder that holds the package."""
+    package = Path(imgprobe.__file__).parent
+    return {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in sorted(package.rglob("*.py"))}
+
+
+def cache_folder(*parts: str) -> Path:
+    """All of it can be deleted: locks of built-in stacks, build logs, and which image each project built last."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "imgtool")
+    folder = Path(os.environ.get("IMGTOOL_CACHE_DIR") or default, *parts).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
