@@ -1,0 +1,103 @@
+"""Tests on a real engine. They build only from a base that is already in it, and remove the tags that they make."""
+
+import os
+import shutil
+import socket
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+
+from helpers import ALL, docker, imgtool, run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def base():
+    name = os.environ.get("IMGTOOL_BASE", "debian:13-slim")
+    if not shutil.which("docker") or run("docker", "image", "inspect", name).status:
+        reason = f"needs an engine that holds {name}: use tools/dev, or pull that image"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return name
+
+
+@pytest.fixture(autouse=True)
+def _no_container_is_left(base):
+    def ours():
+        return docker("ps", "--all", "--quiet", "--filter=label=imgtool.temporary")
+
+    before = ours()
+    yield
+    assert ours() == before
+
+
+@pytest.fixture(scope="session")
+def new_tag():
+    made = []
+
+    def make(repository="imgtool-test"):
+        made.append(f"{repository}:{uuid.uuid4().hex[:8]}")
+        return made[-1]
+
+    yield make
+    if made:
+        run("docker", "rmi", *made)
+
+
+@pytest.fixture(scope="session")
+def build_flags():
+    """What plain buildx needs in order to reach the package mirrors from here."""
+    network, ca = os.environ.get("IMGTOOL_NETWORK"), os.environ.get("SSL_CERT_FILE")
+    return [f"--network={network}"] * bool(network) + [f"--secret=id=ca,src={ca}"] * bool(ca)
+
+
+@pytest.fixture(scope="session")
+def derive(new_tag, build_flags, tmp_path_factory):
+    """Builds an image from another with plain Dockerfile lines."""
+
+    def make(parent, lines):
+        folder, tag = tmp_path_factory.mktemp("derived"), new_tag()
+        (folder / "Dockerfile").write_text(f"FROM {parent}\n{lines}\n")
+        docker("buildx", "build", "--provenance=false", "--load", *build_flags, "--tag", tag, folder)
+        return tag
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def triton_build(new_tag, tmp_path_factory):
+    tag, folder = new_tag(), tmp_path_factory.mktemp("triton-project")
+    result = imgtool("build", "--stack=triton", "--arch", ALL, "--tag", tag, "--json", cwd=folder)
+    assert result.status == 0, result
+    return tag, folder, result
+
+
+@pytest.fixture(scope="session")
+def triton_image(triton_build):
+    return triton_build[0]
+
+
+@pytest.fixture(scope="session")
+def docker_compose_file(base, derive):
+    """pytest-docker starts Debian's registry on a free loopback port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    install = "RUN apt-get update && apt-get install --yes --no-install-recommends docker-registry"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REGISTRY_IMAGE", derive(base, install))
+        patch.setenv("REGISTRY_ADDRESS", f"127.0.0.1:{port}")
+        yield str(Path(__file__).with_name("compose.yaml"))
+
+
+@pytest.fixture(scope="session")
+def registry(docker_services):
+    address = os.environ["REGISTRY_ADDRESS"]
+
+    def answers():
+        try:
+            return urllib.request.urlopen(f"http://{address}/v2/", timeout=5).status == 200
+        except OSError:
+            return False
+
+    docker_services.wait_until_responsive(answers, timeout=60, pause=0.2)
+    return address

@@ -1,0 +1,121 @@
+"""Each probe fails on a real fault, and passes without it."""
+
+import shutil
+import sys
+
+import pytest
+
+from helpers import ALL, CHECKOUT, imgtool, run, write_files
+
+pytestmark = pytest.mark.wheels
+
+TOOLKIT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart,nvrtc]==13.2.2"
+
+
+def verify(venv, *flags, arch=ALL, **options):
+    return imgtool("verify", "--venv", venv, *(["--arch", arch] if arch else []), "--json", *flags, **options)
+
+
+def test_every_known_architecture_compiles_and_nothing_claims_a_gpu(make_venv):
+    result = verify(make_venv("triton==3.9.0", TOOLKIT), arch=f"8.0,{ALL}", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.status == 0, result
+    uses = {f["arch"]: f["evidence"]["uses"] for f in result.findings("triton.matmul", status="pass")}
+    assert uses == {"8.0": "mma.sync", "9.0": "wgmma", "10.0": "tcgen05", "10.3": "tcgen05"}
+    for id in ("toolchain.nvcc", "toolchain.nvrtc"):
+        assert len(result.findings(id, status="pass", level="compiled")) == 4
+    assert len(result.findings("triton.run", status="skip")) == 4
+    assert not result.findings(level="ran-on-gpu")
+
+
+def test_a_probe_with_no_library_is_a_skip_unless_it_was_asked_for(make_venv):
+    venv = make_venv()
+    assert verify(venv, arch="9.0").finding("te.installed")["status"] == "skip"
+    assert verify(venv, "--probe=te").failures() == {("te.installed", None)}
+
+
+def test_a_linked_venv_whose_cache_is_hidden_is_an_empty_package(make_venv, uv_cache):
+    venv = make_venv("triton==3.5.1", mode="symlink")
+    hidden = uv_cache.rename(uv_cache.with_name("hidden"))
+    try:
+        assert run(venv / "bin/python", "-c", "import triton").status == 0
+        assert "empty package" in verify(venv, "--probe=imports").finding("imports.triton", status="fail")["message"]
+    finally:
+        hidden.rename(uv_cache)
+    assert verify(venv, "--probe=imports").finding("imports.triton")["status"] == "pass"
+
+
+def test_a_venv_whose_python_is_gone_is_a_failure(make_venv):
+    venv = make_venv()
+    (venv / "bin/python").unlink()
+    assert verify(venv).failures() == {("imports.python", None)}
+
+
+def test_nvrtc_128_does_not_know_b300_and_129_does(make_venv, uv):
+    venv = make_venv("nvidia-cuda-nvrtc-cu12==12.8.93")
+    result = verify(venv, "--probe=toolchain", arch="10.0,10.3")
+    assert result.finding("toolchain.nvrtc", arch="10.0")["status"] == "pass"
+    assert "12.9" in result.finding("toolchain.nvrtc", arch="10.3", status="fail")["remedy"]
+    uv("pip", "install", "--python", venv, "nvidia-cuda-nvrtc-cu12==12.9.86")
+    assert verify(venv, "--probe=toolchain", arch="10.3").finding("toolchain.nvrtc")["status"] == "pass"
+
+
+def test_a_missing_compiler_header_or_toolkit_fails_the_toolchain(make_venv, tmp_path):
+    venv = make_venv(TOOLKIT)
+
+    def failures(**env):
+        return verify(venv, "--probe=toolchain", arch="9.0", env=env).failures()
+
+    assert failures() == set()
+    assert failures(CC="/no/such/cc") == {("toolchain.cc", None)}
+    assert failures(CUDA_HOME=tmp_path) == {("toolchain.nvcc", "9.0")}
+    next(venv.rglob("cuda_bf16.hpp")).unlink()
+    assert failures() == {("toolchain.nvcc", "9.0")}
+
+
+def test_the_probes_run_from_a_checkout_with_nothing_installed(make_venv):
+    venv = make_venv("triton==3.5.1")
+    command = [venv / "bin/python", "-B", "-m", "imgprobe", "verify", "--venv", venv, "--arch", "h100"]
+    result = run(*command, env={"PYTHONPATH": CHECKOUT / "docker"})
+    assert result.status == 0, result
+    assert "Not yet run on this GPU: triton." in " ".join(result.stdout.split())
+
+
+@pytest.fixture
+def driver(tmp_path):
+    """A stand-in libcuda that reports a GPU and can run nothing. It tests detection, not the GPU steps."""
+    if not shutil.which("gcc") or sys.platform != "linux":
+        pytest.skip("the stand-in driver needs gcc on Linux")
+
+    def make(name, major, minor, error=0):
+        source = f"""
+        #include <string.h>
+        int cuInit(int flags) {{ return {error}; }}
+        int cuGetErrorString(int code, const char **text) {{ *text = "stand-in error"; return 0; }}
+        int cuDeviceGetCount(int *count) {{ *count = 1; return 0; }}
+        int cuDeviceGet(int *device, int index) {{ *device = index; return 0; }}
+        int cuDeviceGetName(char *out, int size, int device) {{ strcpy(out, "{name}"); return 0; }}
+        int cuDeviceGetAttribute(int *out, int which, int device) {{ *out = which == 75 ? {major} : {minor}; return 0; }}
+        """
+        folder = write_files(tmp_path / "driver", {"driver.c": source})
+        run("gcc", "-shared", "-fPIC", folder / "driver.c", "-o", folder / "libcuda.so.1", check=True)
+        return {"LD_LIBRARY_PATH": folder}
+
+    return make
+
+
+def test_targets_default_to_the_gpu_present_and_a_run_that_did_not_happen_is_no_pass(make_venv, driver):
+    venv, env = make_venv("triton==3.5.1"), driver("NVIDIA H100", 9, 0)
+    result = verify(venv, "--probe=triton", arch=None, env=env)
+    assert {f["arch"] for f in result.findings()} == {"9.0"}
+    assert "needs torch" in result.finding("triton.run", status="skip", level="read")["message"]
+    assert verify(venv, "--probe=triton", "--require-gpu", arch=None, env=env).failures() == {("check.gpu", None)}
+
+
+def test_a_gpu_that_is_not_a_target_is_named_and_does_not_satisfy_require_gpu(make_venv, driver):
+    venv, env = make_venv(), driver("NVIDIA L4", 8, 9)
+    assert "NVIDIA L4" in verify(venv, "--probe=imports", env=env).finding("check.gpu", status="warn")["message"]
+    verify(venv, "--require-gpu", env=env).refused(3, "NVIDIA L4", "8.9")
+
+
+def test_require_gpu_gives_the_drivers_own_error(make_venv, driver):
+    verify(make_venv(), "--require-gpu", env=driver("none", 0, 0, error=803)).refused(3, "error 803")
