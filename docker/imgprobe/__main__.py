@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
 
-from imgprobe import __version__, arch, devices, findings, manifest, output, probes
+from imgprobe import __version__, arch, devices, manifest, output, probes
 from imgprobe.assembler import patch, rule
-from imgprobe.errors import guarded
+from imgprobe.errors import BadInput, guarded
 from imgprobe.verify import Request, verify
 
 
@@ -19,18 +18,20 @@ def _parser() -> argparse.ArgumentParser:
     verifying = commands.add_parser("verify", help="prove the venvs here for each target", allow_abbrev=False)
     patching = commands.add_parser("patch", help="give Triton an assembler for each target", allow_abbrev=False)
     for command in (verifying, patching):
-        required = command is patching
+        command.add_argument("--venv", action="append", metavar="DIR", help="a venv, or a folder of them")
         command.add_argument(
-            "--venv", action="append", required=required, metavar="DIR", help="a venv, or a folder of them"
+            "--arch", action="append", required=command is patching, metavar="LIST", help="such as 9.0,10.0,10.3"
         )
-        command.add_argument("--arch", action="append", required=required, metavar="LIST", help="such as 9.0,10.0,10.3")
+        command.add_argument("--all", action="store_true", help="search the whole file system for venvs")
         command.add_argument("--json", action="store_true", help="print only the report, as JSON")
     verifying.add_argument("--probe", action="append", metavar="NAME", help="only these: " + ", ".join(probes.NAMES))
     verifying.add_argument("--require-gpu", action="store_true", help="exit 3 unless a target GPU is present")
     verifying.add_argument("--timeout", type=_seconds, default=probes.DEFAULT_TIMEOUT, help="seconds for each step")
     patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's assembler (default: look for one)")
     patching.add_argument("--ptxas-mode", choices=rule.MODES, default="auto")
-    patching.add_argument("--report", type=Path, metavar="FILE", help="also write the JSON report there")
+    # For imgtool's own use while it builds an image.
+    patching.add_argument("--spare", help=argparse.SUPPRESS)
+    patching.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 
@@ -44,11 +45,15 @@ def _main() -> int:
     args = _parser().parse_args()
     targets = ",".join(args.arch) if args.arch else None
     if args.command == "patch":
-        found = patch.patch(args.venv, arch.parse(targets or "").gpus, args.ptxas_mode, args.ptxas)
-        if args.report:
-            args.report.write_text(findings.to_json(found) + "\n")
+        if not args.venv and not args.all:
+            raise BadInput("No venv was named.", "Give --venv DIR, or --all.")
+        wanted = arch.parse(targets or "")
+        found = patch.patch(args.venv or (), wanted.gpus, args.ptxas_mode, args.ptxas, args.all, args.spare)
+        if args.record:
+            manifest.record(str(wanted), args.venv or (), found)
     else:
-        request = Request(tuple(args.venv or ()), targets, tuple(args.probe or ()), args.require_gpu, args.timeout)
+        folders, chosen = tuple(args.venv or ()), tuple(args.probe or ())
+        request = Request(folders, targets, chosen, args.require_gpu, args.timeout, args.all)
         found = verify(request, manifest.read(), devices.detect(), output.progress)
     return output.conclude(found, args.json)
 

@@ -33,8 +33,8 @@ class MachineLacks(ToolError):
 def guarded(command: Callable[[], int]) -> int:
     """The one error boundary: run a command, and turn what is expected into a message and a status."""
     # A CI runner cancels with SIGTERM and a closed terminal sends SIGHUP. Both deserve Ctrl-C's clean-up.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup is obeyed
             signal.signal(number, signal.default_int_handler)
     try:
         return command()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from imgprobe import findings
 from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
 
 SCHEMA = 1
 PATH = "/etc/imgtool/manifest.json"
@@ -18,8 +21,14 @@ class Manifest:
     arch: str
     venvs: tuple[str, ...]
 
-    def to_json(self) -> str:
-        return json.dumps({"schema": SCHEMA, **asdict(self)}, indent=2) + "\n"
+
+def record(arch: str, venvs: Sequence[str], patched: Sequence[Finding]) -> None:
+    """Written as an image is built or patched. Any venvs that it listed before stay listed."""
+    earlier = read()
+    manifest = Manifest(arch, tuple(dict.fromkeys([*(earlier.venvs if earlier else ()), *venvs])))
+    Path(PATH).parent.mkdir(exist_ok=True)
+    Path(PATH).write_text(json.dumps({"schema": SCHEMA, **asdict(manifest)}, indent=2) + "\n")
+    Path(PATCH_REPORT_PATH).write_text(findings.to_json(patched) + "\n")
 
 
 def read(path: Path = Path(PATH)) -> Manifest | None:

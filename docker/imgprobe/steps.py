@@ -44,6 +44,11 @@ class Step:
     run: Callable[[], Outcome]
     evidence: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def settled(cls, id: str, gpu: Gpu | None, outcome: Outcome) -> Step:
+        """A step whose outcome is already known."""
+        return cls(id, gpu, "read", outcome.message, outcome.remedy or "Verify again.", lambda: outcome)
+
 
 class StepFailed(Exception):
     """A check inside a step did not hold. Its text may be a whole compiler log."""

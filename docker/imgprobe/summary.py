@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from imgprobe import probes
@@ -28,12 +28,18 @@ def progress_line(finding: Finding) -> str:
 
 def render(findings: Sequence[Finding], colour: bool = False) -> str:
     probed = [finding for finding in findings if finding.probe in probes.NAMES]
+    checked = [f for f in findings if f.probe == "check" and f.id not in ("check.build", "check.gpu")]
     gpus = sorted({BY_ARCH[finding.arch] for finding in findings if finding.arch in BY_ARCH})
-    told = [f for f in findings if f.status in ("fail", "warn") or f.probe not in probes.NAMES]
+    rows: dict[str, list[Finding]] = {}
+    for finding in (*checked, *probed):
+        # Once there are measurements, the predictions are worth one row.
+        rows.setdefault(finding.probe if probed else finding.id, []).append(finding)
+    # The grid says all there is to say of a pass. A probe's skips are told in the closing sentences.
+    in_grid = {id(f) for f in (*checked, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
     sections = [
-        list(_grid(probed, gpus, colour)) if probed else [],
-        list(_details(told, colour)),
-        [_wrap(_sentence(gpu, findings), "") for gpu in gpus] if probed else [],
+        list(_grid(rows, gpus, colour)) if rows else [],
+        list(_details([finding for finding in findings if id(finding) not in in_grid], colour)),
+        [_wrap(_sentence(gpu, findings), "") for gpu in gpus] if rows else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -53,8 +59,8 @@ def _wrap(text: str, indent: str) -> str:
     )
 
 
-def _about(findings: Sequence[Finding], probe: str, gpu: Gpu | None) -> list[Finding]:
-    return [f for f in findings if f.probe == probe and (not gpu or f.arch in (None, gpu.arch))]
+def _about(findings: Sequence[Finding], gpu: Gpu | None) -> list[Finding]:
+    return [finding for finding in findings if not gpu or finding.arch in (None, gpu.arch)]
 
 
 def _cell(findings: Sequence[Finding]) -> tuple[str, str]:
@@ -68,43 +74,50 @@ def _cell(findings: Sequence[Finding]) -> tuple[str, str]:
     return status, f"{status}: {_SEEN[level]}"
 
 
-def _grid(findings: Sequence[Finding], gpus: Sequence[Gpu], colour: bool) -> Iterator[str]:
-    yield ("probe".ljust(12) + "".join(f"{gpu.arch} ({gpu.names[0]})".ljust(20) for gpu in gpus)).rstrip()
+def _grid(rows: Mapping[str, Sequence[Finding]], gpus: Sequence[Gpu], colour: bool) -> Iterator[str]:
+    width = max(map(len, rows)) + 3
+    yield ("".ljust(width) + "".join(f"{gpu.arch} ({gpu.names[0]})".ljust(20) for gpu in gpus)).rstrip()
     columns: Sequence[Gpu | None] = gpus or (None,)
-    for probe in dict.fromkeys(finding.probe for finding in findings):
-        cells = [_cell(_about(findings, probe, gpu)) for gpu in columns]
+    for name, findings in rows.items():
+        cells = [_cell(_about(findings, gpu)) for gpu in columns]
         row = "".join(_paint(text, status, colour) + " " * (20 - len(text)) for status, text in cells)
-        yield f"{probe:12}{row}".rstrip()
+        yield f"{name:{width}}{row}".rstrip()
 
 
 def _details(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
-    """Failures first. Findings that differ only in their target are told once."""
-    alike: dict[tuple[str, str, str, str, str | None], list[str]] = {}
+    """Failures first. Findings that differ only in their target or their subject are told once."""
+    alike: dict[tuple[str, str, str, str | None], list[Finding]] = {}
     for f in sorted(findings, key=lambda f: (f.status != "fail", f.status != "warn")):
-        alike.setdefault((f.status, f.id, f.subject, f.message, f.remedy), []).extend([f.arch] if f.arch else [])
-    for (status, id, subject, message, remedy), archs in alike.items():
-        targets = f" for {', '.join(archs)}" if archs else ""
-        yield _paint(status.upper(), status, colour) + printable(f" {id}{targets}: {subject}")
+        alike.setdefault((f.status, f.id, f.message, f.remedy), []).append(f)
+    for (status, id, message, remedy), group in alike.items():
+        archs = ", ".join(dict.fromkeys(f.arch for f in group if f.arch))
+        subjects = ", ".join(dict.fromkeys(f.subject for f in group))
+        yield _paint(status.upper(), status, colour) + printable(f" {id}{archs and ' for '}{archs}: {subjects}")
         yield _wrap(message, "     ")
         if remedy:
-            yield _wrap(f"Remedy: {remedy}", "     ")
+            # Not wrapped, since a remedy may hold a command to copy.
+            yield printable(f"     Remedy: {remedy}")
 
 
 def _sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
-    head = f"{gpu.arch} ({', '.join(gpu.names)}):"
-    groups = {name: _about(findings, name, gpu) for name in dict.fromkeys(finding.probe for finding in findings)}
-    if failed := [name for name, group in groups.items() if any(f.status == "fail" for f in group)]:
+    head, findings = f"{gpu.arch} ({', '.join(gpu.names)}):", _about(findings, gpu)
+    failed = [f.probe if f.probe in probes.NAMES else f.id for f in findings if f.status == "fail"]
+    # The build's own finding fails with any target's, and says nothing of this one.
+    if failed := [name for name in dict.fromkeys(failed) if name != "check.build"]:
         return f"{head} not ready, since {_listed(failed)} failed."
+    if not any(finding.probe in probes.NAMES for finding in findings):
+        return f"{head} nothing in the lock rules it out. Nothing has been compiled or run."
 
     by_level: dict[str, list[str]] = {}
-    for name, group in groups.items():
-        if levels := [f.level for f in group if f.status == "pass" and f.level != "read"]:
+    for name in probes.NAMES:
+        if levels := [f.level for f in findings if f.probe == name and f.status == "pass"]:
             by_level.setdefault(max(levels, key=_LEVELS.index), []).append(name)
     verbs = {"ran-on-gpu": "ran on this GPU", "compiled": "compiled for it", "ran-on-cpu": "ran on the CPU"}
     proven = "; ".join(f"{_listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
     gpu_ids = {probe.gpu_id for probe in probes.PROBES}
-    waiting = [f.probe for f in findings if f.status == "skip" and f.arch == gpu.arch and f.id in gpu_ids]
-    rest = f" Not yet run on this GPU: {', '.join(dict.fromkeys(waiting))}." if waiting else ""
+    waiting = ", ".join(dict.fromkeys(f.probe for f in findings if f.status == "skip" and f.id in gpu_ids))
+    waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
+    rest = f" Not yet run on this GPU: {waiting}." * bool(waiting) + f" Failed, but waived: {waived}." * bool(waived)
     return f"{head} {proven or 'nothing is proven'}.{rest}"
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from imgprobe.venvs import Venv
 
 DEFAULT_HOME = "/usr/local/cuda"
+# Where an image keeps the assembler that imgtool brought, if it had none that suited.
+SPARE_PATH = "/opt/imgtool/cuda-12.9/bin/ptxas"
 
 
 def homes() -> list[Path]:

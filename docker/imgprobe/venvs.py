@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,9 @@ LIBRARIES = {
 }
 _USUAL_PLACES = ("/opt", "/app", "/workspace", "/venv", "/.venv", "/srv", "/home", "/root", "/usr/local")
 _SEARCH_DEPTH = 3
+_DEEP_SEARCH = 8
+_PASSED_OVER = {".cache", ".git", "node_modules", "site-packages", "dist-packages", "pkgs"}
+_PASSED_OVER |= {"/proc", "/sys", "/dev", "/usr/include", "/usr/lib", "/usr/share"}
 
 
 @dataclass(frozen=True)
@@ -49,32 +53,65 @@ def inspect(root: str, python: str | None = None) -> Venv:
     return Venv(root, python, **child.ask(python, "imgprobe.inventory"))
 
 
-def find(folders: Iterable[str]) -> list[str]:
+def find(folders: Iterable[str], depth: int = _SEARCH_DEPTH) -> list[str]:
     """Each folder if it is a venv, and otherwise the venvs a few levels below it."""
     found: dict[str, str] = {}
     for folder in folders:
-        for root in _walk(os.path.abspath(folder), _SEARCH_DEPTH):
+        for root in _walk(os.path.abspath(folder), depth):
             found.setdefault(os.path.realpath(root), root)
     return list(found.values())
 
 
-def find_in_usual_places() -> list[str]:
+def search(everywhere: bool) -> dict[str, str | None]:
+    """Each environment of this machine or image by its root, with its Python where that is not bin/python.
+
+    Searching everywhere suits a container. On a cluster's node it could wander into a shared file system.
+    """
     on_path = [os.path.dirname(folder) for folder in os.get_exec_path()]
-    return find([*filter(_is_venv, on_path), *_USUAL_PLACES])
+    found: dict[str, str | None] = {}
+    # The system's own come first, since a venv may see their packages.
+    for python in (os.path.realpath(sys.executable), "/usr/local/bin/python3", "/usr/bin/python3"):
+        if os.path.isfile(python):
+            found.setdefault(os.path.dirname(os.path.dirname(os.path.realpath(python))), os.path.realpath(python))
+    places, depth = (["/"], _DEEP_SEARCH) if everywhere else (list(_USUAL_PLACES), _SEARCH_DEPTH)
+    return {**found, **dict.fromkeys(find([*filter(_is_venv, on_path), *places], depth))}
+
+
+def inspect_all(
+    named: Sequence[str], others: Mapping[str, str | None], on_broken: Callable[[str, str], None]
+) -> list[Venv]:
+    """Every named venv, and those of the others that hold one of the libraries. A search turns up unrelated tools."""
+    known = {os.path.realpath(root) for root in named}
+    candidates = {root: python for root, python in others.items() if os.path.realpath(root) not in known}
+    found = []
+    for root, python in {**candidates, **dict.fromkeys(named)}.items():
+        try:
+            venv = inspect(root, python)
+        except child.ChildFailed as error:
+            if root in named or any(
+                any(Path(root).glob(f"lib/*/site-packages/{name}")) for name in ("torch", "triton")
+            ):
+                on_broken(root, str(error))
+            continue
+        if root in named or any(map(venv.has, LIBRARIES)):
+            found.append(venv)
+    return found
 
 
 def _is_venv(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, marker)) for marker in ("pyvenv.cfg", "conda-meta"))
 
 
-def _walk(folder: str, depth: int) -> Iterator[str]:
+def _walk(folder: str, depth: int, descend: bool = True) -> Iterator[str]:
     if _is_venv(folder):
         yield folder
-    elif depth:
+        # conda keeps its other environments inside the first.
+        yield from _walk(os.path.join(folder, "envs"), 1)
+    elif depth and descend:
         try:
-            names = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir())
+            entries = sorted((entry for entry in os.scandir(folder) if entry.is_dir()), key=lambda entry: entry.name)
         except OSError:
             return
-        for name in names:
-            if name not in (".cache", ".git", "node_modules", "site-packages"):
-                yield from _walk(os.path.join(folder, name), depth - 1)
+        for entry in entries:
+            if not {entry.name, entry.path} & _PASSED_OVER:
+                yield from _walk(entry.path, depth - 1, not entry.is_symlink())

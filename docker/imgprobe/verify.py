@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgprobe import arch, child, probes, venvs
+from imgprobe import arch, probes, venvs
 from imgprobe.devices import Device, Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
@@ -26,11 +25,12 @@ _MOST_JOBS = 4
 @dataclass(frozen=True)
 class Request:
     venvs: tuple[str, ...] = ()
-    """Folders. With none, the manifest's venvs, else all that can be found."""
+    """Folders. With none, the manifest's venvs and those in the usual places."""
     arch: str | None = None
     probes: tuple[str, ...] = ()
     require_gpu: bool = False
     timeout: float = DEFAULT_TIMEOUT
+    everywhere: bool = False
 
 
 def verify(
@@ -96,21 +96,21 @@ def _environments(request: Request, manifest: Manifest | None) -> tuple[list[Ven
             cause = "is not a venv, and holds none" if os.path.exists(folder) else "does not exist"
             raise BadInput(f"{folder} {cause}.", "Give --venv a folder that has a pyvenv.cfg, or a folder of venvs.")
     named = venvs.find(request.venvs) if request.venvs else list(manifest.venvs if manifest else ())
-    pythons: dict[str, str | None] = dict.fromkeys(named)
-    if not named:
-        pythons = {**dict.fromkeys(venvs.find_in_usual_places()), sys.prefix: sys.executable}
+    others = venvs.search(request.everywhere) if request.everywhere or not request.venvs else {}
+    findings = []
 
-    found, broken = [], []
-    for root, python in pythons.items():
-        try:
-            found.append(venvs.inspect(root, python))
-        except child.ChildFailed as error:
-            remedy = "Recreate the venv on a Python, 3.10 or later, that this user can reach and run."
-            message = f"Its Python does not run: {error}"
-            broken.append(Finding("imports.python", "fail", None, "read", root, message, remedy))
-    # A search also turns up the venvs of unrelated tools.
-    relevant = [venv for venv in found if named or any(map(venv.has, venvs.LIBRARIES))]
-    return relevant or found[-1:], broken
+    def on_broken(root: str, why: str) -> None:
+        remedy = "Recreate the venv on a Python, 3.10 or later, that this user can reach and run."
+        findings.append(
+            Finding("imports.python", "fail", None, "read", root, f"Its Python does not run: {why}", remedy)
+        )
+
+    found = venvs.inspect_all(named, others, on_broken)
+    if not findings and not any(venv.has(library) for venv in found for library in venvs.LIBRARIES):
+        message, subject = f"No venv has any of {', '.join(venvs.LIBRARIES)}.", ", ".join(named) or "/"
+        remedy = "Check that this is what you meant to verify, and that the venvs were given their extras."
+        findings.append(Finding("imports.installed", "warn", None, "read", subject, message, remedy))
+    return found, findings
 
 
 def _mismatches(gpus: Sequence[Gpu], manifest: Manifest | None, devices: Devices) -> Iterator[Finding]:
@@ -134,7 +134,7 @@ def _absent(probe: Probe, environments: Sequence[Venv], asked: bool) -> Finding:
         "fail" if asked else "skip",
         None,
         "read",
-        ", ".join(venv.root for venv in environments),
+        ", ".join(venv.root for venv in environments) or "/",
         f"No venv has {probe.library}.",
         f"Install it, or leave out --probe {probe.name}." if asked else None,
     )

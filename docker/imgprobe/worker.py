@@ -29,7 +29,11 @@ def _perform(step: Step) -> Outcome:
         first = text.strip().partition("\n")[0]
         # CUDA's errors name the cause first and follow it with general advice; compilers' logs bury it.
         cause = child.telling_line(text, otherwise=first)
-        return Outcome(f"{step.doing} failed: {cause}", "fail")
+        origin: BaseException = error
+        while origin.__cause__:
+            origin = origin.__cause__
+        because = "" if origin is error else f", from {type(origin).__name__}: {child.telling_line(str(origin))}"
+        return Outcome(f"{step.doing} failed: {cause}{because}", "fail")
 
 
 def _main(request: dict[str, Any]) -> None:

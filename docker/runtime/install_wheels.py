@@ -1,12 +1,16 @@
-"""usage: install_wheels.py VENV=LOCK...
+"""Installs wheels under /out, laid out for each venv, and compiles their bytecode.
 
-Installs each lock's wheels under /out, laid out for that venv, and compiles their bytecode. A wheel that several
-venvs use is stored once: its files and their bytecode are hard links, which hold within one layer.
+A wheel that several venvs use is stored once: its files and their bytecode are hard links, which hold within a layer.
 """
 
+import argparse
+import base64
 import compileall
+import hashlib
 import importlib.util
+import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,13 +19,30 @@ from pathlib import Path
 OUT = "/out"
 
 
-def install(venv: str, lock: str, cache: str) -> None:
+def install(venv: str, what: list[str], cache: str) -> None:
     uv = ["uv", "--no-config", "--no-progress", "--cache-dir", cache]
     # The scripts of a wheel name the Python that they were installed with.
-    subprocess.run([*uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, venv], check=True)
+    python = os.path.realpath(sys.executable)
+    subprocess.run([*uv, "venv", "--quiet", "--allow-existing", "--python", python, venv], check=True)
     options = ["--preview-features=pylock", "--link-mode=hardlink", "--no-build", "--no-deps"]
-    subprocess.run([*uv, "pip", "install", *options, "--python", venv, "--prefix", OUT + venv, "-r", lock], check=True)
+    subprocess.run([*uv, "pip", "install", *options, "--python", venv, "--prefix", OUT + venv, *what], check=True)
     Path(OUT + venv, ".lock").unlink(missing_ok=True)
+
+
+def record_origin(venv: str, origin: dict[str, object]) -> None:
+    """Says where a wheel that was built here came from. Otherwise `uv sync` would take it for another, and rebuild."""
+    (metadata,) = Path(OUT + venv).glob("lib/*/site-packages/*.dist-info")
+    replaced = ("direct_url.json", "uv_cache.json", "uv_build.json")
+    for name in replaced:
+        (metadata / name).unlink(missing_ok=True)
+    prefixes = tuple(f"{metadata.name}/{name}," for name in replaced)
+    rows = [row for row in (metadata / "RECORD").read_text().splitlines() if not row.startswith(prefixes)]
+    for name, value in origin.items():
+        content = json.dumps(value).encode()
+        (metadata / name).write_bytes(content)
+        digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+        rows.append(f"{metadata.name}/{name},sha256={digest},{len(content)}")
+    (metadata / "RECORD").write_text("".join(f"{row}\n" for row in rows))
 
 
 def compile_bytecode(venv: str, compiled: dict[int, str]) -> None:
@@ -36,18 +57,31 @@ def compile_bytecode(venv: str, compiled: dict[int, str]) -> None:
             Path(bytecode).parent.mkdir(exist_ok=True)
             os.link(compiled[inode], bytecode)
     # Wheels carry templates and Python 2 files that do not compile, which is no fault.
-    compileall.compile_dir(library, quiet=2, workers=0, stripdir=OUT, prependdir="/")
+    compileall.compile_dir(library, quiet=2, workers=0 if len(new) > 200 else 1, stripdir=OUT, prependdir="/")
     compiled.update(new)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+", help="VENV=LOCK, or with --built only VENV")
+    parser.add_argument("--built", type=Path, help="the folder that build_wheel.py filled")
+    parser.add_argument("--origin", type=json.loads, default={}, help="files for its metadata folder, by name")
+    args = parser.parse_args()
+
     compiled: dict[int, str] = {}
     os.makedirs(OUT, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
-        for argument in sys.argv[1:]:
-            venv, _, lock = argument.rpartition("=")
-            install(venv, lock, cache)
+        for target in args.targets:
+            if args.built:
+                venv = target
+                install(venv, [str(wheel) for wheel in args.built.glob("*.whl")], cache)
+                record_origin(venv, args.origin)
+            else:
+                venv, _, lock = target.rpartition("=")
+                install(venv, ["-r", lock], cache)
             compile_bytecode(venv, compiled)
+    if args.built and (args.built / "tree").is_dir():
+        shutil.copytree(args.built / "tree", OUT, dirs_exist_ok=True)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def test_a_strangers_triton_cache_works_only_because_the_image_provides_a_home(t
     ("damage", "probe", "failure"),
     [
         ("RUN rm /usr/include/python3.13/Python.h", "toolchain", "toolchain.cc"),
-        ("RUN rm /opt/venv/lib/*/site-packages/triton/_C/libtriton*", "imports", "imports.triton"),
+        ("RUN rm /opt/venv/lib/*/site-packages/triton/_C/libtriton*.so", "imports", "imports.triton"),
         ("RUN chmod 700 /opt/venv", "imports", "imports.python"),
     ],
 )

@@ -187,7 +187,7 @@ def test_a_linked_package_folder_is_never_written_through(make_venv, ptxas, tmp_
 def test_a_variable_that_undoes_the_patch_or_names_nothing_is_a_warning(make_venv, ptxas):
     venv = make_venv("triton==3.5.1")
     result = patch(venv, ptxas["12.9"], arch="10.3", env={"TRITON_PTXAS_PATH": ptxas["12.8"]})
-    assert "overrides" in result.finding("patch.assembler", status="warn")["message"]
+    assert "overrides" in result.finding("patch.variable", status="warn")["message"]
     result = verify(venv, "10.3", env={"TRITON_PTXAS_PATH": "/no/such/ptxas"})
     assert "names no working assembler" in result.finding("triton.assembler", status="warn")["message"]
 

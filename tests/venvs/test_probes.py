@@ -94,7 +94,7 @@ def driver(tmp_path):
         int cuDeviceGetCount(int *count) {{ *count = 1; return 0; }}
         int cuDeviceGet(int *device, int index) {{ *device = index; return 0; }}
         int cuDeviceGetName(char *out, int size, int device) {{ strcpy(out, "{name}"); return 0; }}
-        int cuDeviceGetAttribute(int *out, int which, int device) {{ *out = which == 75 ? {major} : {minor}; return 0; }}
+        int cuDeviceGetAttribute(int *out, int key, int device) {{ *out = key == 75 ? {major} : {minor}; return 0; }}
         """
         folder = write_files(tmp_path / "driver", {"driver.c": source})
         run("gcc", "-shared", "-fPIC", folder / "driver.c", "-o", folder / "libcuda.so.1", check=True)

@@ -7,7 +7,8 @@ provide_uv() {
   [ -x "$UV" ] && return
   say "installing uv"
   logged uv python3 -m venv --clear "$DEV_HOME/uv"
-  logged uv "$DEV_HOME/uv/bin/pip" install --require-hashes -r "$CHECKOUT/docker/installer/requirements.txt"
+  awk '/^[a-z]/ { wanted = /^uv==/ } wanted' "$CHECKOUT/requirements/dev.txt" >"$DEV_HOME/uv/requirements.txt"
+  logged uv "$DEV_HOME/uv/bin/pip" install --require-hashes -r "$DEV_HOME/uv/requirements.txt"
 }
 
 provide_python() {

@@ -59,4 +59,4 @@ class Progress:
 
 
 def short_title(title: str) -> str:
-    return " ".join(re.sub(r"--(mount|network)=\S+", "", title).split())
+    return " ".join(re.sub(r"--(mount|network)=\S+|(/tools/)?online |/opt/imgtool/python |/tools/", "", title).split())

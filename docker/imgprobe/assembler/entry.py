@@ -12,6 +12,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from imgprobe.assembler import ptxas, releases
@@ -28,8 +29,8 @@ class Entry:
         self._triton = venv.version("triton") or "unknown"
         self.name = name
         self.path = self._package / _BIN / name
-        # Outside the package: a stray file there would outlive an uninstall as an empty, importable `triton`.
-        self._kept = Path(venv.root, "share", "imgtool", f"triton-{self._triton}", name)
+        # Beside the package: a stray file in it would outlive an uninstall as an empty, importable `triton`.
+        self._kept = self._package.parent / ".imgtool" / f"triton-{self._triton}" / name
         self._root = Path(venv.root)
 
     @property
@@ -42,7 +43,8 @@ class Entry:
         bundled = ptxas.measure(original) if original else None
         stand_in = self.path.parent / os.readlink(self.path) if self.path.is_symlink() else self.path
         linked = None if original == self.path else ptxas.measure(stand_in)
-        release = releases.lookup(self._triton)
+        # Some builds of Triton bundle no assembler, whatever the release on PyPI does.
+        release = releases.lookup(self._triton) if self._recorded or os.path.lexists(self.path) else None
         known = release.bundled.get(self.name, ()) if release else ()
         return Slot(targets, bundled.version if bundled else known, bundled, linked)
 
@@ -59,16 +61,23 @@ class Entry:
         _replace(self.path, lambda new: new.symlink_to(assembler.path))
         return True
 
-    def _is_original(self, path: Path) -> bool:
-        """Whether the file is the one that the wheel shipped, by the wheel's own RECORD where there is one."""
-        if not path.is_file():
-            return False
+    @cached_property
+    def _recorded(self) -> list[str] | None:
+        """The entry's row in the wheel's RECORD: its path, hash and size."""
         for record in self._package.parent.glob(f"*triton-{self._triton}.dist-info/RECORD"):
             with record.open(newline="", encoding="utf-8") as rows:
                 for row in csv.reader(rows):
                     if row[:1] == [f"triton/{_BIN}/{self.name}"] and row[1].startswith("sha256="):
-                        return row[2] == str(path.stat().st_size) and row[1] == _record_hash(path)
-        return path == self._kept or not path.is_symlink()
+                        return row
+        return None
+
+    def _is_original(self, path: Path) -> bool:
+        """Whether the file is the one that the wheel shipped."""
+        if not path.is_file():
+            return False
+        if not self._recorded:
+            return path == self._kept or not path.is_symlink()
+        return self._recorded[2] == str(path.stat().st_size) and self._recorded[1] == _record_hash(path)
 
 
 def _record_hash(path: Path) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,39 +14,66 @@ from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, Status
 from imgprobe.gpus import Gpu
+from imgprobe.toolkit import SPARE_PATH
 from imgprobe.venvs import Venv
 from imgprobe.versions import Version, show
 
 
-def patch(folders: Sequence[str], gpus: Sequence[Gpu], mode: Mode, ptxas_file: str | None = None) -> list[Finding]:
-    given = ptxas.measure(ptxas_file) if ptxas_file is not None else None
-    if ptxas_file is not None and not given:
-        raise BadInput(f"{ptxas_file} is not a ptxas that runs here.", "Give --ptxas a CUDA toolkit's bin/ptxas.")
+def patch(
+    folders: Sequence[str],
+    gpus: Sequence[Gpu],
+    mode: Mode,
+    ptxas_file: str | None = None,
+    everywhere: bool = False,
+    spare_file: str | None = None,
+) -> list[Finding]:
+    """`spare_file` is copied into place, and used, only if a Triton has nothing else that knows its targets."""
+    given, spare = _named(ptxas_file), _named(spare_file)
     for folder in folders:
         if os.path.isfile(folder):
             raise BadInput(f"{folder} is a file.", "Give --venv a venv's folder, or a folder of venvs.")
-
     findings = [
         _about(folder, "skip", "The folder holds no venv." if os.path.exists(folder) else "The folder does not exist.")
         for folder in folders
         if not venvs.find([folder])
     ]
-    for root in venvs.find(folders):
+
+    def on_broken(root: str, why: str) -> None:
+        remedy = "Mend or recreate the venv, then patch it again."
+        findings.append(_about(root, "fail", f"Its Python or Triton does not run: {why}", remedy))
+
+    for venv in venvs.inspect_all(venvs.find(folders), venvs.search(True) if everywhere else {}, on_broken):
         try:
-            findings += _patch_venv(venvs.inspect(root), gpus, mode, given)
+            findings += _patch_venv(venv, gpus, mode, given, spare)
         except child.ChildFailed as error:
-            remedy = "Mend or recreate the venv, then patch it again."
-            findings.append(_about(root, "fail", f"Its Python or Triton does not run: {error}", remedy))
+            on_broken(venv.root, str(error))
         except OSError as error:
-            findings.append(_about(root, "fail", f"It cannot be changed: {error}", "Patch it as the venv's owner."))
-    return findings
+            findings.append(_about(venv.root, "fail", f"It cannot be changed: {error}", "Patch it as its owner."))
+    return findings or [_about("/", "skip", "No venv has Triton.")]
+
+
+def _named(file: str | None) -> Assembler | None:
+    assembler = None if file is None else ptxas.measure(file)
+    if file is not None and not assembler:
+        raise BadInput(f"{file} is not a ptxas that runs here.", "Give --ptxas a CUDA toolkit's bin/ptxas.")
+    return assembler
+
+
+def _installed(spare: Assembler) -> Assembler:
+    if not os.path.exists(SPARE_PATH):
+        os.makedirs(os.path.dirname(SPARE_PATH), exist_ok=True)
+        shutil.copyfile(spare.path, SPARE_PATH)
+        os.chmod(SPARE_PATH, 0o755)
+    return replace(spare, path=SPARE_PATH)
 
 
 def _about(subject: str, status: Status, message: str, remedy: str | None = None) -> Finding:
     return Finding("patch.venv", status, None, "read", subject, message, remedy)
 
 
-def _patch_venv(venv: Venv, gpus: Sequence[Gpu], mode: Mode, given: Assembler | None) -> Iterator[Finding]:
+def _patch_venv(
+    venv: Venv, gpus: Sequence[Gpu], mode: Mode, given: Assembler | None, spare: Assembler | None
+) -> Iterator[Finding]:
     if not venv.has("triton"):
         yield _about(venv.root, "skip", "Triton is not installed.")
         return
@@ -58,14 +86,16 @@ def _patch_venv(venv: Venv, gpus: Sequence[Gpu], mode: Mode, given: Assembler | 
 
     entries = {name: Entry(venv, name) for name in releases.VARIABLES}
     slots = {name: entry.measure(()) for name, entry in entries.items()}
-    names, accepted = _ask(venv, gpus, [*toolkits, *(slot.linked for slot in slots.values() if slot.linked)])
+    names, accepted = _ask(venv, gpus, [a for a in (*toolkits, spare, *(slot.linked for slot in slots.values())) if a])
     for name in dict.fromkeys([*entries, *names]):
         entry = entries.get(name) or Entry(venv, name)
         targets = tuple(gpu for gpu, used in zip(gpus, names, strict=True) if used == name)
         if not targets and (mode == "auto" or not os.path.lexists(entry.path)):
             continue
         slot = replace(slots.get(name) or entry.measure(()), targets=targets)
-        choice = rule.choose(mode, slot, toolkits, accepted.__contains__, rule.cuda_major(venv.packages))
+        choice = rule.choose(mode, slot, toolkits, accepted.__contains__, rule.cuda_major(venv.packages), spare)
+        if spare and choice is spare:
+            choice = _installed(spare)
         if choice and choice != (slot.linked or slot.bundled) and entry.is_shared:
             yield _about(
                 venv.root,
@@ -77,6 +107,9 @@ def _patch_venv(venv: Venv, gpus: Sequence[Gpu], mode: Mode, given: Assembler | 
         changed = bool(choice and entry.point_at(choice))
         for gpu in targets or (None,):
             yield _decision(venv, entry, slot, gpu, mode, choice, changed, toolkits, accepted)
+        if choice and targets and (problem := verdict.overridden(name, choice)):
+            message = f"{name} should be {show(choice.version)}, but {problem.message}"
+            yield Finding("patch.variable", problem.status, None, "read", venv.root, message, problem.remedy)
 
 
 def _ask(venv: Venv, gpus: Sequence[Gpu], assemblers: Sequence[Assembler]) -> tuple[list[str], set[Version]]:
@@ -114,7 +147,7 @@ def _decision(
 
     problem = verdict.judge(venv, gpu, choice, slot.came_with) if choice else verdict.nothing_to_give(mode, slot)
     if choice and gpu and (not problem or problem.status != "fail"):
-        problem = verdict.known_abort(triton, gpu) or problem or verdict.overridden(entry.name, choice)
+        problem = verdict.known_abort(triton, gpu) or problem
     return Finding(
         "patch.assembler",
         problem.status if problem else "pass",

@@ -15,8 +15,9 @@ from imgprobe.versions import Version
 PTXAS = "ptxas"
 BLACKWELL = "ptxas-blackwell"
 VARIABLES = {PTXAS: "TRITON_PTXAS_PATH", BLACKWELL: "TRITON_PTXAS_BLACKWELL_PATH"}
-# Triton 3.3 alone reads this, so a shell cannot set it and only a link reaches its second assembler.
-HYPHENATED_VARIABLE = "TRITON_PTXAS-BLACKWELL_PATH"
+# A Dockerfile cannot unset a variable, and Triton refuses an empty one. It passes over a file that does not exist,
+# so this value leaves each venv to its own entry.
+PER_VENV = "/per-venv"
 
 
 @dataclass(frozen=True)

@@ -43,21 +43,25 @@ def choose(
     toolkits: Sequence[Assembler],
     accepts: Callable[[Version], bool],
     cuda_major: int | None,
+    spare: Assembler | None = None,
 ) -> Assembler | None:
-    """The assembler for a slot, or None where the mode has nothing that it may give."""
+    """The assembler for a slot, or None where the mode has nothing that it may give.
+
+    The spare is taken only if nothing else knows as many of the targets.
+    """
     if mode == "bundled":
         return slot.bundled
     if mode == "toolkit":
         return next((a for a in toolkits[:1] if accepts(a.version) and a.knows.issuperset(slot.targets)), None)
 
     # A downgrade compiles, so no probe would catch the miscompiles that a newer assembler was shipped to mend.
-    offered = [a for a in (slot.linked, *toolkits) if a and accepts(a.version) and a.version >= slot.came_with]
+    offered = [a for a in (slot.linked, *toolkits, spare) if a and accepts(a.version) and a.version >= slot.came_with]
     pool = [slot.bundled, *offered] if slot.bundled else offered
 
-    def merit(assembler: Assembler) -> tuple[int, bool, Version]:
+    def merit(assembler: Assembler) -> tuple[int, bool, bool, Version]:
         # Code from a 13.x assembler may need a newer driver than the rest of a CUDA 12 venv does.
         keeps_driver = cuda_major != 12 or assembler.version < (13,)
-        return len(assembler.knows.intersection(slot.targets)), keeps_driver, assembler.version
+        return len(assembler.knows.intersection(slot.targets)), assembler is not spare, keeps_driver, assembler.version
 
     # The first of equals wins, so nothing is replaced by its own version.
     return max(pool, key=merit, default=None)

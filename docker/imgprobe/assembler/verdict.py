@@ -59,13 +59,17 @@ def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
     """A variable that Triton will follow to some other assembler, or silently ignore."""
     variable = releases.VARIABLES.get(slot_name, "")
     value = os.environ.get(variable)
-    if value is None:
+    if value in (None, releases.PER_VENV):
         return None
     pinned = ptxas.measure(value) if value else None
     if pinned and pinned.version == assembler.version:
         return None
     effect = f"overrides that with {show(pinned.version)}" if pinned else "names no working assembler"
-    return Problem("warn", f"{variable}={value} {effect}.", f"Unset {variable}, or set it to {assembler.path}.")
+    return Problem(
+        "warn",
+        f"{variable}={value} {effect}.",
+        f"Unset {variable}. An image can do that by setting it to {releases.PER_VENV}.",
+    )
 
 
 def _get_one(venv: Venv, gpu: Gpu) -> str:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import getpass
 import importlib
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from imgprobe.steps import Context, Outcome, Step, StepFailed
 from imgprobe.venvs import LIBRARIES, Venv
@@ -24,10 +26,7 @@ def steps(context: Context) -> Iterator[Step]:
     venv = context.venv
     present = [library for library in LIBRARIES if venv.has(library)]
     if not present:
-        nothing = Outcome(
-            f"None of {', '.join(LIBRARIES)} is installed.", "warn", remedy="Check that this is the venv."
-        )
-        yield Step("imports.installed", None, "read", "Looking", "", lambda: nothing)
+        yield Step.settled("imports.installed", None, Outcome(f"None of {', '.join(LIBRARIES)} is installed.", "skip"))
         return
     for library in present:
         remedy = (
@@ -36,6 +35,9 @@ def steps(context: Context) -> Iterator[Step]:
         )
         id = f"imports.{library.replace('_', '-').replace('.', '-')}"
         yield Step(id, None, "ran-on-cpu", f"Importing {_PROOF[library][0]}", remedy, partial(_load, venv, library))
+    if venv.has("torch"):
+        remedy = "Take the other copy off LD_LIBRARY_PATH and out of ld.so.conf, or remove it."
+        yield Step("imports.libraries", None, "ran-on-cpu", "Listing what is loaded", remedy, _one_copy_of_each)
     yield Step("imports.user", None, "read", "Looking up the user", "Set HOME and USER.", _user)
 
 
@@ -58,6 +60,19 @@ def _load(venv: Venv, library: str) -> Outcome:
                 f"torch {version} was built without CUDA.", "fail", evidence, "Install a CUDA build of torch."
             )
     return Outcome(f"{name} {version} loads.", evidence=evidence)
+
+
+def _one_copy_of_each() -> Outcome:
+    """cuDNN, cuBLAS and NCCL are each several files, which fail in obscure ways unless they are of one release."""
+    folders: dict[str, set[str]] = {}
+    pattern = r" (/.*)/lib(cudnn|cublas|nccl)(?:Lt|_(?!ep)[a-z_]+)?\.so\.([0-9]+)[.0-9]*$"
+    for folder, family, major in re.findall(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE):
+        folders.setdefault(f"{family} {major}", set()).add(folder)
+    evidence = {family: sorted(found) for family, found in sorted(folders.items())}
+    mixed = [f"{family} is loaded from both {' and '.join(found)}." for family, found in evidence.items() if found[1:]]
+    if mixed or not folders:
+        return Outcome(" ".join(mixed) or "No cuDNN, cuBLAS or NCCL is loaded.", "fail" if mixed else "skip", evidence)
+    return Outcome(f"Each of {', '.join(evidence)} is loaded from one folder.", evidence=evidence)
 
 
 def _user() -> Outcome:

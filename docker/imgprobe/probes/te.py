@@ -28,7 +28,7 @@ def steps(context: Context) -> Iterator[Step]:
         if "libcuda.so.1: cannot open" not in str(error):
             raise
         skip = Outcome("This TE needs the NVIDIA driver merely to load, and none is present.", "skip")
-        yield Step("te.start", None, "read", "Loading TE", "", lambda: skip)
+        yield Step.settled("te.start", None, skip)
         return
     version = context.venv.version("transformer_engine") or ""
     for gpu in context.gpus:

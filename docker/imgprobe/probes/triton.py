@@ -23,7 +23,7 @@ def steps(context: Context) -> Iterator[Step]:
     version = context.venv.version("triton") or "of unknown version"
     for gpu in context.gpus:
         assembler = assess(context.venv, gpu)
-        yield Step("triton.assembler", gpu, "read", "Asking Triton", _OTHER_REMEDY, partial(_same, assembler))
+        yield Step.settled("triton.assembler", gpu, assembler)
         remedy = compile_remedy(context.venv, gpu, assembler)
         for name, what, run in (
             ("elementwise", "an elementwise kernel", _elementwise),
@@ -42,10 +42,6 @@ def gpu_steps(context: Context) -> Iterator[Step]:
         return run_kernels(reference.gpu_device(gpu))
 
     yield Step("triton.run", gpu, "ran-on-gpu", f"Running Triton kernels on {gpu.sm}", GPU_REMEDY, run)
-
-
-def _same(outcome: Outcome) -> Outcome:
-    return outcome
 
 
 def compile_remedy(venv: Venv, gpu: Gpu, assembler: Outcome) -> str:

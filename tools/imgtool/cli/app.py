@@ -1,15 +1,17 @@
 """Commands and their options."""
 
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from imgprobe import __version__
-from imgprobe.errors import MachineLacks, guarded
+from imgprobe.errors import BadInput, MachineLacks, guarded
 from imgprobe.probes import DEFAULT_TIMEOUT, NAMES
+
+if TYPE_CHECKING:
+    from imgtool.cli.planning import Flags
 
 app = typer.Typer(
     help="Builds GPU training images for Hopper and Blackwell, and proves them on any CPU machine.",
@@ -19,17 +21,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class PtxasMode(StrEnum):
-    auto = "auto"
-    toolkit = "toolkit"
-    bundled = "bundled"
-
-
-class Compression(StrEnum):
-    zstd = "zstd"
-    gzip = "gzip"
 
 
 Folder = Annotated[
@@ -44,9 +35,23 @@ Base = Annotated[
     str | None, typer.Option(envvar="IMGTOOL_BASE", metavar="IMAGE", help="The base image (default: debian:13-slim).")
 ]
 Mode = Annotated[
-    PtxasMode | None,
-    typer.Option("--ptxas-mode", envvar="IMGTOOL_PTXAS_MODE", help="How Triton's assembler is chosen (default: auto)."),
+    str | None,
+    typer.Option(
+        "--ptxas-mode", envvar="IMGTOOL_PTXAS_MODE", metavar="MODE", help="auto (default), toolkit or bundled."
+    ),
 ]
+Platform = Annotated[
+    list[str] | None,
+    typer.Option("--platform", envvar="IMGTOOL_PLATFORM", metavar="LIST", help="linux/amd64 or linux/arm64."),
+]
+Tag = Annotated[
+    str | None,
+    typer.Option("--tag", "-t", envvar="IMGTOOL_TAG", metavar="NAME", help="Given once the image is verified."),
+]
+Venvs = Annotated[
+    list[str] | None, typer.Option("--venv", metavar="DIR", help="A venv on this machine, or a folder of them.")
+]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Tag the image without running the probes.")]
 CaBundle = Annotated[
     Path | None,
     typer.Option(envvar="IMGTOOL_CA_BUNDLE", metavar="FILE", help="Authorities to trust (default: SSL_CERT_FILE)."),
@@ -56,7 +61,6 @@ Network = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
 Timeout = Annotated[int, typer.Option(envvar="IMGTOOL_TIMEOUT", min=1, help="Seconds for each step of a probe.")]
-RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Exit 3 unless a target GPU is present.")]
 
 
 def _run(command: Callable[[], int]) -> NoReturn:
@@ -90,38 +94,69 @@ def _top(
     pass
 
 
+def _flags(folder: Path, ca_bundle: Path | None = None, **settings: str | list[str] | None) -> "Flags":
+    from imgtool.cli.planning import Flags
+
+    return Flags(folder, {key: _joined(x) if isinstance(x, list) else x for key, x in settings.items()}, ca_bundle)
+
+
 @app.command()
 def build(
     folder: Folder = Path(),
     stack: Stack = None,
     arch: Arch = None,
-    tag: Annotated[
-        str | None, typer.Option("--tag", "-t", envvar="IMGTOOL_TAG", help="Given once the image is verified.")
-    ] = None,
+    tag: Tag = None,
+    platform: Platform = None,
     base: Base = None,
     ptxas_mode: Mode = None,
     compression: Annotated[
-        Compression | None, typer.Option(envvar="IMGTOOL_COMPRESSION", help="Of the layers (default: zstd).")
+        str | None, typer.Option(envvar="IMGTOOL_COMPRESSION", metavar="KIND", help="zstd (default) or gzip.")
     ] = None,
     ca_bundle: CaBundle = None,
     network: Network = None,
     min_free_gb: Annotated[
-        float | None, typer.Option(envvar="IMGTOOL_MIN_FREE_GB", min=0, help="Disk to require (default: an estimate).")
+        float | None,
+        typer.Option(envvar="IMGTOOL_MIN_FREE_GB", min=0, metavar="GB", help="Disk to require (default: an estimate)."),
     ] = None,
-    no_verify: Annotated[bool, typer.Option("--no-verify", help="Tag the image without running the probes.")] = False,
+    no_verify: NoVerify = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
 ) -> None:
-    """Build an image, verify it, and then tag it."""
+    """Check the lock, build an image, verify it, and then tag it."""
+    from imgtool.cli import building
 
-    def command() -> int:
-        from imgtool.cli import building, planning
+    flags = _flags(
+        folder,
+        ca_bundle,
+        stack=stack,
+        arch=arch,
+        tag=tag,
+        platforms=platform,
+        base=base,
+        ptxas=ptxas_mode,
+        compression=compression,
+    )
+    _run(lambda: building.build(flags, building.Flags(network, min_free_gb, not no_verify, timeout), as_json))
 
-        flags = planning.Flags(folder, stack, _joined(arch), base, ptxas_mode and ptxas_mode.value, ca_bundle)
-        options = building.Flags(tag, compression and compression.value, network, min_free_gb, not no_verify, timeout)
-        return building.build(flags, options, as_json)
 
-    _run(command)
+@app.command()
+def check(
+    folder: Folder = Path(),
+    stack: Stack = None,
+    arch: Arch = None,
+    platform: Platform = None,
+    driver: Annotated[
+        str | None, typer.Option(envvar="IMGTOOL_DRIVER", metavar="VERSION", help="The nodes' NVIDIA driver.")
+    ] = None,
+    ptxas_mode: Mode = None,
+    ca_bundle: CaBundle = None,
+    as_json: Json = False,
+) -> None:
+    """Say from the lock alone what cannot work on the targets."""
+    from imgtool.cli import checking
+
+    flags = _flags(folder, ca_bundle, stack=stack, arch=arch, platforms=platform, ptxas=ptxas_mode)
+    _run(lambda: checking.check(flags, driver, as_json))
 
 
 @app.command()
@@ -130,64 +165,92 @@ def render(
     folder: Folder = Path(),
     stack: Stack = None,
     arch: Arch = None,
+    platform: Platform = None,
     base: Base = None,
     ptxas_mode: Mode = None,
     ca_bundle: CaBundle = None,
     network: Network = None,
 ) -> None:
     """Write a context that plain `docker buildx build` builds."""
+    from imgtool.cli import rendering
 
-    def command() -> int:
-        from imgtool.cli import planning, rendering
-
-        flags = planning.Flags(folder, stack, _joined(arch), base, ptxas_mode and ptxas_mode.value, ca_bundle)
-        return rendering.render(flags, output, network)
-
-    _run(command)
+    flags = _flags(folder, ca_bundle, stack=stack, arch=arch, platforms=platform, base=base, ptxas=ptxas_mode)
+    _run(lambda: rendering.render(flags, output, network))
 
 
 @app.command()
 def verify(
     image: Annotated[str | None, typer.Argument(help="Default: the image last built for the project.")] = None,
-    venv: Annotated[
-        list[str] | None, typer.Option(metavar="DIR", help="A venv on this machine, or a folder of them.")
-    ] = None,
+    venv: Venvs = None,
     folder: Folder = Path(),
     arch: Arch = None,
     probe: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"Only these: {', '.join(NAMES)}.")] = None,
-    require_gpu: RequireGpu = False,
+    require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Exit 3 unless a target GPU is present.")] = False,
     user: Annotated[str | None, typer.Option(metavar="UID[:GID]", help="Run the container as this user.")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Give it a read-only root, and a /tmp.")] = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
 ) -> None:
-    """Prove an image or a venv for each target: on its GPU if one is here, and otherwise as far as a CPU can."""
+    """Prove an image or a venv for each target, on its GPU if one is here."""
+    from imgprobe.verify import Request
+    from imgtool.cli import verifying
+
+    request = Request(tuple(venv or ()), _joined(arch), tuple(probe or ()), require_gpu, timeout)
+    _run(lambda: verifying.verify(image, folder, request, user, read_only, as_json))
+
+
+@app.command()
+def patch(
+    image: Annotated[str | None, typer.Argument(help="An image to add one layer to. It needs --tag.")] = None,
+    tag: Tag = None,
+    venv: Venvs = None,
+    folder: Folder = Path(),
+    arch: Arch = None,
+    ptxas: Annotated[
+        str | None, typer.Option(metavar="FILE", help="With --venv, the toolkit's assembler (default: look for one).")
+    ] = None,
+    ptxas_mode: Mode = None,
+    ca_bundle: CaBundle = None,
+    no_verify: NoVerify = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """Give each Triton of an image or a venv an assembler that knows the targets."""
+    flags = _flags(folder, ca_bundle, arch=arch, tag=tag, ptxas=ptxas_mode)
 
     def command() -> int:
-        from imgprobe.verify import Request
-        from imgtool.cli import verifying
+        if venv and image is None:
+            from imgtool.cli.patching import patch_venvs
 
-        request = Request(tuple(venv or ()), _joined(arch), tuple(probe or ()), require_gpu, timeout)
-        return verifying.verify(image, folder, request, user, read_only, as_json)
+            return patch_venvs(flags, venv, ptxas, as_json)
+        if image is None or venv or ptxas:
+            raise BadInput("Patch either an image or venvs.", "Give IMAGE --tag NAME, or --venv DIR [--ptxas FILE].")
+        from imgtool.cli.patching_image import patch_image
+
+        return patch_image(flags, image, not no_verify, timeout, as_json)
 
     _run(command)
 
 
 @app.command()
-def patch(
-    venv: Annotated[list[str], typer.Option(metavar="DIR", help="A venv on this machine, or a folder of them.")],
+def init(
+    folder: Folder = Path(),
+    stack: Stack = None,
     arch: Arch = None,
-    ptxas: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The toolkit's assembler (default: look for one).")
-    ] = None,
-    ptxas_mode: Mode = None,
-    as_json: Json = False,
+    # Not from IMGTOOL_BASE, which describes this machine, and would end up in a file that others share.
+    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="The base image (default: debian:13-slim).")] = None,
 ) -> None:
-    """Give each Triton an assembler that knows the targets."""
+    """Write an imgtool.toml, from the folder's uv project or for a built-in stack."""
+    from imgtool.cli import initialising
 
-    def command() -> int:
-        from imgtool.cli import patching
+    _run(lambda: initialising.init(_flags(folder, stack=stack, arch=arch, base=base)))
 
-        return patching.patch_venvs(venv, _joined(arch), ptxas, ptxas_mode and ptxas_mode.value, as_json)
 
-    _run(command)
+@app.command()
+def schema() -> None:
+    """Print the config's JSON schema."""
+    import json
+
+    from imgtool.plan.config import Config
+
+    print(json.dumps(Config.model_json_schema(), indent=2))

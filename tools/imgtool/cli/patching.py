@@ -1,14 +1,12 @@
-"""The `patch` command."""
+"""The `patch` command, on venvs of this machine."""
 
-from typing import cast
-
-from imgprobe import arch, output
+from imgprobe import output
 from imgprobe.assembler import patch
-from imgprobe.assembler.rule import Mode
-from imgprobe.errors import BadInput
+from imgtool.check import waivers
+from imgtool.cli import planning
 
 
-def patch_venvs(folders: list[str], targets: str | None, ptxas: str | None, mode: str | None, as_json: bool) -> int:
-    if targets is None:
-        raise BadInput("No target GPUs were named.", "Name them, such as --arch 9.0,10.0,10.3.")
-    return output.conclude(patch.patch(folders, arch.parse(targets).gpus, cast(Mode, mode or "auto"), ptxas), as_json)
+def patch_venvs(flags: planning.Flags, folders: list[str], ptxas: str | None, as_json: bool) -> int:
+    config, _ = flags.config()
+    found = patch.patch(folders, planning.targets(config).gpus, config.ptxas, ptxas)
+    return output.conclude(waivers.apply(found, config.waive), as_json)

@@ -1,41 +1,69 @@
-"""What `build` and `render` share: from flags to settings, and from settings to a Plan."""
+"""What `check`, `render` and `build` share: from flags to a project, and from a project to a build context."""
 
+import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
-from imgprobe import arch
-from imgprobe.assembler.rule import Mode
+from imgprobe import arch, gpus
+from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
-from imgtool.plan.make import make_plan
+from imgtool.plan import platforms
+from imgtool.plan.config import Config
+from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.plan.platforms import Platform
-from imgtool.project import stacks
-from imgtool.project.indexes import Access
-from imgtool.project.settings import DEFAULT_BASE, Settings, reference
+from imgtool.project import config_file, lookup
+from imgtool.project.context import Item
+from imgtool.project.lookup import Project
 from imgtool.report import note
 
 
 @dataclass(frozen=True)
 class Flags:
     folder: Path
-    stack: str | None
-    arch: str | None
-    base: str | None
-    ptxas: str | None
-    ca_bundle: Path | None
+    settings: Mapping[str, object]
+    """By config key."""
+    ca_bundle: Path | None = None
+
+    def config(self) -> tuple[Config, str | None]:
+        config, origin = config_file.find(self.folder)
+        return config_file.with_flags(config, self.settings), origin
 
 
-def settle(flags: Flags) -> Settings:
-    if flags.arch is None:
-        raise BadInput("No target GPUs were named.", "Name them, such as --arch 9.0,10.0,10.3.")
-    stack = stacks.DEFAULT if flags.stack is None else flags.stack
-    stacks.find(stack)
-    base = reference(flags.base or DEFAULT_BASE, "--base", digest_allowed=True)
-    return Settings(flags.folder, stack, arch.parse(flags.arch), base, cast(Mode, flags.ptxas or "auto"))
+def targets(config: Config) -> ArchSet:
+    if config.arch is None:
+        raise BadInput("No target GPUs were named.", "Name them, such as --arch 9.0,10.0,10.3, or set `arch`.")
+    return arch.parse(config.arch)
 
 
-def plan(settings: Settings, platform: Platform, access: Access) -> Plan:
-    note(f"Using the built-in stack {settings.stack}, for {settings.arch} on {platform.docker}, from {settings.base}.")
-    lock = stacks.load(stacks.find(settings.stack), platform, access)
-    return make_plan(settings.stack, lock, settings.arch, platform, settings.base, settings.ptxas)
+def load(flags: Flags) -> tuple[Project, ArchSet]:
+    config, origin = flags.config()
+    wanted = targets(config)
+    project = lookup.load(flags.folder, config, origin, flags.ca_bundle)
+    note(f"Using {project.choice}, for {wanted}.")
+    return project, wanted
+
+
+def platforms_of(config: Config, machine: str | None = None) -> tuple[Platform, ...]:
+    """Those of the config, with the machine's own first if it is among them."""
+    own = platforms.of_machine(machine or platform.machine())
+    named = platforms.parse(",".join(config.platforms)) if config.platforms else (own,)
+    return tuple(sorted(named, key=lambda each: each != own))
+
+
+def warn_of_arm_systems(flags: Flags, chosen: Platform) -> None:
+    named = [name for name in gpus.ARM_SYSTEMS if name.lower() in arch.words(str(flags.settings.get("arch")))]
+    if named and chosen != platforms.ARM64:
+        note(f"{' and '.join(named)} systems have Arm CPUs, and this is for {chosen.docker}. See --platform.")
+
+
+def context_of(project: Project, wanted: ArchSet, resolved: Resolved) -> tuple[Plan, dict[str, Item], list[str]]:
+    """The plan, the files of its context, and the local packages that have nothing to build from."""
+    from imgtool.plan.make import make_plan
+    from imgtool.project import hints, source
+    from imgtool.render import render
+
+    files = source.Source(project)
+    plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files))
+    return plan, {**render(plan, source.templates(project)), **files.files(plan)}, files.absent(plan)

@@ -1,24 +1,35 @@
 """The `render` command."""
 
-import platform
 import shlex
 from pathlib import Path
 
-from imgtool import render as renderer
 from imgtool.cli import planning
 from imgtool.engine import buildx
-from imgtool.plan import platforms
-from imgtool.project import context, indexes
+from imgtool.project import context, secrets
+from imgtool.project.resolve import resolve
 from imgtool.report import note
 
 
 def render(flags: planning.Flags, output: Path, network: str | None) -> int:
-    settings, access = planning.settle(flags), indexes.access(flags.ca_bundle)
-    plan = planning.plan(settings, platforms.of_machine(platform.machine()), access)
-    context.write(renderer.render(plan), output)
-    arguments = buildx.Options(network=network, ca_bundle=access.ca_bundle).arguments()
-    if access.netrc(file.url for file in plan.downloads):
+    project, wanted = planning.load(flags)
+    platform = planning.platforms_of(project.config)[0]
+    planning.warn_of_arm_systems(flags, platform)
+    plan, files, absent = planning.context_of(project, wanted, resolve(project, platform))
+    context.write(files, output)
+    if absent:
+        note(f"The context cannot be built until these are checked out, and it is rendered again: {', '.join(absent)}.")
+
+    options = buildx.Options(
+        network=network,
+        ca_bundle=project.access.ca_bundle,
+        secrets=secrets.sources(project.folder, project.config),
+        ssh=project.config.ssh,
+    )
+    arguments = options.arguments(output)
+    if project.config.platforms:
+        arguments.append(f"--platform={platform.docker}")
+    if project.access.netrc(plan.addresses):
         arguments.append("--secret=id=netrc,src=YOUR_NETRC")
-    note(f"Wrote {output / 'Dockerfile'}. Build it with:")
+    note(f"Wrote {output / 'Dockerfile'}, for {platform.docker}. Build it with:")
     print(shlex.join(["docker", "buildx", "build", *arguments, str(output)]))
     return 0

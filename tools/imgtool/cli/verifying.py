@@ -8,7 +8,8 @@ from imgprobe import verify as probing
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.verify import Request
-from imgtool.project import history
+from imgtool.check import waivers
+from imgtool.project import config_file, history
 from imgtool.report import note
 
 
@@ -16,17 +17,25 @@ def verify(image: str | None, folder: Path, request: Request, user: str | None, 
     probes.select(request.probes)
     if request.arch is not None:
         request = replace(request, arch=str(arch.parse(request.arch)))
+    config, _ = config_file.find(folder)
     if not request.venvs:
-        return output.conclude(_in_image(image, folder, request, user, read_only), as_json)
-    if image is not None or user or read_only:
+        found = _in_image(image, folder, request, user, read_only, config.arch)
+    elif image is not None or user or read_only:
         raise BadInput(
             "--venv verifies on this machine, with no container.", "Leave out IMAGE, --user and --read-only."
         )
-    return output.conclude(probing.verify(request, None, devices.detect(), output.progress), as_json)
+    else:
+        found = probing.verify(
+            replace(request, arch=request.arch or config.arch), None, devices.detect(), output.progress
+        )
+    return output.conclude(waivers.apply(found, config.waive), as_json)
 
 
-def _in_image(name: str | None, folder: Path, request: Request, user: str | None, read_only: bool) -> list[Finding]:
+def _in_image(
+    name: str | None, folder: Path, request: Request, user: str | None, read_only: bool, configured: str | None
+) -> list[Finding]:
     from imgtool.engine import client
+    from imgtool.plan import labels
     from imgtool.verify import Sandbox, verify_image
 
     with client.connect() as api:
@@ -36,4 +45,5 @@ def _in_image(name: str | None, folder: Path, request: Request, user: str | None
             )
         image = client.find_image(api, name)
         note(f"Verifying {name}.")
+        request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)
         return verify_image(api, image, request, Sandbox(user, read_only), note)

@@ -6,13 +6,14 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from imgprobe.errors import MachineLacks
 from imgtool.buildlog import BuildStep, Progress, short_title
+from imgtool.plan.model import NEWLINE
 
 Compression = Literal["zstd", "gzip"]
 
@@ -21,16 +22,22 @@ _NETRC_VARIABLE = "IMGTOOL_SECRET_NETRC"
 _PROXIES = [form for name in ("http_proxy", "https_proxy", "no_proxy") for form in (name, name.upper())]
 _HINTS = (
     (r"No space left on device|no space left", "Free some disk, with `docker buildx prune`, and build again."),
-    (r"certificate|UnknownIssuer", "Give the mirror's certificate authority with --ca-bundle."),
+    (r"certificate (problem|verif)|UnknownIssuer", "Give the mirror's certificate authority with --ca-bundle."),
     (
         r"\b40[13]\b.*(Unauthorized|Forbidden)|error: 40[13]",
         "Give the index's credentials in ~/.netrc, or as uv takes them.",
     ),
     (r"resolve source metadata|pull access denied", "Check --base, and that this machine can pull that image."),
-    (r"Unable to locate package python|apt-get: not found", "Use a base whose apt has this Python, such as Debian 13."),
-    (r"its own /usr/local/cuda", "Use a base with no CUDA toolkit, such as debian:13-slim."),
+    (r"apt-get: not found", "Use a base that has apt: Debian, Ubuntu, or one of NVIDIA's Ubuntu images."),
+    (r"apt has no Python", "Set `python` to one that the base has, or let uv download one (UV_PYTHON_INSTALL_MIRROR)."),
+    (r"Unable to locate package", "Check the names in `apt`."),
     (
-        r"resolv|dns error|network \w+ not found|[Cc]onnect",
+        r"CUDA_HOME environment variable is not set|nvcc\W.{0,40}(not found|No such file)|has no CUDA toolkit",
+        "Use a base that has a CUDA toolkit, or add cuda-toolkit[nvcc,cccl,crt,nvvm,cudart] to the project.",
+    ),
+    (r"ModuleNotFoundError", "If a package lacks a build requirement, add it to `requires` under [packages.NAME]."),
+    (
+        r"not resolve|failure resolving|dns error|network \w+ not found|[Ff]ailed to connect|Connection refused",
         "Check the network. An engine with no bridge needs --network host.",
     ),
     (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more."),
@@ -39,17 +46,30 @@ _HINTS = (
 
 @dataclass(frozen=True)
 class Options:
-    compression: Compression = "zstd"
+    compression: Compression | None = "zstd"
+    """None leaves the layers that exist as they are."""
     network: str | None = None
     ca_bundle: Path | None = None
     netrc: str = field(default="", repr=False)
+    secrets: Mapping[str, str | Path] = field(default_factory=dict)
+    """A variable's name or a file, by id."""
+    ssh: bool = False
 
-    def arguments(self) -> list[str]:
-        """What any buildx command needs in order to reach the packages from this machine, credentials apart."""
-        arguments = [f"--network={self.network}"] if self.network else []
-        if self.ca_bundle:
-            arguments.append(f"--secret=id=ca,{_csv_field(f'src={self.ca_bundle}')}")
+    def arguments(self, context: Path) -> list[str]:
+        """What any buildx command needs in order to build the context on this machine, index credentials apart."""
+        arguments = [f"--network={self.network}"] * bool(self.network) + ["--ssh=default"] * self.ssh
+        for id, source in {**({"ca": self.ca_bundle} if self.ca_bundle else {}), **self.secrets}.items():
+            kind = "src" if isinstance(source, Path) else "env"
+            arguments.append(f"--secret=id={id},{_csv_field(f'{kind}={source}')}")
+        if f"ARG {NEWLINE}" in (context / "Dockerfile").read_text("utf-8"):
+            arguments.append(f"--build-arg={NEWLINE}=\n")
         return arguments + [f"--build-arg={name}" for name in _PROXIES if os.environ.get(name)]
+
+    @property
+    def output(self) -> str:
+        # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
+        chosen = f",compression={self.compression},force-compression=true" if self.compression else ""
+        return f"type=docker{chosen}" + ",compression-level=1,oci-mediatypes=true" * (self.compression == "zstd")
 
 
 class BuildFailed(Exception):
@@ -81,14 +101,10 @@ def build(
     redact: Callable[[str], str],
 ) -> list[str]:
     """Returns the ids that the image may go by: engines differ in whether it is the manifest's or the config's."""
-    # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
-    output = f"type=docker,compression={options.compression},force-compression=true"
-    if options.compression == "zstd":
-        output += ",compression-level=1,oci-mediatypes=true"
     with tempfile.TemporaryDirectory() as scratch:
         metadata = Path(scratch, "metadata.json")
-        command = ["docker", "buildx", "build", "--progress=plain", "--provenance=false", f"--output={output}"]
-        command += [f"--metadata-file={metadata}", *options.arguments()]
+        command = ["docker", "buildx", "build", "--progress=plain", "--provenance=false", f"--output={options.output}"]
+        command += [f"--metadata-file={metadata}", f"--builder={_own_builder()}", *options.arguments(context)]
         if options.netrc:
             command.append(f"--secret=id=netrc,env={_NETRC_VARIABLE}")
         with subprocess.Popen(
@@ -112,6 +128,11 @@ def build(
             raise BuildFailed(progress)
         made = json.loads(metadata.read_text())
     return [made[key] for key in ("containerimage.digest", "containerimage.config.digest") if key in made]
+
+
+def _own_builder() -> str:
+    """The builder inside the engine, which alone sees the engine's images. It is named after the Docker context."""
+    return subprocess.run(["docker", "context", "show"], capture_output=True, text=True).stdout.strip() or "default"
 
 
 def _cancel(process: subprocess.Popen[str]) -> None:

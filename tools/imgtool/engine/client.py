@@ -20,6 +20,10 @@ class Image:
     id: str
     name: str
     labels: dict[str, str]
+    tags: list[str]
+    user: str
+    env: dict[str, str]
+    machine: str
 
 
 @contextlib.contextmanager
@@ -59,7 +63,12 @@ def find_image(api: docker.APIClient, name: str) -> Image:
         raise BadInput(
             f"The engine has no image {name!r}.", "Build it, fetch it with `docker pull`, or see `docker images`."
         ) from error
-    return Image(found["Id"], name, found["Config"].get("Labels") or {})
+    config = found["Config"]
+    env = {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
+    tags = found.get("RepoTags") or []
+    return Image(
+        found["Id"], name, config.get("Labels") or {}, tags, config.get("User") or "", env, found["Architecture"]
+    )
 
 
 def tag(api: docker.APIClient, image: Image, name: str) -> None:

@@ -53,7 +53,7 @@ def put_files(api: docker.APIClient, container: str, folder: str, files: Mapping
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
-            member.size = len(content)
+            member.size, member.mode = len(content), 0o755
             tar.addfile(member, io.BytesIO(content))
     api.put_archive(container, folder, archive.getvalue())
 

@@ -10,7 +10,7 @@ from imgtool.plan.packages import Package
 LARGE = 30 * 2**20
 BUCKETS = 8
 # Overlay file systems stop at about 125 layers, and the base and the other stages need some.
-MOST_LARGE_LAYERS = 60
+MOST_LARGE_LAYERS = 40
 # For an index that does not give sizes.
 _USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
 

@@ -1,75 +1,93 @@
 """Puts a Plan together."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
-from imgprobe import manifest, versions
 from imgprobe.arch import ArchSet
-from imgprobe.assembler.rule import Assembler, Mode
+from imgprobe.errors import BadInput
 from imgprobe.toolkit import DEFAULT_HOME
-from imgtool.plan import labels, layers, pins, sources, variables
-from imgtool.plan.model import Plan, Venv
-from imgtool.plan.packages import File, Package
-from imgtool.plan.platforms import Platform
+from imgtool.plan import labels, layers, pins, sources, toolkits, variables
+from imgtool.plan.config import Config
+from imgtool.plan.inputs import Inputs
+from imgtool.plan.model import Pairs, Plan, Venv
 
-PYTHON = "3.13"
-DEFAULT_VENV = "/opt/venv"
-
-
-@dataclass(frozen=True)
-class Lock:
-    """What uv said of a project's lock, for one platform."""
-
-    sha256: str
-    packages: tuple[Package, ...]
-    build_needs: Mapping[str, tuple[Package, ...]]
-    installer: File
+DEFAULT_SOURCE = "/opt/project"
 
 
-def make_plan(name: str, lock: Lock, arch: ArchSet, platform: Platform, base: str, mode: Mode) -> Plan:
-    venv = Venv("default", DEFAULT_VENV, PYTHON, lock.packages)
-    cut = layers.cut([venv])
-    nvcc = versions.parse(venv.versions["nvidia-cuda-nvcc"])
-    ptxas = Assembler.predicted(f"{DEFAULT_HOME}/bin/ptxas", nvcc)
+def make_plan(config: Config, arch: ArchSet, inputs: Inputs) -> Plan:
+    resolved = inputs.resolved
+    workdir = (None if config.stack else DEFAULT_SOURCE) if config.source is None else config.source or None
+    venvs = tuple(_installable(venv, bool(workdir)) for venv in resolved.venvs)
+    cut = layers.cut(venvs)
+    home = toolkits.provider(venvs, config.toolkit)
+    spare = any(pins.may_need_spare(venv, arch.gpus, home, config.ptxas) for venv in venvs)
+    link = [f"--toolkit={toolkits.folder(home)}"] if home else ["--need-toolkit"] * (config.toolkit == "base")
+
+    env = dict([*variables.for_arch(arch), *pins.for_triton(venvs, arch.gpus, home, config.ptxas), *variables.DRIVER])
+    if link:
+        env["CUDA_HOME"] = DEFAULT_HOME
+    env["VIRTUAL_ENV"] = venvs[0].path
+    if workdir and not config.stack:
+        env.update(_for_uv(config, venvs[0]))
+
     return Plan(
-        name=name,
+        name=resolved.name,
         arch=arch,
-        platform=platform,
-        base=base,
-        python=PYTHON,
-        apt=("ca-certificates", "curl", "g++", f"python{PYTHON}", f"python{PYTHON}-dev", "unzip"),
-        installer=lock.installer,
-        venvs=(venv,),
+        platform=resolved.target.platform,
+        base=config.base,
+        python=resolved.target.python,
+        python_request=resolved.python_request,
+        apt=tuple(sorted(set(config.apt))),
+        installer=inputs.installer,
+        spare=inputs.spare if spare else None,
+        venvs=venvs,
         layers=cut,
-        builds=tuple(
-            sources.plan(package, venv, lock.build_needs.get(package.name, ()), cut)
-            for package in venv.packages
-            if not package.wheels
-        ),
-        toolkit=f"{venv.site_packages}/nvidia/cu{nvcc[0]}",
-        path=(f"{venv.path}/bin", f"{DEFAULT_HOME}/bin"),
-        env=(
-            *variables.for_arch(arch),
-            *pins.for_triton([venv], arch.gpus, ptxas, mode),
-            ("CUDA_HOME", DEFAULT_HOME),
-            # NVIDIA's container runtime and enroot inject no driver without these.
-            ("NVIDIA_VISIBLE_DEVICES", "all"),
-            ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"),
-            ("VIRTUAL_ENV", venv.path),
-        ),
+        builds=sources.Planner(config, inputs, arch, cut, workdir or DEFAULT_SOURCE).builds(venvs),
+        link_arguments=(*link, *(venv.site_packages for venv in venvs)),
+        path=(f"{venvs[0].path}/bin", f"{DEFAULT_HOME}/bin"),
+        env=tuple({**env, **config.env}.items()),
+        setup=tuple(config.setup),
+        secrets=tuple(config.secrets),
+        ssh=config.ssh,
         patch_arguments=(
             f"--arch={arch}",
-            f"--ptxas-mode={mode}",
-            f"--ptxas={ptxas.path}",
-            f"--venv={venv.path}",
-            f"--report={manifest.PATCH_REPORT_PATH}",
+            f"--ptxas-mode={config.ptxas}",
+            "--all",
+            *(f"--venv={venv.path}" for venv in venvs),
+            *(["--spare=/spare/ptxas"] if spare else []),
+            "--record",
         ),
+        home=workdir or DEFAULT_SOURCE,
+        workdir=workdir,
+        user=config.user,
         labels=(
-            (labels.TITLE, name),
+            (labels.TITLE, resolved.name),
             (labels.DESCRIPTION, f"GPU training image for {', '.join(gpu.sm for gpu in arch.gpus)}"),
-            (labels.BASE, base),
+            (labels.BASE, config.base),
             (labels.SCHEMA, labels.SCHEMA_VERSION),
             (labels.ARCH, str(arch)),
-            (labels.LOCK, lock.sha256),
+            (labels.LOCK, resolved.lock_sha256),
         ),
+    )
+
+
+def _installable(venv: Venv, with_source: bool) -> Venv:
+    for package in venv.packages:
+        if not package.installable:
+            raise BadInput(
+                f"{package.name} {package.version} has neither a wheel for this platform nor a source archive.",
+                "`imgtool check` says more.",
+            )
+    # An editable package points at the project's files, and is nothing without them.
+    return venv if with_source else replace(venv, packages=tuple(each for each in venv.packages if not each.editable))
+
+
+def _for_uv(config: Config, first: Venv) -> Pairs:
+    """With these, `uv run` and `uv sync` find the venv complete, and need no network and no home folder."""
+    own_groups = any(venv.groups is not None for venv in list(config.venvs.values())[:1])
+    return (
+        ("UV_PROJECT_ENVIRONMENT", first.path),
+        ("UV_PYTHON", first.python),
+        ("UV_FROZEN", "1"),
+        ("UV_NO_CACHE", "1"),
+        *([("UV_NO_DEFAULT_GROUPS", "1")] if own_groups else []),
     )

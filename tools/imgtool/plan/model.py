@@ -1,28 +1,49 @@
 """The Plan: everything that a Dockerfile is rendered from."""
 
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from imgprobe.arch import ArchSet
-from imgtool.plan.packages import File, Package
+from imgtool.plan.packages import File, Git, Package
 from imgtool.plan.platforms import Platform
 
 Pairs = tuple[tuple[str, str], ...]
+# A Dockerfile has no way to write a line break in a value, so one is passed in as this build argument.
+NEWLINE = "IMGTOOL_NEWLINE"
+_MOST_BUILT_LAYERS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Venv:
     name: str
     path: str
     python: str
     packages: tuple[Package, ...]
+    requires: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """What each package brings in, as uv says."""
+    system_site_packages: bool = False
 
     @property
     def site_packages(self) -> str:
         return f"{self.path}/lib/python{self.python}/site-packages"
 
-    @property
+    @cached_property
     def versions(self) -> dict[str, str]:
         return {package.name: package.version for package in self.packages}
+
+    @property
+    def triton(self) -> str | None:
+        return self.versions.get("triton") or self.versions.get("pytorch-triton")
+
+    def with_requirements(self, names: Iterable[str]) -> tuple[Package, ...]:
+        reached, pending = set(), list(names)
+        while pending:
+            if (name := pending.pop()) not in reached and name in self.versions:
+                reached.add(name)
+                pending += self.requires.get(name, ())
+        return tuple(package for package in self.packages if package.name in reached)
 
 
 @dataclass(frozen=True)
@@ -43,19 +64,36 @@ class Layer:
     parts: tuple[Part, ...]
     large: bool
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(f"{part.venv.path}=/locks/{part.lock_name}" for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Builder:
+    """A stage that compiles start from."""
+
+    name: str
+    layers: tuple[Layer, ...]
+    """The large wheels that it needs, taken from the image's own stages."""
+    needs: Part
+    """The rest."""
+    link_arguments: tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class SourceBuild:
     name: str
-    venv: Venv
-    source: File
-    layers: tuple[Layer, ...]
-    """The large wheels that the compile needs, taken from the image's own stages."""
-    needs: Part
-    """The rest of what it needs."""
+    package: Package
+    builder: Builder
+    git: Git | None
+    archive: File | None
+    """For a git repository on this machine, its address: the context carries an archive of the commit."""
     env: Pairs
     prepare: str | None
     """A script of docker/runtime that edits the source first."""
+    command: tuple[str, ...]
+    install_arguments: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -65,27 +103,62 @@ class Plan:
     platform: Platform
     base: str
     python: str
+    python_request: str
     apt: tuple[str, ...]
     installer: File
+    spare: File | None
     venvs: tuple[Venv, ...]
     layers: tuple[Layer, ...]
     builds: tuple[SourceBuild, ...]
-    toolkit: str | None
-    """The folder of NVIDIA's wheels that appears as /usr/local/cuda."""
+    link_arguments: tuple[str, ...]
     path: tuple[str, ...]
     env: Pairs
+    setup: tuple[str, ...]
+    secrets: tuple[str, ...]
+    ssh: bool
     patch_arguments: tuple[str, ...]
+    home: str
+    """Where the project's folder is in the image, or would be."""
+    workdir: str | None
+    """The same, if the project's files are in the image."""
+    user: str | None
     labels: Pairs
 
     @property
-    def stacking(self) -> tuple[str, ...]:
-        """The stages whose files make up the image, lowest first. The order also settles who owns a shared path."""
-        large = [layer.name for layer in self.layers if layer.large]
-        small = [layer.name for layer in self.layers if not layer.large]
-        return (*large, *(build.name for build in self.builds), *small)
+    def builders(self) -> tuple[Builder, ...]:
+        return tuple({build.builder.name: build.builder for build in self.builds}.values())
 
     @property
-    def downloads(self) -> frozenset[File]:
-        packages = [package for venv in self.venvs for package in venv.packages]
-        packages += [package for build in self.builds for package in build.needs.packages]
-        return frozenset([self.installer, *(package.files[0] for package in packages if package.files)])
+    def bundles(self) -> dict[str, list[str]]:
+        """Stages that join built packages into one layer: the editable ones, and the rest where there are many."""
+        many = sum(not build.package.editable for build in self.builds) > _MOST_BUILT_LAYERS
+        bundles: dict[str, list[str]] = {}
+        for build in self.builds:
+            number = zlib.crc32(build.package.name.encode()) % _MOST_BUILT_LAYERS
+            if build.package.editable or many:
+                name = "editable" if build.package.editable else f"bundle-{number}"
+                bundles.setdefault(name, []).append(f"built-{build.name}")
+        return dict(sorted(bundles.items()))
+
+    @property
+    def stacking(self) -> tuple[str, ...]:
+        """The stages whose files make up the venvs, lowest first. The order also settles who owns a shared path."""
+        large = [layer.name for layer in self.layers if layer.large]
+        single = [f"built-{build.name}" for build in self.builds if not build.package.editable]
+        built = [name for name in self.bundles if name != "editable"] or single
+        return (*large, *built, *(layer.name for layer in self.layers if not layer.large))
+
+    @property
+    def locks(self) -> tuple[tuple[str, Part], ...]:
+        """Each stage that installs wheels, with each of its parts."""
+        needs = [(builder.name, builder.needs) for builder in self.builders if builder.needs.packages]
+        return (*((layer.name, part) for layer in self.layers for part in layer.parts), *needs)
+
+    @property
+    def addresses(self) -> frozenset[str]:
+        """All that a build downloads from."""
+        packages = [*(p for _, part in self.locks for p in part.packages), *(build.package for build in self.builds)]
+        files = [self.installer, self.spare, *(file for package in packages for file in package.files)]
+        others = [package.git.url for package in packages if package.git]
+        others += [url for build in self.builds for name, url in build.env if name == "UV_DEFAULT_INDEX"]
+        return frozenset([*(file.url for file in files if file), *others])

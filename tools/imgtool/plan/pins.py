@@ -1,36 +1,59 @@
-"""The TRITON_PTXAS variables. A Dockerfile must state them before anything can be measured, so they are predicted.
+"""Predicts the assembler rule, because a Dockerfile must state its variables before anything can be measured.
 
-A variable reaches what a link cannot: a reinstalled Triton, a new venv, `uv run --isolated`. It also reaches every
-venv, so it is set only where one value suits them all.
+A TRITON_PTXAS variable reaches what a link cannot: a reinstalled Triton, a new venv, `uv run --isolated`. It also
+reaches every venv, so it is set only where one value suits them all.
 """
 
 from collections.abc import Sequence
 
 from imgprobe.assembler import releases, rule
+from imgprobe.assembler.releases import Release
 from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.gpus import Gpu
+from imgprobe.toolkit import DEFAULT_HOME, SPARE_PATH
+from imgtool.plan import toolkits
 from imgtool.plan.model import Pairs, Venv
 
+SPARE = Assembler.predicted(SPARE_PATH, (12, 9, 86))
 
-def for_triton(venvs: Sequence[Venv], gpus: Sequence[Gpu], toolkit: Assembler | None, mode: Mode) -> Pairs:
+
+def predict(
+    venv: Venv, release: Release, name: str, gpus: Sequence[Gpu], home: Venv | None, mode: Mode
+) -> Assembler | None:
+    """What one of this Triton's entries will get, leaving out any toolkit that the base image may have."""
+    targets = tuple(gpu for gpu in gpus if release.slot(gpu) == name)
+    slot = Slot(targets, release.bundled[name], Assembler.predicted(_entry(venv, name), release.bundled[name]))
+    return rule.choose(
+        mode, slot, toolkits.assemblers(venv, home), release.accepts, rule.cuda_major(venv.versions), SPARE
+    )
+
+
+def may_need_spare(venv: Venv, gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> bool:
+    if not venv.triton:
+        return mode == "auto" and venv.system_site_packages
+    release = releases.lookup(venv.triton)
+    return release is not None and any(predict(venv, release, n, gpus, home, mode) == SPARE for n in release.bundled)
+
+
+def for_triton(venvs: Sequence[Venv], gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> Pairs:
     pins = []
     for name, variable in releases.VARIABLES.items():
-        wanted = [_wanted(venv, name, gpus, toolkit, mode) for venv in venvs if "triton" in venv.versions]
-        if len(values := set(filter(None, wanted))) == 1:
+        if len(values := set(filter(None, (_wanted(venv, name, gpus, home, mode) for venv in venvs)))) == 1:
             pins.append((variable, values.pop()))
     return tuple(pins)
 
 
-def _wanted(venv: Venv, name: str, gpus: Sequence[Gpu], toolkit: Assembler | None, mode: Mode) -> str | None:
-    """None where this Triton has no such assembler, so that any value suits it."""
-    # The patch makes a venv's own entry right whatever it measures, so that is the answer where nothing is known.
-    entry = f"{venv.site_packages}/triton/backends/nvidia/bin/{name}"
-    release = releases.lookup(venv.versions["triton"])
-    if not release:
-        return toolkit.path if toolkit and mode == "toolkit" else entry
-    if name not in release.bundled:
+def _entry(venv: Venv, name: str) -> str:
+    return f"{venv.site_packages}/triton/backends/nvidia/bin/{name}"
+
+
+def _wanted(venv: Venv, name: str, gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> str | None:
+    """None where the venv has no such assembler, so that any value suits it."""
+    release = releases.lookup(venv.triton or "")
+    if not venv.triton or (release and name not in release.bundled):
         return None
-    targets = tuple(gpu for gpu in gpus if release.slot(gpu) == name)
-    slot = Slot(targets, release.bundled[name], Assembler.predicted(entry, release.bundled[name]))
-    choice = rule.choose(mode, slot, [toolkit] if toolkit else [], release.accepts, rule.cuda_major(venv.versions))
-    return choice.path if choice else entry
+    if mode == "toolkit":
+        return f"{DEFAULT_HOME}/bin/ptxas"
+    choice = predict(venv, release, name, gpus, home, mode) if release and home else None
+    # The patch makes a venv's own entry right whatever it measures, so that is the answer where a guess could miss.
+    return choice.path if choice else _entry(venv, name)

@@ -1,38 +1,147 @@
-"""Plans the stage that compiles a package which has no wheel."""
+"""Plans the stages that build a package which has no wheel.
 
+BuildKit's cache key for a compile is its stage: the source, the builder's Python, torch and toolkit, and the variables,
+the architecture set among them. uv's own cache ignores variables, so no built wheel is ever taken from it.
+"""
+
+import hashlib
+import json
+import posixpath
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import quote
 
-from imgprobe.errors import BadInput
+from packaging.utils import canonicalize_name
+
+from imgprobe import versions
+from imgprobe.arch import ArchSet
+from imgtool.plan import toolkits, variables
+from imgtool.plan.config import Config, PackageConfig
+from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs
 from imgtool.plan.layers import stage_name
-from imgtool.plan.model import Layer, Pairs, Part, SourceBuild, Venv
-from imgtool.plan.packages import Package
+from imgtool.plan.model import Builder, Layer, Pairs, Part, SourceBuild, Venv
+from imgtool.plan.packages import File, Package
+from imgtool.plan.recipes import RECIPES, Recipe
 
-_ENV: dict[str, Pairs] = {
-    # This extension is host code only, so it is given no architecture and serves every set.
-    "transformer-engine-torch": (
-        ("NVTE_PYTORCH_FORCE_BUILD", "TRUE"),  # otherwise it downloads a wheel that no hash covers
-        ("NVTE_BUILD_USE_NVIDIA_WHEELS", "1"),
-        ("NVTE_NO_LOCAL_VERSION", "1"),
-        ("NVTE_FRAMEWORK", "pytorch"),
-    ),
-}
-_PREPARE = {("transformer-engine-torch", "2.21.0"): "te-single-file"}
+# What a compile sees: locked packages, and whether the base image's too.
+_Needs = tuple[tuple[Package, ...], bool]
 
 
-def plan(package: Package, venv: Venv, needs: Sequence[Package], layers: Sequence[Layer]) -> SourceBuild:
-    if not package.sdist:
-        raise BadInput(
-            f"{package.name} {package.version} has neither a source archive nor a wheel for this platform.",
-            "Check that the package index carries all of its files.",
+def in_image(home: str, folder: str) -> str:
+    return posixpath.normpath(posixpath.join(home, folder))
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: Config
+    inputs: Inputs
+    arch: ArchSet
+    layers: Sequence[Layer]
+    home: str
+
+    def builds(self, venvs: Sequence[Venv]) -> tuple[SourceBuild, ...]:
+        """One for each package and each distinct thing that it must be compiled against."""
+        users: dict[tuple[Package, _Needs], list[Venv]] = {}
+        for venv in venvs:
+            for package in (each for each in venv.packages if not each.wheels):
+                users.setdefault((package, (self._needs(package, venv), venv.system_site_packages)), []).append(venv)
+        builders: dict[_Needs, Builder] = {}
+        builds: dict[str, SourceBuild] = {}
+        for (package, needs), sharing in sorted(users.items(), key=lambda item: item[0][0].name):
+            if needs not in builders:
+                builders[needs] = self._builder(needs[0], sharing[0])
+            name = stage_name(package.name)
+            name = f"{name}-{sharing[0].name}" if name in builds else name
+            builds[name] = self._build(name, package, builders[needs], sharing)
+        return tuple(builds.values())
+
+    def _hints(self, package: Package) -> BuildHints:
+        return self.inputs.hints.get(package.name, BuildHints())
+
+    def _own(self, package: Package) -> PackageConfig:
+        named = (own for name, own in self.config.packages.items() if canonicalize_name(name) == package.name)
+        return next(named, PackageConfig())
+
+    def _compiles(self, package: Package) -> bool:
+        stated = self._own(package).compiles
+        return self._hints(package).compiles if stated is None else stated
+
+    def _needs(self, package: Package, venv: Venv) -> tuple[Package, ...]:
+        hints = self._hints(package)
+        if hints.pinned is not None:
+            return hints.pinned
+        if not self._compiles(package):
+            return ()
+        roots = ["torch", "ninja", *(toolkits.PARTS if toolkits.folder(venv) else ())]
+        if hints.sees_dependencies or package.name in RECIPES:
+            roots += venv.requires.get(package.name, ())
+        return tuple(each for each in venv.with_requirements(roots) if each.wheels)
+
+    def _builder(self, needs: tuple[Package, ...], venv: Venv) -> Builder:
+        held = {
+            layer: part.packages[0]
+            for layer in self.layers
+            for part in layer.parts
+            if layer.large and part.venv is venv and part.packages[0] in needs
+        }
+        toolkit = toolkits.folder(replace(venv, packages=needs)) if self.config.toolkit != "base" else None
+        link = (*([f"--toolkit={toolkit}"] if toolkit else []), venv.site_packages) if needs else ()
+        key = hashlib.sha256(repr(([(each.name, each.version) for each in needs], venv.system_site_packages)).encode())
+        rest = tuple(each for each in needs if each not in held.values())
+        return Builder(f"builder-{key.hexdigest()[:8]}", tuple(held), Part(venv, rest), link)
+
+    def _build(self, name: str, package: Package, builder: Builder, venvs: Sequence[Venv]) -> SourceBuild:
+        hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())
+        folder = in_image(self.home, package.folder) if package.folder else in_image("/src", package.subdirectory or "")
+        command = [f"{builder.needs.venv.path}/bin/python", "/tools/build_wheel.py", folder]
+        command += ["--editable"] * package.editable
+        # torch's extension builds run one file at a time, and without ccache, unless they find ninja.
+        ninja = ["ninja"] * (self._compiles(package) and hints.pinned is None)
+        command += [f"--requires={each}" for each in (*ninja, *hints.requires, *own.requires)]
+        command += [f"--settings={json.dumps(hints.settings)}"] * bool(hints.settings)
+        if (threads := own.threads or recipe.threads) > 1:
+            command.append(f"--threads={threads}")
+        local_git = package.git and package.git.url.startswith("file:")
+        return SourceBuild(
+            name=name,
+            package=package,
+            builder=builder,
+            git=None if local_git else package.git,
+            archive=File(package.git.url, None) if package.git and local_git else package.sdist,
+            env=self._env(package, recipe, own),
+            prepare=recipe.prepare.get(package.version) if package.index else None,
+            command=tuple(command),
+            install_arguments=(f"--origin={json.dumps(self._origin(package))}", *(venv.path for venv in venvs)),
         )
-    shared = [layer for layer in layers if layer.large and layer.parts[0].packages[0] in needs]
-    in_layers = {layer.parts[0].packages[0] for layer in shared}
-    return SourceBuild(
-        name=stage_name(f"built-{package.name}"),
-        venv=venv,
-        source=package.sdist,
-        layers=tuple(shared),
-        needs=Part(venv, tuple(each for each in needs if each not in in_layers)),
-        env=(("PATH", f"{venv.path}/bin:/tools:/usr/local/bin:/usr/bin:/bin"), *_ENV.get(package.name, ())),
-        prepare=_PREPARE.get((package.name, package.version)),
-    )
+
+    def _env(self, package: Package, recipe: Recipe, own: PackageConfig) -> Pairs:
+        env = {"UV_DEFAULT_INDEX": self.inputs.index} if self.inputs.index else {}
+        if self._compiles(package) and not recipe.host_only:
+            env.update(variables.for_arch(self.arch))
+            if package.name == "transformer-engine" and () < versions.parse(package.version) < (2, 9):
+                env["NVTE_CUDA_ARCHS"] = variables.for_older_te(self.arch)
+        if package.version and not package.index:
+            # An archive of a commit, or a folder without .git, cannot work its version out.
+            env[f"SETUPTOOLS_SCM_PRETEND_VERSION_FOR_{package.name.upper().replace('-', '_')}"] = package.version
+        env.update({**recipe.env, **self.config.build_env, **self._hints(package).env, **own.env})
+        env.update({name: variables.spell(variable, self.arch) for name, variable in own.arch_variables.items()})
+        return tuple(env.items())
+
+    def _origin(self, package: Package) -> dict[str, Any]:
+        """The files that uv would have written had it built the package itself (PEP 610)."""
+        below = {"subdirectory": package.subdirectory} if package.subdirectory else {}
+        if package.folder:
+            url = "file://" + quote(in_image(self.home, package.folder))
+            key = {"timestamp": None, "commit": None, "tags": None, "env": {REBUILD_VARIABLE: None}, "directories": {}}
+            return {"direct_url.json": {"url": url, "dir_info": {"editable": package.editable}}, "uv_cache.json": key}
+        if package.git:
+            revision = {"requested_revision": package.git.revision} if package.git.revision else {}
+            info = {"vcs": "git", "commit_id": package.git.commit, **revision}
+            return {"direct_url.json": {"url": package.git.url, "vcs_info": info, **below}}
+        if package.sdist and not package.index:
+            local = package.sdist.local
+            path = local and in_image(self.home, posixpath.relpath(local, self.inputs.folder))
+            url = "file://" + quote(path) if path else package.sdist.url
+            return {"direct_url.json": {"url": url, "archive_info": {}, **below}}
+        return {}

@@ -1,12 +1,16 @@
 """The architecture set in each build system's own syntax, as read from its build scripts."""
 
 from imgprobe.arch import ArchSet
+from imgtool.plan.config import ArchVariable
 from imgtool.plan.model import Pairs
+
+# NVIDIA's container runtime and enroot inject no driver without these.
+DRIVER: Pairs = (("NVIDIA_VISIBLE_DEVICES", "all"), ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"))
 
 
 def for_arch(arch: ArchSet) -> Pairs:
-    # Transformer Engine makes sm_103a code for the entry 100, and flash-attn ignores 103.
-    families = ";".join(dict.fromkeys(str(gpu.family) for gpu in arch.gpus))
+    # Transformer Engine 2.9 and later makes sm_103a code for the entry 100, and flash-attn ignores 103.
+    families = spell(ArchVariable(each="{family}"), arch)
     cmake = (f"{e.gpu.capability}{'a' * e.specific}{'' if e.ptx else '-real'}" for e in arch.entries)
     return (
         ("TORCH_CUDA_ARCH_LIST", " ".join(map(str, arch.entries))),
@@ -15,3 +19,19 @@ def for_arch(arch: ArchSet) -> Pairs:
         ("FLASHINFER_CUDA_ARCH_LIST", " ".join(gpu.arch + "a" * gpu.has_specific_code for gpu in arch.gpus)),
         ("CUDAARCHS", ";".join(cmake)),
     )
+
+
+def for_older_te(arch: ArchSet) -> str:
+    """Before 2.9, each Blackwell GPU's own code must be asked for."""
+    specific = [f"{gpu.capability}a" for gpu in arch.gpus if gpu.family >= 100]
+    return ";".join([spell(ArchVariable(each="{family}"), arch), *specific])
+
+
+def spell(variable: ArchVariable, arch: ArchSet) -> str:
+    texts = (
+        variable.each.replace("{arch}", gpu.arch)
+        .replace("{number}", str(gpu.capability))
+        .replace("{family}", str(gpu.family))
+        for gpu in arch.gpus
+    )
+    return variable.join.join(dict.fromkeys(texts))

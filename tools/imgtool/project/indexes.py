@@ -7,6 +7,7 @@ import tomllib
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
@@ -14,12 +15,14 @@ from imgprobe.errors import BadInput
 from imgtool.plan.packages import without_credentials
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+_DEFAULTS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
 @dataclass(frozen=True)
 class Index:
     name: str
     url: str = field(repr=False)
+    default: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Access:
     ca_bundle: Path | None = None
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
     """User and password by host."""
+    other_secrets: tuple[str, ...] = field(default=(), repr=False)
 
     def netrc(self, urls: Iterable[str]) -> str:
         """Only the logins for these addresses, so that a build sees no others."""
@@ -36,41 +40,56 @@ class Access:
         )
 
     def redact(self, text: str) -> str:
+        for form in self._forms:
+            text = text.replace(form, "****")
+        return re.sub(r"(?<=://)(?!git@)[^/@\s]+@", "****@", text)
+
+    @cached_property
+    def _forms(self) -> list[str]:
+        """Longest first. Logs are read by the line, so each line of a secret counts as one."""
+        forms = {line.strip() for secret in self.other_secrets for line in secret.splitlines() if len(line.strip()) > 3}
         for user, password in self.logins.values():
             secret = password or user
-            forms = {secret, quote(secret, safe=""), b64encode(f"{user}:{password}".encode()).decode()}
-            for form in sorted(filter(None, forms), key=len, reverse=True):
-                text = text.replace(form, "****")
-        return re.sub(r"(?<=://)[^/@\s]+@", "****@", text)
+            forms |= {secret, quote(secret, safe=""), b64encode(f"{user}:{password}".encode()).decode()}
+        return sorted(filter(None, forms), key=len, reverse=True)
 
 
-def configured() -> list[Index]:
+def configured(project: Path | None = None) -> list[Index]:
+    """In uv's order of precedence."""
     found = []
-    for word in " ".join(os.environ.get(variable, "") for variable in _VARIABLES).split():
-        named = re.fullmatch(r"([\w.-]+)=(.*)", word)
-        found.append(Index(named[1], named[2]) if named else Index("", word))
-    for path in _config_files():
+    for variable in _VARIABLES:
+        for word in os.environ.get(variable, "").split():
+            named = re.fullmatch(r"([\w.-]+)=(.*)", word)
+            found.append(Index(named[1] if named else "", named[2] if named else word, variable in _DEFAULTS))
+    own = [project / "uv.toml", project / "pyproject.toml"] if project else []
+    for path in (*own, *_config_files()):
         try:
             config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError):
             continue  # uv reports a broken file of its own better
-        found += [Index(each.get("name", ""), each.get("url", "")) for each in config.get("index", ())]
-        found += [Index("", url) for url in (config.get("index-url"), *config.get("extra-index-url", ())) if url]
+        config = config.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else config
+        found += [Index(x.get("name", ""), x.get("url", ""), x.get("default", False)) for x in config.get("index", ())]
+        found += [Index("", config["index-url"], default=True)] if "index-url" in config else []
+        found += [Index("", url) for url in config.get("extra-index-url", ())]
     return found
+
+
+def default(project: Path | None) -> str | None:
+    return next((without_credentials(x.url) for x in configured(project) if x.default and "://" in x.url), None)
 
 
 def fingerprint() -> str:
     return " ".join(without_credentials(index.url) for index in configured())
 
 
-def access(ca_bundle: Path | None) -> Access:
+def access(ca_bundle: Path | None, project: Path | None = None) -> Access:
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The CA bundle {ca_bundle} is not a file.", "Give --ca-bundle a file of PEM certificates.")
     inherited = (Path(os.environ.get(name) or "") for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
     bundle = ca_bundle or next((path for path in inherited if path.is_file()), None)
 
     logins = dict(_netrc_logins())
-    for index in reversed(configured()):
+    for index in reversed(configured(project)):
         parts = urlsplit(index.url)
         prefix = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", index.name.upper())
         user = os.environ.get(f"{prefix}_USERNAME") or unquote(parts.username or "")

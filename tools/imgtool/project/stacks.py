@@ -1,27 +1,52 @@
-"""The built-in stacks. Each is locked on first use, against the user's own index, inside its pins and hashes."""
+"""The built-in stacks and tools. Each is locked on first use, against the user's index, inside its pins and hashes."""
 
-import contextlib
 import difflib
 import hashlib
 import re
+import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import tomli_w
+import tomlkit
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import resources
-from imgtool.plan import packages
-from imgtool.plan.make import PYTHON, Lock
-from imgtool.plan.packages import File, Package
-from imgtool.plan.platforms import Platform
+from imgtool.plan.packages import File, Package, pylock
+from imgtool.plan.target import Target
 from imgtool.project import indexes, uv
 from imgtool.project.indexes import Access
+from imgtool.project.lockfile import Lockfile
 
 DEFAULT = "megatron"
+_CHECK_NETWORK = "Check the network. Name a mirror in UV_DEFAULT_INDEX, and its authority with --ca-bundle."
+
+
+class PinnedLockfile(Lockfile):
+    """Offers only the files whose hashes are committed, so that no index can put another in their place."""
+
+    def __init__(self, stack: Path, access: Access) -> None:
+        self._pins = _pins(stack)
+        super().__init__(_locked(stack, list(self._pins), access))
+
+    def select(
+        self, selection: tuple[str, ...], target: Target
+    ) -> tuple[tuple[Package, ...], dict[str, frozenset[str]]]:
+        packages, requires = super().select(selection, target)
+        return tuple(map(self._pinned, packages)), requires
+
+    def _pinned(self, package: Package) -> Package:
+        allowed = self._pins.get(f"{package.name}=={package.version}", set())
+        sdist = package.sdist if package.sdist and package.sdist.sha256 in allowed else None
+        kept = replace(package, wheels=tuple(each for each in package.wheels if each.sha256 in allowed), sdist=sdist)
+        if package.files and (not kept.files or (package.wheels and not kept.wheels)):
+            self.path.unlink(missing_ok=True)
+            raise MachineLacks(
+                f"The package index has no file of {package.name} {package.version} with a pinned hash.",
+                "Use an index that serves PyPI's own files, and their SHA-256 hashes.",
+            )
+        return kept
 
 
 def find(name: str) -> Path:
@@ -32,21 +57,30 @@ def find(name: str) -> Path:
     return resources.STACKS / name
 
 
-def load(stack: Path, platform: Platform, access: Access) -> Lock:
-    folder = _locked(stack, access)
-    everything = _select(stack, folder, platform)
-    needs = {
-        package.name: _select(stack, folder, platform, f"--only-group=build-{package.name}")
-        for package in everything
-        if not package.wheels
-    }
-    sha256 = hashlib.sha256((folder / "uv.lock").read_bytes()).hexdigest()
-    return Lock(sha256, everything, needs, installer(platform, access))
+def tools(target: Target, access: Access) -> tuple[File, File]:
+    """The wheels of uv and of the spare assembler."""
+    # Neither wheel depends on the Python, but the lock's markers do.
+    packages, _ = PinnedLockfile(resources.INSTALLER, access).select((), replace(target, python="3.13"))
+    wheels = {package.name: package.wheels[0] for package in packages}
+    return wheels["uv"], wheels["nvidia-cuda-nvcc-cu12"]
 
 
-def installer(platform: Platform, access: Access) -> File:
-    (package,) = _select(resources.INSTALLER, _locked(resources.INSTALLER, access), platform)
-    return package.wheels[0]
+def fetch_spare(target: Target, access: Access, folder: Path) -> Path:
+    """Downloads the spare assembler on this machine, for an image that may have no way to."""
+    packages, _ = PinnedLockfile(resources.INSTALLER, access).select((), target)
+    (folder / "pylock.toml").write_text(pylock(each for each in packages if each.name != "uv"))
+    (folder / "netrc").write_text(access.netrc(file.url for each in packages for file in each.wheels))
+    system = f"--python-platform={target.platform.machine}-manylinux_2_28"
+    command = ["pip", "install", "--python", sys.executable, system, "--target=.", "--preview-features=pylock"]
+    try:
+        uv.run(folder, *command, "-r", "pylock.toml", env={**_trust(access), "NETRC": str(folder / "netrc")})
+    except uv.UvFailed as error:
+        raise MachineLacks(f"uv could not fetch an assembler: {access.redact(str(error))}", _CHECK_NETWORK) from None
+    return next(folder.glob("nvidia/*/bin/ptxas"))
+
+
+def _trust(access: Access) -> dict[str, str]:
+    return {"SSL_CERT_FILE": str(access.ca_bundle)} if access.ca_bundle else {}
 
 
 def _pins(stack: Path) -> dict[str, set[str]]:
@@ -55,48 +89,24 @@ def _pins(stack: Path) -> dict[str, set[str]]:
     return {line.split()[0]: set(re.findall(r"sha256:(\w+)", line)) for line in lines if line.strip()}
 
 
-def _locked(stack: Path, access: Access) -> Path:
+def _locked(stack: Path, pins: list[str], access: Access) -> Path:
     """A folder with the stack's pyproject.toml and a uv.lock."""
     project = tomllib.loads((stack / "pyproject.toml").read_text())
-    project.setdefault("tool", {}).setdefault("uv", {})["constraint-dependencies"] = list(_pins(stack))
-    text = tomli_w.dumps(project)
+    project.setdefault("tool", {}).setdefault("uv", {})["constraint-dependencies"] = pins
+    text = tomlkit.dumps(project)
     key = hashlib.sha256(f"{text}{indexes.fingerprint()}".encode()).hexdigest()[:16]
     folder = resources.cache_folder("locks", f"{stack.name}-{key}")
     if not (folder / "uv.lock").is_file():
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             Path(scratch, "pyproject.toml").write_text(text)
             try:
-                uv.lock(Path(scratch), {"SSL_CERT_FILE": str(access.ca_bundle)} if access.ca_bundle else {})
+                uv.lock(Path(scratch), _trust(access))
             except uv.UvFailed as error:
                 raise MachineLacks(
-                    f"uv could not lock {stack.name}: {access.redact(str(error))}",
-                    "Check the network. Name a mirror in UV_DEFAULT_INDEX, and its authority with --ca-bundle.",
+                    f"uv could not lock the built-in {stack.name}: {access.redact(str(error))}",
+                    _CHECK_NETWORK,
                 ) from None
             # The lock comes last and whole, since another build may be looking for it.
             for name in ("pyproject.toml", "uv.lock"):
                 Path(scratch, name).replace(folder / name)
     return folder
-
-
-def _select(stack: Path, folder: Path, platform: Platform, *selection: str) -> tuple[Package, ...]:
-    try:
-        exported = uv.export(folder, "--no-emit-project", *selection)
-        return tuple(_pinned(packages.read(exported, PYTHON, platform), _pins(stack)))
-    except (uv.UvFailed, LookupError) as error:
-        with contextlib.suppress(FileNotFoundError):
-            (folder / "uv.lock").unlink()
-        raise MachineLacks(
-            f"The lock of {stack.name} cannot be used: {error}",
-            "Run the command again to lock it afresh. If that fails too, use an index that has PyPI's own files.",
-        ) from None
-
-
-def _pinned(found: Iterable[Package], pins: dict[str, set[str]]) -> Iterable[Package]:
-    """Keeps only the files whose hashes are committed, so that no index can put another in their place."""
-    for package in found:
-        allowed = pins.get(f"{package.name}=={package.version}", set())
-        sdist = package.sdist if package.sdist and package.sdist.sha256 in allowed else None
-        kept = replace(package, wheels=tuple(each for each in package.wheels if each.sha256 in allowed), sdist=sdist)
-        if not kept.files or (package.wheels and not kept.wheels):
-            raise LookupError(f"the index has no file of {package.name} {package.version} with a pinned hash.")
-        yield kept

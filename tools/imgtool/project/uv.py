@@ -1,4 +1,4 @@
-"""Runs the uv that imgtool depends on. Locks are made and read by uv, never by hand."""
+"""Runs the uv that imgtool depends on. A lock's graph is resolved and walked by uv, never by hand."""
 
 import os
 import subprocess
@@ -9,7 +9,21 @@ from pathlib import Path
 from uv import find_uv_bin
 
 # These would change what a command means, where indexes and certificates only change where it looks.
-_IGNORED = ("UV_FROZEN", "UV_LOCKED", "UV_PYTHON", "UV_PROJECT", "UV_NO_BUILD", "UV_NO_DEV", "UV_WORKING_DIR")
+_IGNORED = (
+    "UV_FROZEN",
+    "UV_LOCKED",
+    "UV_PYTHON",
+    "UV_PROJECT",
+    "UV_WORKING_DIR",
+    "UV_ONLY_",
+    "UV_NO_BUILD",
+    "UV_NO_DEV",
+    "UV_NO_GROUP",
+    "UV_NO_DEFAULT_GROUPS",
+    "UV_NO_EDITABLE",
+    "UV_NO_INSTALL",
+    "UV_NO_EMIT",
+)
 
 
 class UvFailed(Exception):
@@ -17,7 +31,7 @@ class UvFailed(Exception):
 
 
 def run(folder: Path, *arguments: str, env: Mapping[str, str] | None = None) -> str:
-    inherited = {name: value for name, value in os.environ.items() if name not in _IGNORED}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED)}
     done = subprocess.run(
         [find_uv_bin(), "--color=never", "--no-progress", *arguments],
         cwd=folder,
@@ -37,5 +51,5 @@ def lock(folder: Path, env: Mapping[str, str]) -> None:
 
 
 def export(folder: Path, *selection: str) -> str:
-    """Part of a lock, as a pylock.toml. This reads the lock alone and writes nothing."""
-    return run(folder, "export", "--frozen", "--offline", "--format=pylock.toml", "--no-header", *selection)
+    """Part of a lock, as requirements. This writes nothing. The pylock form would download what has no hash."""
+    return run(folder, "export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)

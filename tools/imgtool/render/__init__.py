@@ -1,17 +1,21 @@
-"""From a Plan to the files of a build context. The same Plan always gives the same bytes."""
+"""From a Plan to the generated files of a build context. The same Plan always gives the same bytes."""
 
+import difflib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jinja2
 
-from imgprobe import manifest
+from imgprobe.errors import BadInput
 from imgtool import resources
 from imgtool.plan import packages
-from imgtool.plan.model import Plan
+from imgtool.plan.model import Plan, Venv
+from imgtool.plan.packages import File
+from imgtool.plan.patching import PatchPlan
 from imgtool.render import quoting
 
-_LIBRARY = "/opt/imgtool"
-_TOOLS = ("online", "fetch", "install_wheels.py", "link-toolkit")
+_LIBRARY = "/opt/imgtool/lib"
+_IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRARY}/imgtool_home.py"}
 
 
 class ContextFile(NamedTuple):
@@ -19,39 +23,78 @@ class ContextFile(NamedTuple):
     executable: bool = False
 
 
-def render(plan: Plan) -> dict[str, ContextFile]:
-    templates = _environment()
-    files = {
-        "Dockerfile": ContextFile(templates.get_template("Dockerfile.j2").render(plan=plan).encode()),
-        "root/usr/local/bin/imgprobe": ContextFile(
-            templates.get_template("imgprobe.j2").render(plan=plan).encode(), True
-        ),
-    }
-    for name in (*_TOOLS, *(build.prepare for build in plan.builds if build.prepare)):
-        files[f"tools/{name}"] = ContextFile((resources.RUNTIME / name).read_bytes(), executable=True)
-
-    locks = [(layer.name, part) for layer in plan.layers for part in layer.parts]
-    locks += [(f"compile-{build.name}", build.needs) for build in plan.builds]
-    for stage, part in locks:
-        files[f"locks/{stage}/{part.lock_name}"] = ContextFile(packages.write(part.packages).encode())
+def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, ContextFile]:
+    """`overrides` are the project's own templates, by name."""
+    files = {"Dockerfile": ContextFile(_text("Dockerfile.j2", overrides or {}, plan=plan))}
+    for path in filter(lambda each: each.is_file(), resources.RUNTIME.iterdir()):
+        name = f"root{_IN_IMAGE[path.name]}" if path.name in _IN_IMAGE else f"tools/{path.name}"
+        files[name] = ContextFile(path.read_bytes(), executable=not path.suffix)
+    for stage, part in plan.locks:
+        files[f"locks/{stage}/{part.lock_name}"] = ContextFile(packages.pylock(part.packages).encode())
 
     in_image = {f"{_LIBRARY}/{path}": source for path, source in resources.probe_sources().items()}
-    in_image[f"{_LIBRARY}/imgtool_home.py"] = (resources.RUNTIME / "imgtool_home.py").read_bytes()
-    in_image[manifest.PATH] = manifest.Manifest(str(plan.arch), tuple(v.path for v in plan.venvs)).to_json().encode()
     for venv in plan.venvs:
         in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
     return dict(sorted(files.items()))
 
 
-def _environment() -> jinja2.Environment:
+def render_patch(patch: PatchPlan) -> dict[str, ContextFile]:
+    files = {path: ContextFile(source) for path, source in resources.probe_sources().items()}
+    return {"Dockerfile": ContextFile(_text("patch.j2", {}, patch=patch)), **files}
+
+
+def _text(template: str, overrides: Mapping[str, str], **values: object) -> bytes:
+    built_in = jinja2.FileSystemLoader(resources.TEMPLATES)
+    names = built_in.list_templates()
+    for name in overrides:
+        if name not in names and not name.startswith("_"):
+            close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(name, names, n=1))
+            raise BadInput(f"The template {name} replaces nothing.", f"{close}Begin a new one's name with _.")
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(resources.TEMPLATES),
+        loader=jinja2.ChoiceLoader(
+            [jinja2.DictLoader(overrides), jinja2.PrefixLoader({"imgtool": built_in}), built_in]
+        ),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(sh=quoting.shell_word, assignments=quoting.assignments)
-    environment.globals["secrets"] = "--mount=type=secret,id=ca --mount=type=secret,id=netrc"
-    return environment
+    environment.filters.update(
+        sh=quoting.shell_word,
+        words=quoting.shell_words,
+        exec_form=quoting.exec_form,
+        literal=quoting.literal,
+        instruction=quoting.instruction,
+        search_path=quoting.search_path,
+        create_venv=_create_venv,
+        download=_download,
+        own_mounts=_own_mounts,
+    )
+    # apt downloads as a user of its own, who must be able to read the bundle.
+    environment.globals["secrets"] = "--mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc"
+    environment.globals["tool"] = lambda name: f"--mount=type=bind,source=tools/{name},target=/tools/{name}"
+    try:
+        return environment.get_template(template).render(values).encode()
+    except (jinja2.TemplateError, RecursionError) as error:
+        if not overrides:
+            raise
+        where = f"{error.name}, line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else None
+        raise BadInput(
+            f"The templates cannot be rendered ({where or ', '.join(overrides)}): {type(error).__name__}: {error}.",
+            'Mend the template. To add to a built-in one, include it as "imgtool/NAME".',
+        ) from error
+
+
+def _create_venv(venv: Venv) -> str:
+    words = quoting.shell_words([*["--system-site-packages"] * venv.system_site_packages, venv.path])
+    return f'uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
+
+
+def _download(file: File) -> str:
+    return quoting.shell_words(filter(None, (file.url, file.sha256)))
+
+
+def _own_mounts(plan: Plan) -> str:
+    mounts = [f"--mount=type=secret,id={name}" for name in plan.secrets] + ["--mount=type=ssh"] * plan.ssh
+    return "".join(f" \\\n    {mount}" for mount in mounts)

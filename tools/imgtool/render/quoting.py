@@ -1,24 +1,56 @@
 """Keeps text as text in a Dockerfile."""
 
+import json
 import re
 import shlex
+from collections.abc import Iterable
 
 from imgprobe.errors import BadInput
-from imgtool.plan.model import Pairs
+from imgtool.plan.model import NEWLINE, Pairs
+
+_WIDTH = 80
 
 
 def shell_word(text: str) -> str:
     return shlex.quote(_one_line(text))
 
 
-def assignments(pairs: Pairs, instruction: str = "ENV") -> str:
-    """The arguments of an ENV or a LABEL, one on each line."""
-    separator = " \\\n" + " " * (len(instruction) + 1)
-    return separator.join(f'{name}="{_escaped(value)}"' for name, value in pairs)
+def shell_words(texts: Iterable[str]) -> str:
+    lines: list[str] = []
+    for word in map(shell_word, texts):
+        if lines and len(lines[-1]) + len(word) < _WIDTH:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return " \\\n        ".join(lines)
+
+
+def exec_form(texts: Iterable[str]) -> str:
+    return json.dumps(list(texts))
+
+
+def literal(text: str) -> str:
+    return f'"{_escaped(_one_line(text))}"'
+
+
+def instruction(pairs: Pairs, name: str) -> str:
+    """An ENV or a LABEL with one value on each line, or nothing if there are no values."""
+    if not pairs:
+        return ""
+    line_break = f"${{{NEWLINE}:?pass a line break in the build argument {NEWLINE}}}"
+    values = (
+        f'{key}="{line_break.join(_escaped(_one_line(x)) for x in value.split(chr(10)))}"' for key, value in pairs
+    )
+    declaration = f"ARG {NEWLINE}\n" if any("\n" in value for _, value in pairs) else ""
+    return f"{declaration}{name} " + (" \\\n" + " " * (len(name) + 1)).join(values)
+
+
+def search_path(folders: Iterable[str]) -> str:
+    return f'ENV PATH="{_escaped(_one_line(":".join(folders)))}:$PATH"'
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r'([\\"$])', r"\\\1", _one_line(text))
+    return re.sub(r'([\\"$])', r"\\\1", text)
 
 
 def _one_line(text: str) -> str:

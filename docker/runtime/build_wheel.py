@@ -1,0 +1,148 @@
+"""Builds one package into /wheel with this Python and what it holds, so that it compiles against the locked torch."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+WHEEL = Path("/wheel")
+GB_PER_NVCC_THREAD = 5
+# The lock decides these, whatever a package asks for.
+LOCKED = re.compile(r"(torch|triton|nvidia-.*|cuda-toolkit)$")
+# A hook of PEP 517, each in a new process, since the one before may have led to an install.
+HOOK = """
+import importlib, json, sys
+system, hook, arguments = json.loads(sys.argv[1])
+sys.path[:1] = system.get("backend-path", [])
+module, _, names = system.get("build-backend", "setuptools.build_meta:__legacy__").partition(":")
+backend = importlib.import_module(module)
+for name in filter(None, names.split(".")):
+    backend = getattr(backend, name)
+sys.argv[1:] = []
+optional = hook.startswith("get_requires") and not hasattr(backend, hook)
+result = [] if optional else getattr(backend, hook)(*arguments)
+json.dump(result, open("/tmp/hook.json", "w"))
+"""
+
+
+def jobs(cores: int, memory: int, threads: int) -> int:
+    return max(1, min(cores, memory // (GB_PER_NVCC_THREAD * 10**9 * threads)))
+
+
+def memory_limit() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.is_file() and path.read_text().strip().isdigit():
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def set_environment(threads: int) -> None:
+    """What depends on the builder is settled here, so that it stays out of the stage's cache key."""
+    count = os.environ.get("MAX_JOBS") or str(jobs(len(os.sched_getaffinity(0)), memory_limit(), threads))
+    print(f"Compiling with {count} job(s) of {threads} thread(s).", flush=True)
+    defaults = {
+        "MAX_JOBS": count,
+        "CMAKE_BUILD_PARALLEL_LEVEL": count,
+        "NVCC_THREADS": str(threads),
+        "NVTE_BUILD_THREADS_PER_JOB": str(threads),
+        "CCACHE_DIR": "/var/cache/ccache",
+        "CCACHE_COMPILERCHECK": "content",
+        "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
+        "PYTORCH_NVCC": "ccache /usr/local/cuda/bin/nvcc",
+    }
+    nvidia = Path(sysconfig.get_path("purelib"), "nvidia")
+    if (nvidia / "cudnn").is_dir():
+        defaults.update(CUDNN_HOME=str(nvidia / "cudnn"), CUDNN_PATH=str(nvidia / "cudnn"))
+    os.environ.update({**defaults, **os.environ})
+
+    own = [nvidia / name for name in ("cudnn", "nccl", "nvshmem")]
+    prepend("PATH", [Path(sys.prefix, "bin"), Path("/usr/lib/ccache"), Path("/usr/local/cuda/bin")])
+    prepend("CPATH", [folder / "include" for folder in own])
+    prepend("LIBRARY_PATH", [folder / "lib" for folder in own])
+    # CUDA 13 moved libcu++ here. nvcc knows that, and a host compiler does not.
+    prepend("CPLUS_INCLUDE_PATH", [Path("/usr/local/cuda/include/cccl")])
+
+
+def prepend(variable: str, folders: list[Path]) -> None:
+    parts = [*(str(folder) for folder in folders if folder.is_dir()), os.environ.get(variable, "")]
+    if any(parts):
+        os.environ[variable] = ":".join(filter(None, parts))
+
+
+def build_system() -> dict[str, Any]:
+    legacy = {"requires": ["setuptools", "wheel"]}
+    if not Path("pyproject.toml").is_file():
+        return legacy
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        install(["tomli"])
+        import tomli as tomllib
+    system: dict[str, Any] = tomllib.loads(Path("pyproject.toml").read_text("utf-8-sig")).get("build-system", legacy)
+    return system
+
+
+def install(requirements: list[str]) -> None:
+    held = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    locked = {name: version for name, version in held.items() if LOCKED.match(name)}
+    wanted = [each for each in requirements if re.split(r"[^\w.-]", each)[0].lower().replace("_", "-") not in locked]
+    if wanted:
+        Path("/tmp/locked.txt").write_text("".join(f"{name}=={version}\n" for name, version in locked.items()))
+        options = ["--no-config", "--no-progress", "--link-mode=copy", "--constraints=/tmp/locked.txt"]
+        subprocess.run(["uv", "pip", "install", *options, "--python", sys.executable, "--", *wanted], check=True)
+
+
+def call(system: dict[str, Any], hook: str, *arguments: object) -> Any:
+    subprocess.run([sys.executable, "-c", HOOK, json.dumps([system, hook, arguments])], check=True)
+    return json.loads(Path("/tmp/hook.json").read_text())
+
+
+def files() -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.is_file()}
+
+
+def keep_products(before: dict[Path, int]) -> None:
+    """An editable build leaves its libraries and generated modules among the sources, where they are imported from."""
+    for path, changed in files().items():
+        scratch = path.parts[0] in ("build", "target") or re.search(r"__pycache__|\.egg-info", str(path))
+        if before.get(path) != changed and not scratch:
+            kept = WHEEL / "tree" / path.absolute().relative_to("/")
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, kept)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--editable", action="store_true")
+    parser.add_argument("--requires", action="append", default=[])
+    parser.add_argument("--settings", type=json.loads)
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+
+    os.chdir(args.folder)
+    set_environment(args.threads)
+    before, system, kind = files(), build_system(), "editable" if args.editable else "wheel"
+    install([*system.get("requires", ()), *args.requires])
+    install(call(system, f"get_requires_for_build_{kind}", args.settings))
+    WHEEL.mkdir()
+    subprocess.run(["ccache", "--zero-stats"], stdout=subprocess.DEVNULL)
+    call(system, f"build_{kind}", str(WHEEL), args.settings)
+    subprocess.run(["ccache", "--show-stats"])
+    if args.editable:
+        keep_products(before)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.returncode)

@@ -1,0 +1,3 @@
+"""A workspace member."""
+
+DEFAULT = "dense"

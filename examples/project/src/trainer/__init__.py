@@ -1,0 +1,1 @@
+"""The project itself. The image has it in /opt/project, installed as editable."""

@@ -1,0 +1,30 @@
+"""What can be known from a config and a lock alone. Values in, findings out."""
+
+from collections.abc import Sequence
+
+from imgprobe.findings import Finding
+from imgprobe.gpus import Gpu
+from imgprobe.versions import Version
+from imgtool.check.rules import RULES, Case
+from imgtool.plan import toolkits
+from imgtool.plan.config import Config
+from imgtool.plan.inputs import Resolved
+
+
+def check(config: Config, gpus: Sequence[Gpu], resolved: Resolved, driver: Version | None = None) -> list[Finding]:
+    toolkit = toolkits.provider(resolved.venvs, config.toolkit)
+    return [
+        Finding(
+            f"check.{rule.__name__.replace('_', '-')}",
+            verdict.status,
+            verdict.gpu.arch if verdict.gpu else None,
+            "read",
+            venv.path,
+            verdict.message,
+            verdict.remedy,
+            {**verdict.evidence, "platform": resolved.target.platform.docker},
+        )
+        for rule in RULES
+        for venv in resolved.venvs
+        for verdict in rule(Case(venv, resolved.target, gpus, toolkit, config.ptxas, driver))
+    ]

@@ -1,0 +1,28 @@
+"""The `check` command."""
+
+import re
+from dataclasses import replace
+
+from imgprobe import output, versions
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgtool.check import check as check_lock
+from imgtool.check import waivers
+from imgtool.cli import planning
+from imgtool.project.resolve import resolve
+
+
+def check(flags: planning.Flags, driver: str | None, as_json: bool) -> int:
+    if driver is not None and not re.fullmatch(r"[Rr]?[0-9]{3,4}(\.[0-9]+)*", driver.strip()):
+        raise BadInput(
+            f"{driver!r} is not a driver version.", "Give --driver what nvidia-smi shows, such as 580.65.06."
+        )
+    version = versions.parse(driver.strip().lstrip("Rr")) if driver else None
+    project, wanted = planning.load(flags)
+    platforms = planning.platforms_of(project.config)
+    planning.warn_of_arm_systems(flags, platforms[-1])
+    found: list[Finding] = []
+    for platform in platforms:
+        findings = check_lock(project.config, wanted.gpus, resolve(project, platform), version)
+        found += [replace(f, message=f"On {platform.docker}: {f.message}") if platforms[1:] else f for f in findings]
+    return output.conclude(waivers.apply(found, project.config.waive), as_json)

@@ -1,0 +1,37 @@
+"""The `init` command."""
+
+import tomlkit
+
+from imgprobe.errors import BadInput
+from imgtool.cli import planning
+from imgtool.plan.config import Config
+from imgtool.project import config_file, lookup, resolve, stacks
+from imgtool.report import note
+
+_HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
+_IDEAS = """# tag = "team/train:latest"
+# apt = ["git"]
+# setup = ["docker/setup.sh"]
+"""
+
+
+def init(flags: planning.Flags) -> int:
+    _, origin = config_file.find(flags.folder)
+    if origin:
+        raise BadInput(f"{origin} already holds a config.", "Edit it, or move it away first.")
+    config = config_file.with_flags(Config(), flags.settings)
+    top: dict[str, object] = {"arch": (config.arch or "9.0,10.0,10.3").split(","), "base": config.base}
+    venvs = {}
+    if config.stack is not None or not (flags.folder / "pyproject.toml").exists():
+        top = {"stack": stacks.find(config.stack or stacks.DEFAULT).name, **top}
+    else:
+        project = lookup.load(flags.folder, config, config_file.NAME, None)
+        top["python"] = resolve.resolve(project, planning.platforms_of(config)[0]).target.python
+        venvs = {name: venv.model_dump(exclude_defaults=True) for name, venv in resolve.inferred_venvs(project).items()}
+
+    path = flags.folder / config_file.NAME
+    tables = "\n# The first is /opt/venv, and is on PATH.\n" + tomlkit.dumps({"venvs": venvs}) if venvs else ""
+    with path.open("x", encoding="utf-8") as file:
+        file.write(_HEADER + tomlkit.dumps(top) + _IDEAS + tables)
+    note(f"Wrote {path}. Next: imgtool check")
+    return 0

@@ -1,0 +1,73 @@
+"""The `patch` command, on an image that someone else built: try it in a container, add one layer, verify, tag."""
+
+import tempfile
+from pathlib import Path
+
+import docker
+
+from imgprobe import findings, output
+from imgprobe.arch import ArchSet
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.verify import Request
+from imgtool.check import waivers
+from imgtool.cli import gate, planning
+from imgtool.engine import buildx, client
+from imgtool.engine.client import Image
+from imgtool.plan import platforms
+from imgtool.plan.config import Config
+from imgtool.plan.patching import make_patch
+from imgtool.plan.target import Target
+from imgtool.project import indexes, stacks
+from imgtool.project.context import Item
+from imgtool.render import render_patch
+from imgtool.report import note
+from imgtool.verify import Sandbox, supplied, verify_image
+
+_SPARE = "spare-ptxas"
+
+
+def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as_json: bool) -> int:
+    config, _ = flags.config()
+    if flags.settings.get("tag") is None or config.tag is None:
+        raise BadInput("The patched image needs a name.", "Give it one with --tag.")
+    wanted = planning.targets(config)
+    with client.connect() as api:
+        buildx.require()
+        image = client.find_image(api, name)
+        if not image.tags:
+            raise BadInput(f"{name} has no tag, and a build can only start from one.", "Give it one with `docker tag`.")
+        found, arguments, spare = _trial(api, image, wanted, config, flags.ca_bundle)
+        found = waivers.apply(found, config.waive)
+        if not findings.ok(found):
+            note("No assembler can mend it, so nothing was tagged.")
+            return output.conclude(found, as_json)
+
+        plan = make_patch(
+            image.tags[0], image.user, image.env, wanted, found, supplied.command([*arguments, "--record"])
+        )
+        files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
+        patched = gate.build_image(api, config.tag, files, buildx.Options(compression=None), str)
+        if isinstance(patched, Finding):
+            return output.conclude([*found, patched], as_json)
+        if verify:
+            note("Verifying.")
+            found += waivers.apply(verify_image(api, patched, Request(timeout=timeout), Sandbox(), note), config.waive)
+        return output.conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verify)], as_json)
+
+
+def _trial(
+    api: docker.APIClient, image: Image, wanted: ArchSet, config: Config, ca_bundle: Path | None
+) -> tuple[list[Finding], list[str], dict[str, bytes]]:
+    """Patches a throwaway container. Returns the findings, and the arguments and files that gave them."""
+    arguments, spare = ["patch", "--all", f"--arch={wanted}", f"--ptxas-mode={config.ptxas}"], {}
+    found = supplied.run(api, image, arguments, note, user="0")
+    if config.ptxas == "auto" and any(f.id == "patch.assembler" and f.status == "fail" for f in found):
+        note("The image has no assembler that suits. Fetching CUDA 12.9's.")
+        with tempfile.TemporaryDirectory() as folder:
+            target = Target("3.13", platforms.of_machine(image.machine))
+            spare = {_SPARE: stacks.fetch_spare(target, indexes.access(ca_bundle), Path(folder)).read_bytes()}
+        arguments.append(f"--spare={supplied.FOLDER}/{_SPARE}")
+        found = supplied.run(api, image, arguments, note, user="0", programs=spare)
+    # In the trial, the image's own variables were still in force. The layer replaces them.
+    return [f for f in found if f.id != "patch.variable"], arguments, spare

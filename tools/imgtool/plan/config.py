@@ -1,0 +1,165 @@
+"""The config file's keys. They are a stored format: add to them, and never change one's meaning."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from imgprobe import arch
+from imgprobe.assembler.rule import Mode
+from imgprobe.errors import BadInput
+from imgtool.plan import platforms
+
+# Docker's grammar of references: an optional registry, a path, an optional tag.
+_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/"
+_REFERENCE = rf"(?=.{{1,400}}$)(?:{_REGISTRY})?{_PART}(?:/{_PART})*(?::[A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}})?"
+
+
+def _like(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {what}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _canonical(parse: Callable[[Any], object]) -> Callable[[Any], object]:
+    def check(value: Any) -> object:
+        try:
+            return parse(value)
+        except BadInput as error:
+            raise ValueError(str(error).removesuffix(".")) from None
+
+    return check
+
+
+def _arch(value: object) -> str:
+    return str(arch.parse(" ".join(map(str, value)) if isinstance(value, list) else str(value)))
+
+
+def _platforms(value: object) -> list[str]:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return [platform.docker for platform in platforms.parse(text)]
+
+
+def _text(value: object) -> object:
+    """TOML's whole numbers as people mean them. Other types stay, to be refused: 3.10 has already become 3.1."""
+    return str(value) if type(value) is int else value
+
+
+Tag = Annotated[str, _like(_REFERENCE, "an image name such as team/train:v1")]
+Base = Annotated[str, _like(_REFERENCE + "(?:@sha256:[0-9a-f]{64})?", "an image name such as debian:13-slim")]
+Name = Annotated[str, _like(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a name of letters, digits and . _ -")]
+Variable = Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
+Value = Annotated[str, BeforeValidator(_text), _like(r"[^\0\r]*", "free of carriage returns and NULs")]
+Line = Annotated[str, _like(r"[^\0\r\n]+", "one line of text")]
+ImagePath = Annotated[
+    str,
+    _like(r"/[^\0\r\n:/.][^\0\r\n:]*", "an absolute path with no colon or line break"),
+    AfterValidator(posixpath.normpath),
+]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, alias_generator=lambda name: name.replace("_", "-")
+    )
+
+
+class VenvConfig(_Table):
+    path: ImagePath | None = Field(
+        default=None, description="Default: /opt/venv for the first, /opt/venvs/NAME for the rest."
+    )
+    extras: list[Name] = []
+    groups: list[Name] | None = Field(default=None, description="Dependency groups. Default: uv's default groups.")
+    package: Name | None = Field(default=None, description="A workspace member to install instead of the root project.")
+    system_site_packages: bool | None = Field(
+        default=None, description="Default: only if the venv has no torch or Triton."
+    )
+
+
+class ArchVariable(_Table):
+    each: Line = Field(description="One target's text, in which {arch} is 10.3, {number} 103 and {family} 100.")
+    join: Value = Field(default=";", description="What stands between the targets.")
+
+
+class PackageConfig(_Table):
+    env: dict[Variable, Value] = {}
+    arch_variables: dict[Variable, ArchVariable] = {}
+    requires: list[Line] = Field(default=[], description="Build requirements beyond those that the package declares.")
+    threads: Annotated[int, Field(ge=1)] | None = Field(
+        default=None, description="The threads of each nvcc, for sizing jobs."
+    )
+    compiles: bool | None = Field(
+        default=None, description="For a local folder. Default: whether it holds compiled sources."
+    )
+
+
+class Secret(_Table):
+    env: Variable | None = None
+    file: Line | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("it needs either `env` or `file`")
+        return self
+
+
+class Waiver(_Table):
+    id: Line = Field(description="A finding's id, such as check.nvrtc.")
+    reason: Annotated[str, _like(r"(?s).*\S.*", "a reason")]
+    arch: Annotated[str | None, BeforeValidator(_canonical(_arch), json_schema_input_type=str | list[str])] = None
+    subject: Line | None = Field(default=None, description="The venv, file or package. * matches anything.")
+
+
+class Config(_Table):
+    """imgtool.toml, or [tool.imgtool] in pyproject.toml."""
+
+    name: Annotated[str, _like(_PART, "a lower-case name")] | None = Field(
+        default=None, description="Default: the project's."
+    )
+    stack: str | None = Field(default=None, description="A built-in stack to build instead of the project's uv.lock.")
+    arch: Annotated[
+        str | None, BeforeValidator(_canonical(_arch), json_schema_input_type=str | float | list[str | float])
+    ] = Field(default=None, description="The target GPUs.")
+    platforms: Annotated[
+        list[str] | None, BeforeValidator(_canonical(_platforms), json_schema_input_type=str | list[str])
+    ] = Field(default=None, description="linux/amd64, linux/arm64 or both. Default: this machine's.")
+    base: Base = Field(default="debian:13-slim", description="An image that has apt.")
+    tag: Tag | None = None
+    python: Annotated[str, _like(r"3\.(1[0-9])", "a Python of 3.10 or later, written like '3.12'")] | None = None
+    toolkit: Literal["auto", "wheels", "base"] = Field(default="auto", description="Where /usr/local/cuda comes from.")
+    ptxas: Mode = Field(default="auto", description="How Triton's assembler is chosen.")
+    compression: Literal["zstd", "gzip"] = "zstd"
+    apt: list[Annotated[str, _like(r"[a-z0-9][a-zA-Z0-9+.:~=/-]*", "an apt package")]] = []
+    env: dict[Variable, Value] = Field(default={}, description="Variables of the image. Values are never expanded.")
+    build_env: dict[Variable, Value] = Field(default={}, description="Variables of every source build.")
+    user: Annotated[str, BeforeValidator(_text), _like(r"\w[\w.-]*(:\w[\w.-]*)?", "USER or USER:GROUP")] | None = None
+    source: ImagePath | Literal[False] | None = Field(
+        default=None,
+        description="Where the project's files go, or false. Default: /opt/project, and false for a stack.",
+    )
+    setup: list[Line] = Field(default=[], description="Scripts to run as root once the venvs exist.")
+    secrets: dict[Name, Secret] = Field(
+        default={}, description="Mounted at /run/secrets/NAME for scripts and source builds."
+    )
+    ssh: bool = Field(default=False, description="Lend the ssh agent to git sources, source builds and scripts.")
+    templates: Line | None = Field(
+        default=None, description="A folder of templates that replace those of the same name."
+    )
+    venvs: dict[Name, VenvConfig] = Field(
+        default={}, description="The first is on PATH. Default: one for each conflicting extra."
+    )
+    packages: dict[Name, PackageConfig] = Field(default={}, description="How to build a package from source.")
+    waive: list[Waiver] = []
+
+    @model_validator(mode="after")
+    def _secrets_are_not_ours(self) -> Self:
+        if taken := {"ca", "netrc"} & self.secrets.keys():
+            raise ValueError(f"the secret {min(taken)!r} is imgtool's own, so give yours another name")
+        return self

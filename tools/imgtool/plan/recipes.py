@@ -1,0 +1,34 @@
+"""What particular packages need in order to build from source, as read from their build scripts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Recipe:
+    env: Mapping[str, str] = field(default_factory=dict)
+    threads: int = 1
+    """How many threads the package gives each nvcc, where that cannot be set."""
+    host_only: bool = False
+    """It holds no device code, so it is given no architecture and one build serves every set."""
+    prepare: Mapping[str, str] = field(default_factory=dict)
+    """A script of docker/runtime, by version."""
+
+
+# Each FORCE_BUILD stops the download of a ready-made wheel, which no hash covers and which ignores the targets.
+RECIPES = {
+    "causal-conv1d": Recipe({"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}, threads=4),
+    "flash-attn": Recipe({"FLASH_ATTENTION_FORCE_BUILD": "TRUE"}),
+    "mamba-ssm": Recipe({"MAMBA_FORCE_BUILD": "TRUE"}, threads=4),
+    "transformer-engine": Recipe({"NVTE_FRAMEWORK": "pytorch"}),
+    "transformer-engine-torch": Recipe(
+        {
+            "NVTE_PYTORCH_FORCE_BUILD": "TRUE",
+            "NVTE_BUILD_USE_NVIDIA_WHEELS": "1",
+            "NVTE_NO_LOCAL_VERSION": "1",
+            "NVTE_FRAMEWORK": "pytorch",
+        },
+        host_only=True,
+        prepare={"2.21.0": "te-single-file"},
+    ),
+}

@@ -1,0 +1,54 @@
+"""What a project's own files say about building each package that has no wheel."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from imgtool.plan.inputs import BuildHints, Inputs, Resolved
+from imgtool.plan.packages import Package
+from imgtool.project import config_file, indexes, stacks
+from imgtool.project.lookup import Project
+from imgtool.project.source import Source
+
+_COMPILED = (".c", ".cc", ".cpp", ".cu", ".cxx", ".pyx", ".rs", "CMakeLists.txt", "meson.build")
+
+
+def inputs(project: Project, resolved: Resolved, source: Source) -> Inputs:
+    built = {package.name: package for venv in resolved.venvs for package in venv.packages if not package.wheels}
+    installer, spare = stacks.tools(resolved.target, project.access)
+    hints = {name: _hints(project, resolved, source, package) for name, package in built.items()}
+    index = indexes.default(None if project.config.stack else project.folder)
+    return Inputs(resolved, installer, spare, hints, str(project.lock.folder), index)
+
+
+def _names(names: Iterable[str]) -> set[str]:
+    return set(map(canonicalize_name, names))
+
+
+def _hints(project: Project, resolved: Resolved, source: Source, package: Package) -> BuildHints:
+    settings = project.uv_settings
+
+    def own(key: str) -> Any:
+        table: Mapping[str, Any] = settings.get(key, {})
+        return next((value for name, value in table.items() if canonicalize_name(name) == package.name), None)
+
+    pinned = None
+    if f"build-{package.name}" in _names(project.pyproject.get("dependency-groups", {})):
+        pinned, _ = project.lock.select((f"--only-group=build-{package.name}",), resolved.target)
+    listed = package.name in _names(settings.get("no-build-isolation-package", ()))
+    extra = own("extra-build-dependencies") or ()
+    return BuildHints(
+        pinned=pinned and tuple(each for each in pinned if each.wheels),
+        sees_dependencies=listed or bool(settings.get("no-build-isolation")),
+        requires=tuple(each if isinstance(each, str) else each["requirement"] for each in extra),
+        env=own("extra-build-variables") or {},
+        settings={**settings.get("config-settings", {}), **(own("config-settings-package") or {})},
+        # Only a local folder can be looked into before the build.
+        compiles=not package.folder or listed or bool(extra) or _seems_to_compile(project, source, package.folder),
+    )
+
+
+def _seems_to_compile(project: Project, source: Source, folder: str) -> bool:
+    requires = config_file.read_toml(project.folder / folder / "pyproject.toml").get("build-system", {}).get("requires")
+    return "torch" in str(requires) or any(name.endswith(_COMPILED) for name in source.of_package(folder))

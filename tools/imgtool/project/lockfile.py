@@ -1,0 +1,145 @@
+"""A uv.lock. uv says which packages a venv gets and why; their files are then looked up in the lock."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from imgprobe.errors import BadInput
+from imgtool.plan.packages import File, Git, Package, without_credentials
+from imgtool.plan.target import Target
+from imgtool.project import config_file, uv
+
+Entry = Mapping[str, Any]
+_LOCAL = ("editable", "directory", "path")
+
+
+@dataclass
+class _Line:
+    """One requirement of `uv export`."""
+
+    text: str
+    marker: str
+    hashes: set[str] = field(default_factory=set)
+    via: list[str] = field(default_factory=list)
+
+
+class Lockfile:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.path = folder / "uv.lock"
+        try:
+            self.data = config_file.read_toml(self.path)
+        except BadInput as error:
+            raise BadInput(
+                error.cause, "If a merge left conflicts in it, take either side and run `uv lock`."
+            ) from None
+        self.sha256 = hashlib.sha256(self.path.read_bytes()).hexdigest()
+        self.entries: Sequence[Entry] = self.data.get("package", ())
+        self._by_name: dict[str, list[Entry]] = {}
+        self._by_path: dict[Path, Entry] = {}
+        for entry in self.entries:
+            self._by_name.setdefault(entry["name"], []).append(entry)
+            self._by_path.update({self._place(entry["source"][key]): entry for key in _LOCAL if key in entry["source"]})
+        self._exports: dict[tuple[str, ...], list[_Line]] = {}
+
+    def holds(self, name: str) -> bool:
+        return name in self._by_name
+
+    def export(self, selection: tuple[str, ...]) -> None:
+        """Ask uv, once for each selection. Raises UvFailed."""
+        if selection not in self._exports:
+            self._exports[selection] = list(_lines(uv.export(self.folder, *selection)))
+
+    def select(
+        self, selection: tuple[str, ...], target: Target
+    ) -> tuple[tuple[Package, ...], dict[str, frozenset[str]]]:
+        """The packages that uv's flags select, and what each brings in. Raises UvFailed."""
+        self.export(selection)
+        packages, requires = {}, dict[str, set[str]]()
+        for line in self._exports[selection]:
+            if target.holds(line.marker):
+                package = self._package(line, target)
+                packages[package.name] = package
+                for parent in line.via:
+                    requires.setdefault(parent, set()).add(package.name)
+        return tuple(packages[name] for name in sorted(packages)), {k: frozenset(v) for k, v in requires.items()}
+
+    def _place(self, path: str) -> Path:
+        return Path(
+            os.path.normpath(self.folder / (unquote(urlsplit(path).path) if path.startswith("file:") else path))
+        )
+
+    def _package(self, line: _Line, target: Target) -> Package:
+        if pinned := re.fullmatch(r"([\w.-]+)==(\S+)", line.text):
+            named = self._by_name.get(pinned[1], ())
+            found = [each for each in named if "registry" in each["source"] and each["version"] == pinned[2]]
+        elif direct := re.fullmatch(r"([\w.-]+) @ (.+)", line.text):
+            found = [each for each in self._by_name.get(direct[1], ()) if _is_at(each["source"], direct[2])]
+        else:
+            found = list(filter(None, [self._by_path.get(self._place(line.text.removeprefix("-e ")))]))
+        if not found:
+            raise uv.UvFailed(f"uv exports {without_credentials(line.text)}, which imgtool cannot find in the lock")
+        # One release may be locked from two indexes.
+        packages = [self._read(each, target) for each in found]
+        return max(packages, key=lambda each: (any(f.sha256 in line.hashes for f in each.files), bool(each.wheels)))
+
+    def _read(self, entry: Entry, target: Target) -> Package:
+        source, name, version = entry["source"], entry["name"], entry.get("version", "")
+        if folder := source.get("editable") or source.get("directory"):
+            return Package(
+                name, version, folder=os.path.relpath(self._place(folder), self.folder), editable="editable" in source
+            )
+        if "git" in source:
+            parts = urlsplit(source["git"])
+            query = {key: values[0] for key, values in parse_qs(parts.query).items()}
+            url = without_credentials(re.split(r"[?#]", source["git"])[0])
+            git = Git(url, parts.fragment, query.get("rev") or query.get("tag") or query.get("branch"))
+            return Package(name, version, git=git, subdirectory=query.get("subdirectory"))
+        wheels = [self._file(each, source) for each in entry.get("wheels", ()) if _may_suit(each, target)]
+        return Package(
+            name,
+            version,
+            index=without_credentials(source["registry"]) if "registry" in source else None,
+            wheels=tuple(wheel for wheel in wheels if target.suits(wheel.name)),
+            sdist=self._file(entry["sdist"], source) if "sdist" in entry else None,
+            subdirectory=source.get("subdirectory"),
+            has_other_wheels=bool(entry.get("wheels")),
+        )
+
+    def _file(self, file: Entry, source: Entry) -> File:
+        url = file.get("url") or source.get("url")
+        if not url:
+            url = (
+                self._place(source["path"]) if "path" in source else self._place(source["registry"]) / file["path"]
+            ).as_uri()
+        algorithm, _, digest = file.get("hash", "").partition(":")
+        return File(without_credentials(url), digest if algorithm == "sha256" else None, file.get("size"))
+
+
+def _may_suit(wheel: Entry, target: Target) -> bool:
+    """A quick sieve: most wheels of a lock are for other systems, and reading them all would take longest."""
+    url = wheel.get("url")
+    return not url or "any.whl" in url or target.platform.machine in url
+
+
+def _is_at(source: Entry, address: str) -> bool:
+    if "git" in source:
+        return f"@{urlsplit(source['git']).fragment}" in address
+    return "url" in source and unquote(address.partition("#")[0]) == unquote(source["url"].partition("#")[0])
+
+
+def _lines(exported: str) -> Iterator[_Line]:
+    line = None
+    for text in exported.splitlines():
+        if text and not text.startswith((" ", "#", "--")):
+            requirement, _, marker = text.removesuffix(" \\").partition(" ; ")
+            yield (line := _Line(requirement, marker))
+        elif line and (digest := re.match(r"\s+--hash=sha256:(\w+)", text)):
+            line.hashes.add(digest[1])
+        elif line and (parent := re.match(r"\s+#(?: via|  ) (\S+)", text)):
+            line.via.append(parent[1])

@@ -1,0 +1,138 @@
+"""Which of a project's files go into a build, and gathering them with whatever else it takes from this machine."""
+
+import os
+import posixpath
+import subprocess
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import tomlkit
+from docker.utils.build import exclude_paths
+
+from imgprobe.errors import BadInput
+from imgtool.plan.inputs import REBUILD_VARIABLE
+from imgtool.plan.model import Plan, SourceBuild
+from imgtool.plan.sources import in_image
+from imgtool.project import config_file, context, secrets
+from imgtool.project.context import Item
+from imgtool.project.lookup import Project
+
+# These come before the project's .dockerignore, which can take any back with `!`. They hold credentials, or were
+# made for this machine and would hide what the image builds.
+_IGNORED = [".git", ".venv", ".env", ".netrc", "__pycache__", "*.egg-info", "*.cpython-*.so", ".*_cache"]
+
+
+class Source:
+    """Folders are named from the project's own, as its lock names them."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._root = project.folder.resolve()
+        local = (entry["source"].get(key) for entry in project.lock.entries for key in ("editable", "directory"))
+        self._packages = {os.path.relpath(self._root / folder, self._root) for folder in local if folder}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        outside = sorted(folder for folder in self._packages if folder.startswith(".."))
+        names = [posixpath.normpath(f"{top}/{name}") for top in (".", *outside) for name in _listed(self._root / top)]
+        secret = {secrets.file_of(self._project.folder, each) for each in self._project.config.secrets.values()}
+        hidden = {os.path.relpath(path.resolve(), self._root) for path in secret if path}
+        # A context that was rendered into the project is no part of it.
+        rendered = tuple(n.removesuffix(context.LISTING) for n in names if n.endswith(f"/{context.LISTING}"))
+        return sorted({name for name in names if name not in hidden and not f"{name}/".startswith(rendered)})
+
+    def of_package(self, folder: str) -> list[str]:
+        """Without the packages inside it, so that an edit to one of those does not rebuild it."""
+        inner = [other for other in self._packages if other != folder and _within(other, folder)]
+        return [name for name in self._names if _within(name, folder) and not any(_within(name, x) for x in inner)]
+
+    def files(self, plan: Plan) -> dict[str, Item]:
+        """All that the plan takes from this machine, by its name in the context."""
+        files = dict(self._copies(self._names, "project", plan)) if plan.workdir else {}
+        if plan.workdir:
+            for folder in self._packages & {build.package.folder for build in plan.builds}:
+                name = f"project{in_image(plan.home, folder)}/pyproject.toml"
+                files[name] = (_settled(self._root / folder / "pyproject.toml"), False)
+        for build in plan.builds:
+            files.update(self._sources(build, plan))
+        for stage, part in plan.locks:
+            local = (wheel for package in part.packages for wheel in package.wheels if wheel.local)
+            files.update({f"locks/{stage}/{wheel.name}": _existing(wheel.local or "") for wheel in local})
+        for number, script in enumerate(plan.setup, 1):
+            text = config_file.read_text(self._root / script)
+            content = text if text.startswith("#!") else f"#!/bin/sh -e\n{text}"
+            files[f"setup/{number}/{posixpath.basename(script)}"] = (content.encode(), True)
+        return files
+
+    def _copies(self, names: Iterable[str], top: str, plan: Plan) -> Iterator[tuple[str, Item]]:
+        # The context mirrors the image's paths, so that none of the user's text has to stand in a COPY.
+        return ((top + in_image(plan.home, name), self._root / name) for name in names)
+
+    def _sources(self, build: SourceBuild, plan: Plan) -> Iterator[tuple[str, Item]]:
+        package, top = build.package, f"sources/{build.name}"
+        if package.folder:
+            names = self.of_package(package.folder)
+            # An absent submodule is found as the build begins, so that such a project can still be rendered.
+            yield f"{top}{in_image(plan.home, package.folder)}", None
+            yield from self._copies(names, top, plan)
+        elif package.git and build.archive and build.archive.local:
+            yield f"{top}/source", (_git_archive(package.git.url, package.git.commit), False)
+        elif build.archive and build.archive.local:
+            yield f"{top}/source", _existing(build.archive.local)
+
+    def absent(self, plan: Plan) -> list[str]:
+        """The local packages that have nothing to build from."""
+        folders = sorted({build.package.folder for build in plan.builds if build.package.folder})
+        markers = ("pyproject.toml", "setup.py")
+        return [f for f in folders if not any(posixpath.normpath(f"{f}/{m}") in self._names for m in markers)]
+
+
+def _within(name: str, folder: str) -> bool:
+    return not name.startswith("..") if folder == "." else name == folder or name.startswith(f"{folder}/")
+
+
+def _listed(folder: Path) -> Iterator[str]:
+    patterns = [f"**/{name}" for name in _IGNORED]
+    if (folder / ".dockerignore").is_file():
+        lines = (line.strip() for line in config_file.read_text(folder / ".dockerignore").splitlines())
+        patterns += [line for line in lines if line and not line.startswith("#")]
+    # The SDK always keeps the Dockerfile, so it is told of one that does not exist.
+    for name in exclude_paths(str(folder), patterns, dockerfile=".imgtool-none") if folder.is_dir() else ():
+        path = folder / name
+        if path.is_symlink() or path.is_file() or path.is_dir():
+            yield name
+
+
+def _settled(pyproject: Path) -> bytes:
+    """The image's copy of a local package's pyproject.toml: see REBUILD_VARIABLE."""
+    document = tomlkit.parse(config_file.read_text(pyproject) if pyproject.exists() else "")
+    key = tomlkit.array(f'[{{ env = "{REBUILD_VARIABLE}" }}]')
+    document.setdefault("tool", tomlkit.table(is_super_table=True)).setdefault("uv", tomlkit.table())["cache-keys"] = (
+        key
+    )
+    return tomlkit.dumps(document).encode()
+
+
+def _existing(path: str) -> Path:
+    if not os.path.isfile(path):
+        raise BadInput(f"The lock names {path}, which does not exist.", "Restore that file, or run `uv lock`.")
+    return Path(path).resolve()
+
+
+def _git_archive(url: str, commit: str) -> bytes:
+    repository = unquote(urlsplit(url).path)
+    done = subprocess.run(["git", "-C", repository, "archive", "--prefix=source/", commit], capture_output=True)
+    if done.returncode:
+        raise BadInput(f"git cannot read {commit} from {repository}: {done.stderr.decode().strip()}", "Run `uv lock`.")
+    return done.stdout
+
+
+def templates(project: Project) -> dict[str, str]:
+    if project.config.templates is None:
+        return {}
+    folder = project.folder / project.config.templates
+    if not folder.is_dir():
+        raise BadInput(f"`templates` names {folder}, which is not a folder.", "Make it, or remove the key.")
+    return {path.name: config_file.read_text(path) for path in sorted(folder.glob("*.j2"))}
