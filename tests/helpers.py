@@ -1,9 +1,17 @@
+import base64
+import contextlib
+import functools
+import http.server
 import json
 import os
 import subprocess
 import sys
+import threading
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from uv import find_uv_bin
 
 CHECKOUT = Path(__file__).parents[1]
 ALL = "9.0,10.0,10.3"
@@ -84,4 +92,73 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+    return folder
+
+
+def uv(*arguments, **options):
+    return run(find_uv_bin(), "--quiet", *arguments, check=True, **options)
+
+
+def lock(folder, **options):
+    uv("lock", "--python", sys.executable, cwd=folder, **options)
+    return folder
+
+
+def uv_project(folder, *dependencies, extra="", config=None, **options):
+    """A locked project that is no package itself."""
+    pyproject = f"""
+    [project]
+    name = "demo"
+    version = "1"
+    requires-python = ">=3.11,<3.14"
+    dependencies = {json.dumps(dependencies)}
+    {extra}
+    """
+    write_files(folder, {"pyproject.toml": pyproject, **({} if config is None else {"imgtool.toml": config})})
+    return lock(folder, **options)
+
+
+def tiny_wheel(folder, name, version="1", requires=(), tag="py3-none-any", files=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = f"{name.replace('-', '_')}-{version}"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    contents = {
+        **({f"{name.replace('-', '_')}.py": f"VERSION = {version!r}\n"} if files is None else files),
+        f"{stem}.dist-info/METADATA": metadata + "".join(f"Requires-Dist: {each}\n" for each in requires),
+        f"{stem}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    contents[f"{stem}.dist-info/RECORD"] = "".join(f"{path},,\n" for path in [*contents, f"{stem}.dist-info/RECORD"])
+    with zipfile.ZipFile(folder / f"{stem}-{tag}.whl", "w") as wheel:
+        for path, content in contents.items():
+            wheel.writestr(zipfile.ZipInfo(path), content)
+    return folder / f"{stem}-{tag}.whl"
+
+
+@contextlib.contextmanager
+def serving(folder, login=None):
+    """Serves a folder on loopback, to those who give USER:PASSWORD if there is one."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if login and self.headers["Authorization"] != "Basic " + base64.b64encode(login.encode()).decode():
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", "Basic")
+                return self.end_headers()
+            return super().send_head()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def git_commit(folder):
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=test"], ["update-server-info"]):
+        run(*git, *arguments, check=True)
     return folder

@@ -65,10 +65,22 @@ def derive(new_tag, build_flags, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def triton_build(new_tag, tmp_path_factory):
-    tag, folder = new_tag(), tmp_path_factory.mktemp("triton-project")
-    result = imgtool("build", "--stack=triton", "--arch", ALL, "--tag", tag, "--json", cwd=folder)
-    assert result.status == 0, result
+def build(new_tag):
+    """Builds a project, and returns its tag and the result."""
+
+    def make(folder, *flags, **options):
+        tag = new_tag()
+        result = imgtool("build", "-C", folder, "--tag", tag, "--json", *flags, **options)
+        assert result.status == 0, result
+        return tag, result
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def triton_build(build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton-project")
+    tag, result = build(folder, "--stack=triton", "--arch", ALL)
     return tag, folder, result
 
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from helpers import ALL, IMGTOOL, docker, imgtool, inspect, write_files
+from helpers import ALL, IMGTOOL, docker, imgtool, inspect, uv_project, write_files
 
 pytestmark = pytest.mark.engine
 
@@ -64,11 +64,18 @@ def test_a_failed_step_shows_itself_and_the_end_of_its_log(base, derive, taken_t
     assert "[system" in result.finding("check.build", status="fail")["message"]
 
 
-def test_a_failed_verification_moves_no_tag(triton_image, taken_tag):
-    result = imgtool(*BUILD, "--tag", taken_tag, "--timeout=1", "--json", env={})
-    if result.status == 0:
-        pytest.skip("every step took under a second")
-    assert "was not moved" in result.finding("check.build", status="fail")["message"]
+def test_a_failed_verification_moves_no_tag(triton_image, taken_tag, tmp_path):
+    config = 'stack = "triton"\nsetup = ["break.sh"]'
+    write_files(tmp_path, {"imgtool.toml": config, "break.sh": "rm /usr/include/python3*/Python.h"})
+    result = imgtool("build", "--arch=9.0", "--tag", taken_tag, "--json", cwd=tmp_path)
+    assert result.failures() == {("toolchain.cc", None), ("check.build", None)}
+    docker("rmi", result.finding("check.build")["evidence"]["image"])
+
+
+def test_a_lock_that_cannot_work_stops_the_build_before_it_starts(taken_tag, tmp_path):
+    result = imgtool("build", "-C", uv_project(tmp_path, "triton==3.5.0"), "--arch", ALL, "--tag", taken_tag, "--json")
+    assert result.failures() == {("check.triton", "10.3")}
+    assert "Building" not in result.stderr
 
 
 def interrupt(arguments, ready, number):

@@ -6,7 +6,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from helpers import ALL, CHECKOUT, inspect, run
+from helpers import ALL, CHECKOUT, git_commit, inspect, run
 
 pytestmark = pytest.mark.engine
 
@@ -19,10 +19,7 @@ def test_an_installed_imgtool_builds_the_triton_stack(source, triton_image, new_
         run(find_uv_bin(), "build", "--python", sys.executable, "--out-dir", tmp_path, copy, check=True)
         (package,) = tmp_path.glob("*.whl")
     else:
-        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=test"]):
-            run(*git, *arguments, check=True)
-        package = f"git+{copy.as_uri()}"
+        package = f"git+{git_commit(copy).as_uri()}"
     folders = {"UV_TOOL_DIR": tmp_path / "tools", "UV_TOOL_BIN_DIR": tmp_path / "bin"}
     run(find_uv_bin(), "tool", "install", "--python", sys.executable, package, env=folders, check=True)
     shutil.rmtree(copy)

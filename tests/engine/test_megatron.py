@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from helpers import ALL, imgtool, inside
+from helpers import ALL, inside
 
 pytestmark = [pytest.mark.engine, pytest.mark.full]
 
@@ -15,11 +15,8 @@ TARGETS = set(ALL.split(","))
 
 
 @pytest.fixture(scope="module")
-def built(new_tag):
-    tag = new_tag()
-    result = imgtool("build", "--stack=megatron", "--arch", ALL, "--tag", tag, "--json")
-    assert result.status == 0, result
-    return tag, result
+def built(build):
+    return build(".", "--stack=megatron", "--arch", ALL)
 
 
 def python(image, code, *flags):
@@ -51,6 +48,13 @@ def test_no_cuda_library_is_stored_twice(built):
     names = inside(built[0], "find / -xdev -type f -name 'lib*.so*' -printf '%f\\n'").stdout.split()
     for library in ("libcublas.so.13", "libcudnn.so.9", "libnccl.so.2"):
         assert names.count(library) == 1
+
+
+def test_half_of_cublas_from_elsewhere_is_caught(built):
+    damage = (
+        "mkdir /other && cp /usr/local/cuda/lib/libcublasLt.so.13 /other && export LD_PRELOAD=/other/libcublasLt.so.13"
+    )
+    assert after(built[0], damage, "imports").failures() == {("imports.libraries", None)}
 
 
 def test_te_imports_before_torch_does(built):

@@ -1,0 +1,176 @@
+"""Plans and their exact text. `pytest --update-golden` rewrites the expected files."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import ALL, CHECKOUT
+from imgprobe import arch
+from imgprobe.errors import BadInput
+from imgtool.plan import layers, toolkits
+from imgtool.plan.config import Config
+from imgtool.plan.inputs import BuildHints, Inputs, Resolved
+from imgtool.plan.make import make_plan
+from imgtool.plan.model import Venv
+from imgtool.plan.packages import File, Git, Package
+from imgtool.plan.patching import make_patch
+from imgtool.plan.platforms import AMD64
+from imgtool.plan.target import Target
+from imgtool.project import context
+from imgtool.render import render, render_patch
+
+
+def file(name, megabytes=1):
+    return File(f"https://files.example/{name}", "0" * 64, megabytes * 2**20)
+
+
+def wheel(name, version="1", megabytes=1):
+    return Package(name, version, "https://index.example", (file(f"{name}-{version}-py3-none-any.whl", megabytes),))
+
+
+def venv(name, *packages):
+    return Venv(
+        name, "/opt/venv" if name == "default" else f"/opt/venvs/{name}", "3.13", packages, {"torch": {"sympy"}}
+    )
+
+
+TOOLKIT = [wheel(name, "13.2.86") for name in toolkits.PARTS]
+TE = Package("transformer-engine-torch", "2.21.0", "https://index.example", sdist=file("te.tar.gz"))
+STACK = [wheel("torch", "2.15.0", 500), wheel("triton", "3.9.0", 250), wheel("sympy"), wheel("six"), *TOOLKIT, TE]
+
+
+def plan(*venvs, targets=ALL, **config):
+    resolved = Resolved("demo", "f" * 64, Target("3.13", AMD64), "3.13", venvs)
+    inputs = Inputs(resolved, file("uv.whl"), file("spare.whl"), {"demo": BuildHints(compiles=False)})
+    return make_plan(Config.model_validate(config), arch.parse(targets), inputs)
+
+
+def stages(made):
+    """Each stage's text, with the files that it mounts."""
+    files = render(made)
+    texts = {text.split()[2]: text for text in files["Dockerfile"].content.decode().split("\nFROM ")[1:]}
+    return {
+        name: (text, [v for k, v in files.items() if k.startswith(f"locks/{name}/")]) for name, text in texts.items()
+    }
+
+
+@pytest.fixture
+def golden(request):
+    def compare(name, files):
+        path = Path(__file__).with_name("golden") / f"{name}.Dockerfile"
+        if request.config.getoption("--update-golden"):
+            path.write_bytes(files["Dockerfile"].content)
+        assert files["Dockerfile"].content.decode() == path.read_text()
+
+    return compare
+
+
+def test_a_stack(golden):
+    golden("stack", render(plan(venv("default", *STACK), stack="megatron")))
+
+
+def test_a_project(golden):
+    shared = (
+        Package("demo", "1", folder=".", editable=True),
+        Package("deep-ep", "1", git=Git("https://git.example/ep", "a" * 40)),
+    )
+    venvs = venv("default", wheel("triton", "3.5.1", 170), *shared), venv("new", wheel("triton", "3.6.0", 180), *shared)
+    config = {
+        "base": "registry.example/cuda:13.0",
+        "apt": ["libibverbs-dev"],
+        "env": {"TEXT": 'a "b" $c \\ d\ne'},
+        "user": "1000:1000",
+        "setup": ["docker/set up.sh"],
+        "secrets": {"token": {"env": "TOKEN"}},
+        "ssh": True,
+        "packages": {"deep_ep": {"env": {"X": "1"}, "requires": ["pybind11>=2"]}},
+    }
+    golden("project", render(plan(*venvs, **config)))
+
+
+def test_a_patch(golden):
+    golden("patch", render_patch(make_patch("team/train:v1", "me", {}, arch.parse(ALL), [], ["/bin/sh", "-c", "true"])))
+
+
+@pytest.mark.parametrize(
+    ("tritons", "mode", "first", "second"),
+    [
+        (["3.9.0"], "auto", "toolkit", "own"),
+        (["3.6.0"], "auto", "toolkit", "toolkit"),
+        (["3.4.0"], "auto", "spare", None),
+        (["3.4.0", "3.5.1"], "auto", None, None),
+        (["3.6.0", "3.9.0"], "auto", "toolkit", None),
+        (["4.0.0"], "auto", "own", "own"),
+        (["3.9.0"], "toolkit", "toolkit", "toolkit"),
+        (["3.6.0"], "bundled", "own", "own"),
+    ],
+)
+def test_a_variable_is_pinned_only_where_one_value_suits_every_venv(tritons, mode, first, second):
+    venvs = [venv(f"v{index}", wheel("triton", version), *TOOLKIT) for index, version in enumerate(tritons)]
+    env = dict(plan(*venvs, ptxas=mode).env)
+    kinds = {"/usr/local/": "toolkit", "/opt/imgtoo": "spare", "/opt/venvs/": "own", "": None}
+    assert [kinds[env.get(f"TRITON_PTXAS{name}_PATH", "")[:11]] for name in ("", "_BLACKWELL")] == [first, second]
+
+
+def test_what_each_change_rebuilds():
+    before = stages(plan(venv("default", *STACK)))
+
+    def changed(old=None, new=None, **options):
+        after = stages(plan(venv("default", *(new if each.name == old else each for each in STACK)), **options))
+        return {name.partition("-")[0] for name in after if after[name] != before.get(name)}
+
+    assert changed("six", wheel("six", "2")) == {"bucket"}
+    assert changed(targets="9.0") == {"image"}
+    assert changed("sympy", wheel("sympy", "2")) >= {"bucket", "builder", "compile"}
+    assert changed(**{"build-env": {"A": "1"}}) == {"compile"}
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 150), st.sampled_from([0, 1, 40, 900])), max_size=200, unique_by=lambda x: x[0])
+)
+def test_every_package_is_in_exactly_one_layer(specs):
+    packages = [wheel(f"p{number}", megabytes=size) for number, size in specs]
+    cut = layers.cut([venv("a", *packages), venv("b", *packages[::2])])
+    placed = [(part.venv.name, each.name) for layer in cut for part in layer.parts for each in part.packages]
+    assert sorted(placed) == sorted(
+        [("a", each.name) for each in packages] + [("b", each.name) for each in packages[::2]]
+    )
+
+
+def test_a_large_lock_stays_well_under_the_limit_on_layers():
+    packages = [wheel(f"p{n}", megabytes=n) for n in range(560)] + [replace(TE, name=f"s{n}") for n in range(40)]
+    assert len(plan(*(venv(f"v{n}", *packages[n:]) for n in range(12))).stacking) <= 56
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ({"imag.j2": ""}, "Did you mean image.j2?"),
+        ({"image.j2": "\n{% if %}"}, "line 2"),
+        ({"image.j2": "{{ x }}"}, "'x'"),
+    ],
+)
+def test_a_broken_template_is_bad_input(overrides, said):
+    with pytest.raises(BadInput, match=said):
+        render(plan(venv("default")), overrides)
+
+
+def test_a_context_replaces_its_own_files_and_no_others(tmp_path):
+    context.write({"a/b/old": (b"1", False), "Dockerfile": (b"1", False)}, tmp_path)
+    (tmp_path / "notes").write_text("mine")
+    context.write({"Dockerfile": (b"2", False)}, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [context.LISTING, "Dockerfile", "notes"]
+    with pytest.raises(BadInput, match="did not write"):
+        context.write({"Dockerfile": (b"3", False), "notes": (b"", False)}, tmp_path)
+    assert [(tmp_path / name).read_text() for name in ("notes", "Dockerfile")] == ["mine", "2"]
+
+
+def test_jobs_fit_the_builders_memory():
+    spec = importlib.util.spec_from_file_location("build_wheel", CHECKOUT / "docker/runtime/build_wheel.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    cases = [(64, 32, 1), (64, 32, 4), (2, 512, 1), (8, 2, 4)]
+    assert [module.jobs(cores, gigabytes * 10**9, threads) for cores, gigabytes, threads in cases] == [6, 1, 2, 1]

@@ -1,0 +1,119 @@
+"""Real child processes that raise, crash and hang."""
+
+import math
+import os
+import sys
+
+import pytest
+
+from helpers import write_files
+from imgprobe import findings, manifest, summary
+from imgprobe import verify as probing
+from imgprobe.devices import Device, Devices
+from imgprobe.findings import Finding
+from imgprobe.probes.megatron import judge
+from imgprobe.runner import Runner, Task
+from imgprobe.venvs import Venv
+
+PROBE = """
+import ctypes, os, subprocess, sys, time
+from imgprobe.steps import Outcome, Step
+
+def fine():
+    print("noise that is no part of a report")
+    return Outcome("fine")
+
+def raises():
+    raise ValueError("the cause\\nadvice")
+
+def aborts():
+    print("LLVM ERROR: cannot select", file=sys.stderr, flush=True)
+    os.abort()
+
+def hangs():
+    open(os.environ["PID_FILE"], "w").write(str(subprocess.Popen(["sleep", "1000"]).pid))
+    time.sleep(1000)
+
+def steps(context):
+    for name in os.environ["STEPS"].split():
+        run = {"segfaults": lambda: ctypes.string_at(0), "exits": lambda: os._exit(0)}.get(name) or globals()[name]
+        yield Step(f"demo.{name}", None, "compiled", "Trying", "Mend it.", run)
+"""
+
+
+def run(tmp_path, steps, limit=120):
+    write_files(tmp_path, {"demo.py": PROBE})
+    env = {"PYTHONPATH": str(tmp_path), "STEPS": steps, "PID_FILE": str(tmp_path / "pid")}
+    task = Task("demo", "demo", "steps", Venv("/venv", sys.executable, {}, {}), (), env)
+    return Runner(tmp_path, limit, lambda finding: None).run(task)
+
+
+def test_each_way_of_dying_is_a_finding_and_the_next_step_still_runs(tmp_path):
+    found = run(tmp_path, "fine raises aborts segfaults exits fine")
+    assert [(f.status, f.message) for f in found] == [
+        ("pass", "fine"),
+        ("fail", "Trying failed: ValueError: the cause"),
+        ("fail", "Trying aborted (SIGABRT): LLVM ERROR: cannot select"),
+        ("fail", "Trying aborted (SIGSEGV): it printed nothing"),
+        ("fail", "Trying aborted (exit status 0): it printed nothing"),
+        ("pass", "fine"),
+    ]
+    assert "noise" not in found[1].evidence["log"]
+    assert [f.remedy for f in found] == [None, *["Mend it."] * 4, None]
+
+
+def test_a_hang_is_stopped_with_all_that_it_started(tmp_path):
+    hung, following = run(tmp_path, "hangs fine", limit=5)
+    assert (hung.message, following.status) == ("Trying was stopped after 5 s", "pass")
+    stat = f"/proc/{(tmp_path / 'pid').read_text()}/stat"
+    assert not os.path.exists(stat) or open(stat).read().split()[2] == "Z"  # noqa: SIM115
+
+
+def test_a_probe_that_cannot_begin_is_one_failure(tmp_path):
+    assert [(f.id, f.status) for f in run(tmp_path, "fine absent fine")] == [
+        ("demo.fine", "pass"),
+        ("demo.start", "fail"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("losses", "said"),
+    [
+        ([5, 4, math.nan, 2, 1, 1], "nan at step 3"),
+        ([5, 5, 5, 4.9, 4.9, 4.8], "did not fall"),
+        ([1, 2, math.inf], "inf"),
+    ],
+)
+def test_a_loss_must_be_finite_and_fall(losses, said):
+    outcome = judge(losses, "here")
+    assert (outcome.status, said in outcome.message) == ("fail", True)
+    findings.to_json([Finding("megatron.train", "fail", None, "ran-on-cpu", "", "", "x", outcome.evidence)])
+
+
+def test_a_gpu_that_the_image_was_not_built_for_is_said():
+    request = probing.Request((sys.prefix,), probes=("imports",))
+    devices = Devices((Device("NVIDIA B300", "10.3", "0"),))
+    found = probing.verify(request, manifest.Manifest("9.0", ()), devices, lambda finding: None)
+    assert "built for 9.0, not for this NVIDIA B300 (10.3)" in " ".join(summary.render(found).split())
+
+
+def test_the_summary_says_no_more_than_was_seen():
+    found = [
+        Finding("triton.matmul", "pass", "9.0", "compiled", "/v", "ok"),
+        Finding("triton.run", "pass", "9.0", "ran-on-gpu", "/v", "ok"),
+        Finding("triton.matmul", "pass", "10.0", "compiled", "/v", "ok"),
+        Finding("triton.run", "skip", "10.0", "read", "/v", "no GPU"),
+        Finding("triton.matmul", "fail", "10.3", "compiled", "/v", "It \x1b[2Jbroke.", "Mend it."),
+    ]
+    assert summary.render(found).splitlines() == [
+        "         9.0 (H100)          10.0 (B200)         10.3 (B300)",
+        "triton   pass: ran on GPU    pass: compiled      FAIL",
+        "",
+        "FAIL triton.matmul for 10.3: /v",
+        "     It broke.",
+        "     Remedy: Mend it.",
+        "",
+        "9.0 (H100, H200, GH200): triton ran on this GPU.",
+        "10.0 (B200, GB200): triton compiled for it. Not yet run on this GPU: triton.",
+        "10.3 (B300, GB300): not ready, since triton failed.",
+    ]
