@@ -20,7 +20,6 @@ spec.loader.exec_module(sys.modules.setdefault("imgprobe", importlib.util.module
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 _ANSWER = "imgprobe-answer:"
-_TIME_LIMIT = 300
 
 
 class ChildFailed(Exception):
@@ -32,7 +31,13 @@ def command(python: str | Path, module: str, request: object) -> list[str]:
     return [str(python), "-B", "-c", _BOOTSTRAP, package, module, json.dumps(request)]
 
 
-def ask(python: str | Path, module: str, request: object = None, env: Mapping[str, str] | None = None) -> Any:
+def ask(
+    python: str | Path,
+    module: str,
+    request: object = None,
+    env: Mapping[str, str] | None = None,
+    time_limit: float = 300,
+) -> Any:
     """Run a module that ends by calling `answer`, and return what it gave."""
     try:
         done = subprocess.run(
@@ -42,10 +47,10 @@ def ask(python: str | Path, module: str, request: object = None, env: Mapping[st
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIME_LIMIT,
+            timeout=time_limit,
         )
     except subprocess.TimeoutExpired as error:
-        raise ChildFailed(f"no answer in {_TIME_LIMIT} s") from error
+        raise ChildFailed(f"no answer in {time_limit:g} s") from error
     except OSError as error:
         raise ChildFailed(str(error)) from error
     for line in done.stdout.splitlines():

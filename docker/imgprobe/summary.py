@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
 from imgprobe import probes
@@ -19,7 +19,7 @@ _WIDTH = 110
 
 def printable(text: str) -> str:
     """Text from an image or a log, with nothing left that could drive a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text))
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text))
 
 
 def progress_line(finding: Finding) -> str:
@@ -36,12 +36,46 @@ def render(findings: Sequence[Finding], colour: bool = False) -> str:
         rows.setdefault(finding.probe if probed else finding.id, []).append(finding)
     # The grid says all there is to say of a pass. A probe's skips are told in the closing sentences.
     in_grid = {id(f) for f in (*checked, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
+    if rows.keys() == {"audit"}:
+        return _render_audit(findings, gpus, colour)
     sections = [
         list(_grid(rows, gpus, colour)) if rows else [],
         list(_details([finding for finding in findings if id(finding) not in in_grid], colour)),
         [_wrap(_sentence(gpu, findings), "") for gpu in gpus] if rows else [],
     ]
+    return _joined(sections)
+
+
+def _joined(sections: Sequence[Sequence[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _render_audit(findings: Sequence[Finding], gpus: Sequence[Gpu], colour: bool) -> str:
+    """Packages by targets, with failures first and the healthy folded into a count."""
+    judged = [finding for finding in findings if "verdict" in finding.evidence]
+    by_package: dict[str, list[Finding]] = {}
+    for f in sorted(judged, key=_urgency):
+        by_package.setdefault(f.evidence["package"] or f.subject.rpartition("/")[2], []).append(f)
+    rows = {name: group for name, group in by_package.items() if group[0].status in ("fail", "warn")}
+    if healthy := [f for name, group in by_package.items() if name not in rows for f in group]:
+        count = len({finding.subject for finding in healthy})
+        rows[f"{count} {'other ' * bool(rows)}{'library' if count == 1 else 'libraries'}"] = healthy
+
+    def worst(cell: Sequence[Finding]) -> tuple[str, str]:
+        first = min(cell, key=_urgency)
+        verdicts = {f.evidence["verdict"] for f in cell if f.status == first.status}
+        named = verdicts.pop() if len(verdicts) == 1 else "loads" if first.status == "pass" else "several"
+        return first.status, f"{'FAIL' if first.status == 'fail' else first.status}: {named}"
+
+    told = [f for f in findings if f.status in ("fail", "warn") or (f.status == "skip" and f.arch is None)]
+    closing = [f"Read {len({f.subject for f in judged})} file(s) with device code. Nothing was compiled or run."]
+    return _joined(
+        [list(_grid(rows, gpus, colour, worst)) if rows else [], list(_details(told, colour)), closing * bool(rows)]
+    )
+
+
+def _urgency(finding: Finding) -> int:
+    return ("fail", "warn", "pass", "skip").index(finding.status)
 
 
 def _paint(text: str, status: str, colour: bool) -> str:
@@ -74,20 +108,25 @@ def _cell(findings: Sequence[Finding]) -> tuple[str, str]:
     return status, f"{status}: {_SEEN[level]}"
 
 
-def _grid(rows: Mapping[str, Sequence[Finding]], gpus: Sequence[Gpu], colour: bool) -> Iterator[str]:
+def _grid(
+    rows: Mapping[str, Sequence[Finding]],
+    gpus: Sequence[Gpu],
+    colour: bool,
+    cell: Callable[[Sequence[Finding]], tuple[str, str]] = _cell,
+) -> Iterator[str]:
     width = max(map(len, rows)) + 3
     yield ("".ljust(width) + "".join(f"{gpu.arch} ({gpu.names[0]})".ljust(20) for gpu in gpus)).rstrip()
     columns: Sequence[Gpu | None] = gpus or (None,)
     for name, findings in rows.items():
-        cells = [_cell(_about(findings, gpu)) for gpu in columns]
+        cells = [cell(_about(findings, gpu)) for gpu in columns]
         row = "".join(_paint(text, status, colour) + " " * (20 - len(text)) for status, text in cells)
-        yield f"{name:{width}}{row}".rstrip()
+        yield f"{printable(name):{width}}{row}".rstrip()
 
 
 def _details(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
     """Failures first. Findings that differ only in their target or their subject are told once."""
     alike: dict[tuple[str, str, str, str | None], list[Finding]] = {}
-    for f in sorted(findings, key=lambda f: (f.status != "fail", f.status != "warn")):
+    for f in sorted(findings, key=_urgency):
         alike.setdefault((f.status, f.id, f.message, f.remedy), []).append(f)
     for (status, id, message, remedy), group in alike.items():
         archs = ", ".join(dict.fromkeys(f.arch for f in group if f.arch))
@@ -110,15 +149,24 @@ def _sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
 
     by_level: dict[str, list[str]] = {}
     for name in probes.NAMES:
-        if levels := [f.level for f in findings if f.probe == name and f.status == "pass"]:
+        if levels := [f.level for f in findings if f.probe == name and f.status == "pass" and _proves(f)]:
             by_level.setdefault(max(levels, key=_LEVELS.index), []).append(name)
-    verbs = {"ran-on-gpu": "ran on this GPU", "compiled": "compiled for it", "ran-on-cpu": "ran on the CPU"}
+    verbs = {
+        "ran-on-gpu": "ran on this GPU",
+        "compiled": "compiled for it",
+        "ran-on-cpu": "ran on the CPU",
+        "read": "found code that loads",
+    }
     proven = "; ".join(f"{_listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
     gpu_ids = {probe.gpu_id for probe in probes.PROBES}
     waiting = ", ".join(dict.fromkeys(f.probe for f in findings if f.status == "skip" and f.id in gpu_ids))
     waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
     rest = f" Not yet run on this GPU: {waiting}." * bool(waiting) + f" Failed, but waived: {waived}." * bool(waived)
     return f"{head} {proven or 'nothing is proven'}.{rest}"
+
+
+def _proves(finding: Finding) -> bool:
+    return finding.level != "read" or "verdict" in finding.evidence
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from imgprobe import arch, probes, venvs
+from imgprobe import arch, child, probes, venvs
 from imgprobe.devices import Device, Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
@@ -31,6 +33,8 @@ class Request:
     require_gpu: bool = False
     timeout: float = DEFAULT_TIMEOUT
     everywhere: bool = False
+    image_config: dict[str, Any] | None = None
+    """For the audit: the fields of an ImageConfig."""
 
 
 def verify(
@@ -56,7 +60,7 @@ def verify(
     findings += _mismatches(gpus, manifest, devices)
     on_cpu: list[Task] = []
     on_gpu: list[Task] = []
-    for probe in chosen:
+    for probe in (each for each in chosen if each is not probes.AUDIT):
         having = [venv for venv in environments if not probe.library or venv.has(probe.library)]
         if not having and probe.library:
             findings.append(_absent(probe, environments, asked=bool(request.probes)))
@@ -69,7 +73,13 @@ def verify(
                 else:
                     findings.append(_needs_gpu(probe, venv, gpu, devices))
 
-    findings += _run(on_cpu, on_gpu, request.timeout, on_finding)
+    def audit() -> list[Finding]:
+        # The whole file system is audited only where it is known to be an image's.
+        whole = request.everywhere or (manifest and not request.venvs)
+        roots = [] if whole else [venv.root for venv in environments]
+        return _audit(request, roots, gpus) if probes.AUDIT in chosen and (whole or roots) else []
+
+    findings += _run(on_cpu, on_gpu, audit, request.timeout, on_finding)
     if request.require_gpu and on_gpu and all(finding.level != "ran-on-gpu" for finding in findings):
         remedy = "See why its steps were skipped; running kernels needs torch in the venv."
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
@@ -146,6 +156,19 @@ def _needs_gpu(probe: Probe, venv: Venv, gpu: Gpu, devices: Devices) -> Finding:
     return Finding(probe.gpu_id, "skip", gpu.arch, "read", venv.root, message)
 
 
+def _audit(request: Request, paths: Sequence[str], gpus: Sequence[Gpu]) -> list[Finding]:
+    asked = {"paths": paths, "arch": ",".join(gpu.arch for gpu in gpus), "config": request.image_config}
+    try:
+        return [
+            Finding(**each) for each in child.ask(sys.executable, "imgprobe.audit.run", asked, None, request.timeout)
+        ]
+    except child.ChildFailed as error:
+        remedy = "On a slow disk, raise --timeout."
+        return [
+            Finding("audit.start", "fail", None, "read", ", ".join(paths) or "/", f"The audit failed: {error}", remedy)
+        ]
+
+
 def _task(probe: Probe, venv: Venv, gpus: tuple[Gpu, ...], device: Device | None) -> Task:
     # What needs no GPU sees none, so that it takes the same path on every machine.
     env = {"CUDA_VISIBLE_DEVICES": device.selector if device else "", "TRITON_INTERPRET": "0"}
@@ -153,7 +176,11 @@ def _task(probe: Probe, venv: Venv, gpus: tuple[Gpu, ...], device: Device | None
 
 
 def _run(
-    on_cpu: Sequence[Task], on_gpu: Sequence[Task], timeout: float, on_finding: Callable[[Finding], None]
+    on_cpu: Sequence[Task],
+    on_gpu: Sequence[Task],
+    meanwhile: Callable[[], list[Finding]],
+    timeout: float,
+    on_finding: Callable[[Finding], None],
 ) -> list[Finding]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with _scratch() as scratch, ThreadPoolExecutor(min(cores, _MOST_JOBS)) as pool:
@@ -161,7 +188,7 @@ def _run(
         try:
             # The slowest probes are the last, so they start first.
             started = [pool.submit(runner.run, task) for task in reversed(on_cpu)]
-            findings = [finding for future in reversed(started) for finding in future.result()]
+            findings = meanwhile() + [finding for future in reversed(started) for finding in future.result()]
             # One at a time: a GPU in exclusive mode takes a single process.
             return findings + [finding for task in on_gpu for finding in runner.run(task)]
         finally:

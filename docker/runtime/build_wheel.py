@@ -58,6 +58,9 @@ def set_environment(threads: int) -> None:
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
         "PYTORCH_NVCC": "ccache /usr/local/cuda/bin/nvcc",
     }
+    if Path("/usr/local/cuda/bin/nvcc").exists():
+        # Many extensions look for a GPU, find none in a build, and quietly compile for the CPU alone.
+        defaults["FORCE_CUDA"] = "1"
     nvidia = Path(sysconfig.get_path("purelib"), "nvidia")
     if (nvidia / "cudnn").is_dir():
         defaults.update(CUDNN_HOME=str(nvidia / "cudnn"), CUDNN_PATH=str(nvidia / "cudnn"))
@@ -137,6 +140,8 @@ def main() -> None:
     subprocess.run(["ccache", "--zero-stats"], stdout=subprocess.DEVNULL)
     call(system, f"build_{kind}", str(WHEEL), args.settings)
     subprocess.run(["ccache", "--show-stats"])
+    # The audit is strict with what was built here, and notices a CUDA package that came out with no device code.
+    (WHEEL / "imgtool.json").write_text(json.dumps({"cuda_sources": any(path.suffix == ".cu" for path in before)}))
     if args.editable:
         keep_products(before)
 

@@ -75,7 +75,9 @@ def main() -> None:
             if args.built:
                 venv = target
                 install(venv, [str(wheel) for wheel in args.built.glob("*.whl")], cache)
-                record_origin(venv, args.origin)
+                record_origin(
+                    venv, {**args.origin, "imgtool.json": json.loads((args.built / "imgtool.json").read_text())}
+                )
             else:
                 venv, _, lock = target.rpartition("=")
                 install(venv, ["-r", lock], cache)

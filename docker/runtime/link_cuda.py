@@ -13,7 +13,7 @@ from pathlib import Path
 
 HOME = Path("/usr/local/cuda")
 # Each of these is several files that must be of one release. cuDNN opens its parts only when it needs them.
-FAMILY = re.compile(r"lib(cudnn|cublas|nccl)(?:Lt|_[a-z_]+)?\.so\.([0-9]+)")
+FAMILY = re.compile(r"lib(cudnn|cublas|nccl|nvshmem)(?:Lt|_(?!ep)[a-z_]+)?\.so\.([0-9]+)")
 
 
 def link_toolkit(toolkit: Path) -> None:

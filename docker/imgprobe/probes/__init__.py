@@ -1,6 +1,7 @@
 """The probes. Each module has `steps(context)`, and `gpu_steps(context)` if part of it needs a GPU.
 
-Those modules are imported only by the child process in the venv under test.
+Those modules are imported only by the child process in the venv under test. The audit runs no code of a venv, and has
+a package of its own.
 """
 
 from __future__ import annotations
@@ -28,7 +29,9 @@ class Probe:
         return f"{__name__}.{self.name}"
 
 
+AUDIT = Probe("audit")
 PROBES = (
+    AUDIT,
     Probe("imports"),
     Probe("toolchain"),
     Probe("triton", "triton", "triton.run"),

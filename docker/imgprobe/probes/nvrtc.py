@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from imgprobe.gpus import Gpu
-from imgprobe.probes import elf
+from imgprobe.probes import cubin
 from imgprobe.steps import StepFailed
 from imgprobe.versions import show
 
@@ -38,7 +38,7 @@ class Nvrtc:
             flags = ["--std=c++17", f"--gpu-architecture={gpu.sm}", *options]
             if self._lib.nvrtcCompileProgram(program, len(flags), _array(flags)):
                 raise StepFailed(self._read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace"))
-            elf.check_cubin(self._read(program, "CUBIN"), gpu)
+            cubin.check(self._read(program, "CUBIN"), gpu)
         finally:
             self._lib.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgprobe import toolkit, versions
+from imgprobe.elf import Elf, Source
 from imgprobe.gpus import Gpu
-from imgprobe.probes import elf
 from imgprobe.probes.nvrtc import Nvrtc
 from imgprobe.steps import Outcome, StepFailed
 from imgprobe.venvs import Venv
@@ -70,7 +70,17 @@ def _loaded(name: str) -> Path:
 
 @functools.cache
 def _sources() -> dict[str, str]:
-    return elf.strings(str(_loaded("libtransformer_engine.so")), "string_code_")
+    """By the ends of their symbols' names. Empty if the library is stripped."""
+    found = {}
+    with _loaded("libtransformer_engine.so").open("rb") as file:
+        elf = Elf(Source.of_file(file.fileno()))
+        for name, _, index, address, size in elf.symbols(dynamic=False):
+            if size and index < len(elf.sections) and (match := re.search(rb"string_code_([a-z0-9_]+)", name)):
+                section = elf.sections[index]
+                found[match[1].decode()] = (
+                    elf.contents(section).read(address - section.address, size).rstrip(b"\0").decode()
+                )
+    return found
 
 
 def _include_folder(venv: Venv) -> Path:

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from imgprobe.gpus import Gpu
-from imgprobe.probes import elf, te_calls
+from imgprobe.probes import cubin, te_calls
 from imgprobe.steps import Outcome
 
 
@@ -78,8 +78,8 @@ def compile_kernels(gpu: Gpu) -> Outcome:
             if driver.compiling:
                 raise
             out_of_reach.append(f"{call.__name__} ({type(error).__name__}: {error})")
-    for cubin in driver.cubins.values():
-        elf.check_cubin(cubin, gpu)
+    for made in driver.cubins.values():
+        cubin.check(made, gpu)
 
     missed = f"This TE's layout differs, so these need a GPU: {'; '.join(out_of_reach)}."
     if not driver.cubins:

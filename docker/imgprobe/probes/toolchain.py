@@ -13,7 +13,7 @@ from pathlib import Path
 
 from imgprobe import toolkit
 from imgprobe.gpus import Gpu
-from imgprobe.probes import elf, nvrtc
+from imgprobe.probes import cubin, nvrtc
 from imgprobe.steps import Context, Outcome, Step, StepFailed
 from imgprobe.versions import show
 
@@ -78,7 +78,7 @@ def _nvcc(context: Context, gpu: Gpu) -> Outcome:
     folder.mkdir()
     (folder / "probe.cu").write_text(_NVCC_KERNEL)
     _run(nvcc, "-c", folder / "probe.cu", f"-arch={gpu.sm}", "--keep", "--keep-dir", folder, "-o", folder / "probe.o")
-    elf.check_cubin(b"".join(path.read_bytes() for path in folder.glob("*.cubin")), gpu)
+    cubin.check(b"".join(path.read_bytes() for path in folder.glob("*.cubin")), gpu)
     shutil.rmtree(folder)
     version = "".join(re.findall(r", V([0-9.]+)", _run(nvcc, "--version")))
     return Outcome(f"nvcc {version} compiles for {gpu.sm}.", evidence={"nvcc": str(nvcc), "nvcc_version": version})

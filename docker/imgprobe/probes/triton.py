@@ -11,7 +11,7 @@ from typing import Any
 from imgprobe.assembler import ask_triton, ptxas, releases, verdict
 from imgprobe.assembler.entry import Entry
 from imgprobe.gpus import Gpu
-from imgprobe.probes import elf, reference
+from imgprobe.probes import cubin, reference
 from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
 from imgprobe.venvs import Venv
 from imgprobe.versions import show
@@ -91,7 +91,7 @@ def _compile(kernel: Any, signature: dict[str, str], constants: dict[str, int], 
 
     source = ASTSource(kernel, {**signature, **dict.fromkeys(constants, "constexpr")}, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32))
-    elf.check_cubin(compiled.asm["cubin"], gpu)
+    cubin.check(compiled.asm["cubin"], gpu)
     return str(compiled.asm["ptx"])
 
 

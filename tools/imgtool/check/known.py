@@ -1,4 +1,4 @@
-"""What is known of torch releases, drivers and bad combinations. Triton's releases are in imgprobe."""
+"""What is known of torch releases and bad combinations. Triton's releases and drivers are in imgprobe."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,6 @@ NEWEST_TORCH = (2, 16)
 FIRST_TORCH_TO_ACCEPT = {100: (2, 7), 103: (2, 8)}
 FIRST_TORCH_WITH_NVRTC = {100: (2, 8), 103: (2, 11)}
 FIRST_TORCH_WITH_CUDA_ON_ARM = (2, 11)
-
-# From NVIDIA's release notes: the oldest driver that loads code of each CUDA major.
-DRIVER_FOR_CUDA = {12: 525, 13: 580}
-DRIVER_FOR_GPU = {100: 570}
-# Inferred from which drivers list these GPUs, so falling short is only a warning.
-LIKELY_DRIVER_FOR_GPU = {103: 580}
 
 # Their -cu12 and -cu13 wheels write the same paths. The toolkit's own libraries do not, and may stand side by side.
 SAME_PATH = ("nvidia-cudnn", "nvidia-cusparselt", "nvidia-nccl", "nvidia-nvshmem", "transformer-engine")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from imgprobe import drivers
 from imgprobe.assembler import releases, rule
 from imgprobe.assembler.rule import Mode
 from imgprobe.findings import Status
@@ -169,24 +170,10 @@ def driver(case: Case) -> Iterator[Verdict]:
         return
     if major is None:
         yield from _from_base(case, "CUDA runtime")
-    elif major not in known.DRIVER_FOR_CUDA:
-        yield Verdict(
-            "warn", None, f"CUDA {major} is not in imgtool's table of drivers.", "See NVIDIA's release notes."
-        )
     else:
         for gpu in case.gpus:
-            needed = max(known.DRIVER_FOR_CUDA[major], known.DRIVER_FOR_GPU.get(gpu.capability, 0))
-            likely = known.LIKELY_DRIVER_FOR_GPU.get(gpu.capability, 0)
-            said = f"CUDA {major} on {gpu.sm} needs driver {needed} or later, and this one is {show(case.driver)}."
-            if case.driver[0] < needed:
-                older = ", or use a CUDA 12 build of torch" * (major > 12)
-                yield Verdict("fail", gpu, said, f"Upgrade the driver to {max(needed, likely)}{older}.")
-            elif case.driver[0] < likely:
-                yield Verdict(
-                    "warn", gpu, f"{said} The GPU itself appears to need {likely}.", f"Use {likely} or later."
-                )
-            else:
-                yield Verdict("pass", gpu, said)
+            status, message, remedy = drivers.judge(major, gpu, case.driver)
+            yield Verdict(status, gpu, message, remedy)
 
 
 def wheels(case: Case) -> Iterator[Verdict]:

@@ -51,6 +51,9 @@ Tag = Annotated[
 Venvs = Annotated[
     list[str] | None, typer.Option("--venv", metavar="DIR", help="A venv on this machine, or a folder of them.")
 ]
+Driver = Annotated[
+    str | None, typer.Option(envvar="IMGTOOL_DRIVER", metavar="VERSION", help="The nodes' NVIDIA driver.")
+]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Tag the image without running the probes.")]
 CaBundle = Annotated[
     Path | None,
@@ -145,9 +148,7 @@ def check(
     stack: Stack = None,
     arch: Arch = None,
     platform: Platform = None,
-    driver: Annotated[
-        str | None, typer.Option(envvar="IMGTOOL_DRIVER", metavar="VERSION", help="The nodes' NVIDIA driver.")
-    ] = None,
+    driver: Driver = None,
     ptxas_mode: Mode = None,
     ca_bundle: CaBundle = None,
     as_json: Json = False,
@@ -197,6 +198,20 @@ def verify(
 
     request = Request(tuple(venv or ()), _joined(arch), tuple(probe or ()), require_gpu, timeout)
     _run(lambda: verifying.verify(image, folder, request, user, read_only, as_json))
+
+
+@app.command()
+def audit(
+    target: Annotated[str, typer.Argument(metavar="IMAGE|DIR|WHEEL|FILE")],
+    folder: Folder = Path(),
+    arch: Arch = None,
+    driver: Driver = None,
+    as_json: Json = False,
+) -> None:
+    """Say by reading its files whether something can work on the targets."""
+    from imgtool.cli import auditing
+
+    _run(lambda: auditing.audit(target, folder, _joined(arch), driver, as_json))
 
 
 @app.command()

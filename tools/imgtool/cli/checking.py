@@ -1,10 +1,8 @@
 """The `check` command."""
 
-import re
 from dataclasses import replace
 
-from imgprobe import output, versions
-from imgprobe.errors import BadInput
+from imgprobe import drivers, output
 from imgprobe.findings import Finding
 from imgtool.check import check as check_lock
 from imgtool.check import waivers
@@ -13,11 +11,7 @@ from imgtool.project.resolve import resolve
 
 
 def check(flags: planning.Flags, driver: str | None, as_json: bool) -> int:
-    if driver is not None and not re.fullmatch(r"[Rr]?[0-9]{3,4}(\.[0-9]+)*", driver.strip()):
-        raise BadInput(
-            f"{driver!r} is not a driver version.", "Give --driver what nvidia-smi shows, such as 580.65.06."
-        )
-    version = versions.parse(driver.strip().lstrip("Rr")) if driver else None
+    version = None if driver is None else drivers.parse(driver)
     project, wanted = planning.load(flags)
     platforms = planning.platforms_of(project.config)
     planning.warn_of_arm_systems(flags, platforms[-1])

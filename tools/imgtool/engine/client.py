@@ -24,6 +24,7 @@ class Image:
     user: str
     env: dict[str, str]
     machine: str
+    entrypoint: list[str]
 
 
 @contextlib.contextmanager
@@ -67,7 +68,14 @@ def find_image(api: docker.APIClient, name: str) -> Image:
     env = {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
     tags = found.get("RepoTags") or []
     return Image(
-        found["Id"], name, config.get("Labels") or {}, tags, config.get("User") or "", env, found["Architecture"]
+        found["Id"],
+        name,
+        config.get("Labels") or {},
+        tags,
+        config.get("User") or "",
+        env,
+        found["Architecture"],
+        config.get("Entrypoint") or [],
     )
 
 

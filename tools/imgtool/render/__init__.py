@@ -17,6 +17,9 @@ from imgtool.render import quoting
 _LIBRARY = "/opt/imgtool/lib"
 _IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRARY}/imgtool_home.py"}
 
+# The base image's own would start workers with the system's Python, which does not see the venv.
+_TORCHRUN = b'#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n'
+
 
 class ContextFile(NamedTuple):
     content: bytes
@@ -36,6 +39,9 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     for venv in plan.venvs:
         in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
+    for venv in plan.venvs:
+        if venv.system_site_packages and "torch" not in venv.versions:
+            files[f"root{venv.path}/bin/torchrun"] = ContextFile(_TORCHRUN, executable=True)
     return dict(sorted(files.items()))
 
 

@@ -30,6 +30,7 @@ def verify_image(
 ) -> list[Finding]:
     arguments = ["verify", "--all", f"--timeout={request.timeout:.0f}", *(f"--probe={name}" for name in request.probes)]
     arguments += [f"--arch={request.arch}"] * bool(request.arch) + ["--require-gpu"] * request.require_gpu
+    arguments.append(supplied.described(image))
     host: dict[str, Any] = {"shm_size": "1g"}
     if sandbox.read_only:
         # Triton loads the launcher that it compiles, so the folder must allow that.

@@ -1,14 +1,17 @@
 """Runs this imgtool's own imgprobe in a container of any image, and reads its report."""
 
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import docker
 import docker.errors
 
 from imgprobe import child, findings
+from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
 from imgtool import resources
@@ -34,6 +37,16 @@ class NotStarted(ToolError):
 
 def command(arguments: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", _LAUNCH, "sh", _MAIN, *arguments]
+
+
+def described(image: Image) -> str:
+    """The argument that tells the audit what only the engine knows."""
+    return "--image-config=" + json.dumps(asdict(config_of(image)))
+
+
+def config_of(image: Image) -> ImageConfig:
+    wanted = ("PATH", "LD_LIBRARY_PATH", "NCCL_NET_PLUGIN", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES")
+    return ImageConfig(image.name, {name: image.env[name] for name in wanted if name in image.env}, image.entrypoint)
 
 
 def run(

@@ -1,0 +1,70 @@
+"""All that the audit takes from one binary file, in one reading."""
+
+from __future__ import annotations
+
+import os
+import re
+from array import array
+from dataclasses import dataclass, field
+
+from imgprobe import elf
+from imgprobe.audit import fatbin
+from imgprobe.audit.fatbin import Fatbin
+from imgprobe.elf import Corrupt, Elf, Linkage, Source
+
+_GLOBAL = 1
+_LOADABLE = (2, 3)
+# Opening every file to look at it would take longest of all. These are never binaries.
+_PLAIN = re.compile(r"\.(py[ci]?|h(h|pp)?|cuh|inl|tcc|txt|json|md|rst|cmake|gz|p[ml]|mo|a|o|debug)$")
+
+
+@dataclass
+class Binary:
+    machine: int
+    fatbins: list[Fatbin]
+    linkage: Linkage | None = None
+    undefined: list[bytes] = field(default_factory=list)
+    defined: array[int] = field(default_factory=lambda: array("q"))
+    """Hashes of the names, since a venv has about a million."""
+
+
+def may_be_binary(name: str) -> bool:
+    return not _PLAIN.search(name, max(len(name) - 8, 0))
+
+
+def is_binary(head: bytes) -> bool:
+    return elf.is_supported(head) or head.startswith(fatbin.MAGIC)
+
+
+def must_be_binary(name: str) -> bool:
+    """Some files named like libraries are linker scripts, but Python's extensions and device code never are."""
+    return name.endswith((".cubin", ".fatbin", ".abi3.so")) or (".cpython-" in name and name.endswith(".so"))
+
+
+def parse(source: Source, linking: bool) -> Binary:
+    if source.read(0, min(source.size, 8)) == fatbin.MAGIC:
+        return Binary(elf.EM_CUDA, fatbin.scan(source, None))
+    file = Elf(source)
+    binary = Binary(file.machine, fatbin.scan(source, file))
+    if linking and file.type in _LOADABLE and file.machine != elf.EM_CUDA:
+        binary.linkage = file.linkage()
+        for name, binding, section, _, _ in file.symbols(dynamic=True):
+            if section:
+                binary.defined.append(hash(name))
+            elif binding == _GLOBAL:
+                binary.undefined.append(name)
+    return binary
+
+
+def read(path: str, name: str, linking: bool) -> Binary | None:
+    """None if it is not one. Raises OSError or Corrupt."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        head = os.pread(descriptor, 8, 0)
+        if is_binary(head):
+            return parse(Source.of_file(descriptor), linking)
+        if must_be_binary(name) and not head.startswith(elf.MAGIC):
+            raise Corrupt("it does not begin as a library does")
+        return None
+    finally:
+        os.close(descriptor)

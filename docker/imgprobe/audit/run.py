@@ -1,0 +1,109 @@
+"""Puts an audit together. Run as a child, it audits what its argument asks for."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from imgprobe import arch, child
+from imgprobe.audit import device_code, image, linking, packages, wheel
+from imgprobe.audit.loader import Loader
+from imgprobe.audit.survey import Library, Site, Survey
+from imgprobe.audit.tree import Tree
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.gpus import Gpu
+from imgprobe.versions import Version
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    """What an engine knows of an image, and its files do not say."""
+
+    name: str
+    env: dict[str, str]
+    entrypoint: list[str]
+
+
+def audit_paths(paths: Sequence[str], gpus: Sequence[Gpu], driver: Version | None = None) -> list[Finding]:
+    """Folders, wheels and files of this machine. Installed packages are judged against this machine's libraries."""
+    survey = Survey(Tree())
+    for path in map(os.path.abspath, paths):
+        if os.path.isdir(path):
+            survey.add_folder(os.path.realpath(path))
+        elif not os.path.lexists(path):
+            raise BadInput(f"{path} does not exist.", "Name a folder, a wheel or a library.")
+        elif path.endswith(".whl"):
+            survey.wheels.append(path)
+        elif binary := survey.binary(path, report=True):
+            survey.libraries.append(Library(path, binary, None))
+        else:
+            survey.problems.setdefault(path, "it is not a 64-bit ELF file, a fatbin or a wheel")
+    for path in survey.wheels:
+        if survey.tree.identity(path):
+            wheel.add(survey, path)
+        else:
+            survey.problems[path] = "it is not a file"
+    return list(_common(survey, Loader(survey, os.environ), ", ".join(paths), gpus, driver))
+
+
+def audit_image(
+    top: str, config: ImageConfig | None, gpus: Sequence[Gpu], driver: Version | None = None
+) -> list[Finding]:
+    """`top` is where the image is unpacked, or empty for the one that this process is in."""
+    tree = Tree(top)
+    survey = Survey(tree)
+    survey.add_folder("/")
+    env, name = (config.env, config.name) if config else (dict(os.environ), "/")
+    loader = Loader(survey, env)
+    return [
+        *_common(survey, loader, name, gpus, driver),
+        *(finding for site in survey.sites.values() for finding in packages.root_only(site, tree)),
+        *image.driver_libraries(tree, loader, driver),
+        *image.nccl_plugins(survey, loader, env),
+        *image.torchrun(tree, env),
+        # Inside a running container, the runtime has already replaced the image's own variables.
+        *(image.launchers(tree, name, env, config.entrypoint) if config else ()),
+    ]
+
+
+def _common(
+    survey: Survey, loader: Loader, subject: str, gpus: Sequence[Gpu], driver: Version | None
+) -> Iterator[Finding]:
+    yield from device_code.findings(survey, subject, gpus, driver)
+    shell = survey.binary("/bin/sh")
+    system = [site for site in survey.sites.values() if not survey.tree.stat(f"{site.venv}/pyvenv.cfg")]
+    for site in survey.sites.values():
+        shared = [each for each in system if each is not site] if _sees_system(survey.tree, site) else []
+        yield from linking.Linker(site, shared, loader, shell.machine if shell else None).findings()
+        yield from linking.mixed(site, loader)
+        yield from packages.overwritten(site)
+        yield from packages.dangling(site, survey.tree)
+        if driver:
+            yield from packages.runtime(site.venv, packages.cuda_of(site), gpus, driver)
+    if driver and not any(map(packages.cuda_of, survey.sites.values())):
+        linkages = filter(None, (each.binary.linkage for each in survey.libraries))
+        names = " ".join(name for each in linkages for name in (each.soname or "", *each.needed))
+        majors = set(map(int, re.findall(r"libcudart\.so\.([0-9]{1,3})\b", names)))
+        yield from packages.runtime(subject, majors, gpus, driver)
+    for path, why in survey.problems.items():
+        remedy = "Download or install it again, or audit it as a user who can read it."
+        yield Finding("audit.unreadable", "fail", None, "read", path, f"It cannot be read: {why}.", remedy)
+
+
+def _sees_system(tree: Tree, site: Site) -> bool:
+    return not re.search(r"include-system-site-packages *= *false", tree.text(f"{site.venv}/pyvenv.cfg"))
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.argv[1])
+    targets, described = arch.parse(request["arch"]).gpus, request["config"]
+    if request["paths"]:
+        found = audit_paths(request["paths"], targets)
+    else:
+        found = audit_image("", ImageConfig(**described) if described else None, targets)
+    child.answer([asdict(finding) for finding in found])

@@ -1,0 +1,48 @@
+"""Which NVIDIA driver loads what, from NVIDIA's release notes."""
+
+from __future__ import annotations
+
+import re
+
+from imgprobe import versions
+from imgprobe.errors import BadInput
+from imgprobe.findings import Status
+from imgprobe.gpus import Gpu
+from imgprobe.versions import Version, show
+
+# Cubins of any release of a CUDA major load on its first driver.
+_FOR_CUDA = {12: 525, 13: 580}
+_FOR_GPU = {100: 570}
+# Inferred from which drivers list these GPUs, so falling short is only a warning.
+_LIKELY_FOR_GPU = {103: 580}
+# PTX is compiled by the driver, so it needs the one that came with its own toolkit.
+_FOR_PTX = {
+    (8, 0): 525, (8, 1): 530, (8, 2): 535, (8, 3): 545, (8, 4): 550, (8, 5): 555, (8, 6): 565, (8, 7): 570,
+    (8, 8): 575, (9, 0): 580, (9, 1): 590, (9, 2): 595, (9, 3): 610, (9, 4): 615,
+}  # fmt: skip
+
+
+def parse(text: str) -> Version:
+    if not re.fullmatch(r"[Rr]?[0-9]{3,4}(\.[0-9]+)*", text.strip()):
+        raise BadInput(f"{text!r} is not a driver version.", "Give --driver what nvidia-smi shows, such as 580.65.06.")
+    return versions.parse(text.strip().lstrip("Rr"))
+
+
+def for_ptx(isa: Version) -> int:
+    """The oldest driver that compiles it. For a version past the table, the newest that is known to be needed."""
+    return max((driver for known, driver in _FOR_PTX.items() if known <= isa), default=0)
+
+
+def judge(cuda_major: int, gpu: Gpu, driver: Version) -> tuple[Status, str, str | None]:
+    """A status, a message and a remedy."""
+    if cuda_major > max(_FOR_CUDA):
+        return "warn", f"CUDA {cuda_major} is not in imgtool's table of drivers.", "See NVIDIA's release notes."
+    needed = max(_FOR_CUDA.get(cuda_major, 0), _FOR_GPU.get(gpu.capability, 0))
+    likely = _LIKELY_FOR_GPU.get(gpu.capability, 0)
+    said = f"CUDA {cuda_major} on {gpu.sm} needs driver {needed} or later, and this one is {show(driver)}."
+    if driver[0] < needed:
+        older = ", or use a CUDA 12 build of torch" * (cuda_major > 12)
+        return "fail", said, f"Upgrade the driver to {max(needed, likely)}{older}."
+    if driver[0] < likely:
+        return "warn", f"{said} The GPU itself appears to need {likely}.", f"Use {likely} or later."
+    return "pass", said, None

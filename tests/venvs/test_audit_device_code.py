@@ -1,0 +1,270 @@
+"""The device-code audit, on what real compilers make and on public wheels."""
+
+import re
+import resource
+import shutil
+import struct
+import sys
+import urllib.request
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import ALL, imgtool, run, tiny_wheel, uv_project, write_files
+from imgprobe import arch
+from imgprobe.audit import binary, fatbin, rule, wheel
+from imgprobe.audit.run import audit_paths
+from imgprobe.elf import Corrupt, Source
+from imgtool.plan.platforms import AMD64
+from imgtool.plan.target import Target
+from imgtool.project.lockfile import Lockfile
+
+pytestmark = pytest.mark.wheels
+
+GPUS = arch.parse(ALL).gpus
+KERNEL = "__global__ void NAME(float *x) { x[threadIdx.x] *= 2; }"
+# What each kind of code gets on 9.0, 10.0 and 10.3.
+TABLE = {
+    "sm_90": ("native", "missing", "missing"),
+    "sm_90a": ("native", "missing", "missing"),
+    "sm_100": ("missing", "native", "compatible"),
+    "sm_100a": ("missing", "native", "missing"),
+    "sm_100f": ("missing", "native", "family"),
+    "sm_103": ("missing", "missing", "native"),
+    "sm_103a": ("missing", "missing", "native"),
+    "compute_90": ("ptx-only", "ptx-only", "ptx-only"),
+    "compute_100a": ("missing", "ptx-only", "missing"),
+}
+
+
+@pytest.fixture(scope="module")
+def tools(uv, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toolkit")
+    wheels = ["cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.2.2", "triton==3.9.0"]
+    uv("pip", "install", "--python", sys.executable, "--target", folder, *wheels)
+    return folder / "nvidia/cu13/bin/nvcc", folder / "triton/backends/nvidia/bin/cuobjdump"
+
+
+@pytest.fixture(scope="module")
+def make(tools, tmp_path_factory):
+    """A library with a fatbin for each text, which lists the codes that it holds."""
+    folder, objects = tmp_path_factory.mktemp("made"), {}
+
+    def compile_once(codes, flags, source):
+        if (codes, flags, source) not in objects:
+            stem = folder / f"k{len(objects)}"
+            stem.with_suffix(".cu").write_text(source.replace("NAME", stem.name))
+            targets = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes.split()]
+            run(tools[0], stem.with_suffix(".cu"), *targets, "-Xcompiler=-fPIC", *flags, "-o", stem, check=True)
+            objects[codes, flags, source] = stem
+        return objects[codes, flags, source]
+
+    def library(*fatbins, flags=(), source=KERNEL):
+        if "-cubin" in flags or "-fatbin" in flags:
+            return compile_once(fatbins[0], flags, source)
+        parts = [compile_once(codes, ("-c", *flags), source) for codes in fatbins]
+        path = folder / f"lib{'-'.join(part.name for part in parts)}.so"
+        run("gcc", "-shared", *parts, "-o", path, check=True)
+        return path
+
+    return library
+
+
+def verdicts(path, driver=None):
+    found = {f.arch: f for f in audit_paths([str(path)], GPUS, driver) if f.id == "audit.device-code"}
+    return tuple(found[gpu.arch].evidence["verdict"] for gpu in GPUS)
+
+
+def on_b300(path):
+    (finding,) = [f for f in audit_paths([str(path)], GPUS[2:]) if f.id == "audit.device-code"]
+    return finding.status, finding.evidence["verdict"]
+
+
+def installed(folder, package, library, marker=None):
+    files = {f"{package}-1.dist-info/RECORD": f"{package}/lib.so,,", f"{package}/__init__.py": ""}
+    site = write_files(
+        folder / "site-packages", {**files, **({f"{package}-1.dist-info/imgtool.json": marker} if marker else {})}
+    )
+    shutil.copy(library, site / package / "lib.so")
+    return folder
+
+
+@pytest.mark.parametrize("packing", ["--compress-mode=none", "-Xfatbin=-compress-all"])
+@pytest.mark.parametrize("code", TABLE)
+def test_the_compatibility_table_and_cuobjdumps_list(make, tools, code, packing):
+    library = make(code, flags=(packing,))
+    assert verdicts(library) == TABLE[code]
+    listed = re.findall(r"(ELF|PTX) file.*sm_(\d+a?)", run(tools[1], "-lelf", "-lptx", library).stdout)
+    (found,) = binary.read(str(library), library.name, False).fatbins
+    # cuobjdump prints a family's code as plain.
+    assert [("PTX" if c.ptx else "ELF", f"{c.capability}{c.variant.strip('f')}") for c in found.codes] == listed
+
+
+@pytest.mark.parametrize(
+    ("fatbins", "status", "verdict"),
+    [
+        (["sm_100", "sm_100a"], "fail", "stranded"),
+        (["sm_100f", "sm_100a"], "warn", "stranded"),
+        (["sm_100", "sm_90 sm_100a sm_103a"], "pass", "native"),
+        (["sm_100", "sm_90 sm_103a", "sm_90a"], "pass", "native"),
+        (["sm_103", "sm_90 sm_100a"], "fail", "hole"),
+        (["sm_100 sm_100a"], "warn", "generic"),
+    ],
+)
+def test_libraries_of_several_fatbins_on_b300(make, fatbins, status, verdict):
+    assert on_b300(make(*fatbins)) == (status, verdict)
+
+
+def test_every_fatbin_must_load_in_torch_te_and_what_imgtool_built(make, tmp_path):
+    library = make("sm_100", "sm_90a")
+    assert on_b300(installed(tmp_path / "a", "other", library)) == ("pass", "compatible")
+    assert on_b300(installed(tmp_path / "b", "torch", library)) == ("fail", "partial")
+    assert on_b300(installed(tmp_path / "c", "other", library, "{}")) == ("fail", "partial")
+    assert on_b300(installed(tmp_path / "d", "torch", make("sm_100"))) == ("pass", "compatible")
+
+
+def test_a_source_build_that_ignored_the_targets_or_compiled_for_none(make, tmp_path):
+    assert on_b300(installed(tmp_path / "a", "own", make("compute_90"), "{}")) == ("fail", "ptx-only")
+    for library, expected in (("/bin/true", 1), (make("sm_103"), 0)):
+        found = audit_paths([str(installed(tmp_path / f"b{expected}", "own", library, '{"cuda_sources": true}'))], GPUS)
+        assert sum(finding.id == "audit.source-build" for finding in found) == expected
+
+
+def test_ptx_newer_than_the_driver_does_not_load(make):
+    assert verdicts(make("compute_90"), (575,)) == ("missing",) * 3
+    assert verdicts(make("compute_90"), (595, 45)) == ("ptx-only",) * 3
+
+
+@pytest.mark.parametrize("packing", ["--compress-mode=none", "--compress-mode=speed", "-Xfatbin=-compress-all"])
+def test_a_library_with_no_kernel_is_a_skip(make, packing):
+    assert on_b300(make("sm_90 compute_100a", flags=(packing,), source="int NAME;")) == ("skip", "empty")
+    assert on_b300(make("sm_90 compute_100a", flags=(packing,))) == ("fail", "missing")
+
+
+def test_bare_cubins_and_fatbins_in_data_sections(make, tools, tmp_path):
+    for code in ("sm_90a", "sm_100", "sm_100a"):
+        assert verdicts(make(code, flags=("-cubin",))) == TABLE[code]
+    # One lies across the boundary between two reads, and the magic number also stands alone before it.
+    embedded = make("sm_100a", flags=("-fatbin",))
+    source = f'.section .rodata\n.quad 0x00100001ba55ed50, 99\n.zero {2**18 - 20}\n.incbin "{embedded}"\n'
+    run("gcc", "-shared", write_files(tmp_path, {"a.s": source}) / "a.s", "-o", tmp_path / "lib.so", check=True)
+    assert verdicts(tmp_path / "lib.so") == TABLE["sm_100a"]
+    assert "sm_100" not in run(tools[1], "-lelf", tmp_path / "lib.so").stdout
+
+
+def test_a_file_with_many_names_is_read_and_reported_once(make, tmp_path, monkeypatch):
+    library = shutil.copy(make("sm_90"), tmp_path / "lib.so.1")
+    (tmp_path / "lib.so").symlink_to(library)
+    (tmp_path / "hard.so").hardlink_to(library)
+    reads, read = [], binary.read
+    monkeypatch.setattr(binary, "read", lambda path, *rest: reads.append(path) or read(path, *rest))
+    assert len(audit_paths([str(tmp_path)], GPUS[:1])) == 1
+    assert len([path for path in reads if path.startswith(str(tmp_path))]) == 1
+
+
+def test_the_table_for_people_a_waiver_and_finding_nothing(make, tmp_path):
+    installed(installed(tmp_path, "good", make("sm_90 sm_100")), "bad", make("sm_90 sm_100a"))
+    result = imgtool("audit", tmp_path, "--arch", ALL)
+    assert result.status == 1
+    assert [line.split("  ")[0] for line in result.stdout.splitlines()[1:3]] == ["bad", "1 other library"]
+    assert "It holds sm_90, sm_100a." in result.stdout
+
+    write_files(
+        tmp_path, {"imgtool.toml": '[[waive]]\nid = "audit.device-code"\nsubject = "*/bad/*"\nreason = "Unused."'}
+    )
+    waived = imgtool("audit", ".", "--arch", ALL, cwd=tmp_path)
+    assert (waived.status, "Unused." in waived.stdout) == (0, True)
+    assert "No device code was found" in imgtool("audit", "/bin/true", "--arch=9.0").stdout
+
+
+def test_bad_files_are_findings_and_the_audit_goes_on(make, tmp_path, monkeypatch):
+    good = make("sm_90").read_bytes()
+    size = good.index(fatbin.MAGIC) + 8
+    bad = {
+        "truncated.so": good[: len(good) // 2],
+        "absurd.so": good[:size] + struct.pack("<Q", 2**63) + good[size + 8 :],
+        "sections.so": good[:60] + b"\xff\xff" + good[62:],
+        "empty.abi3.so": b"",
+        "cut.fatbin": fatbin.MAGIC + b"\x40",
+        "broken-1-py3-none-any.whl": b"PK\3\4 and no more",
+    }
+    for name, data in {**bad, "good.so": good}.items():
+        (tmp_path / name).write_bytes(data)
+    (tmp_path / "loop.so").symlink_to("loop.so")
+    (tmp_path / "folder").symlink_to(".")
+    run("mkfifo", tmp_path / "pipe.so", check=True)
+    (tmp_path / ("deep/" * 202)).mkdir(parents=True)
+    inner = tiny_wheel(tmp_path, "inner", files={"cut.so": good[:99], "huge.so": good + bytes(99999), "good.so": good})
+    monkeypatch.setattr(wheel, "LARGEST_MEMBER", len(good))
+
+    found = audit_paths([str(tmp_path)], GPUS[:1])
+    assert {f.subject for f in found if f.status == "pass"} == {f"{tmp_path}/good.so", f"{inner}/good.so"}
+    unreadable = {f.subject.rpartition("/")[2] for f in found if (f.id, f.status) == ("audit.unreadable", "fail")}
+    assert unreadable == {*bad, "loop.so", "deep", "cut.so", "huge.so"}
+
+
+def test_any_damage_to_real_nvcc_output_is_read_or_refused(make):
+    originals = [
+        make("sm_90 compute_90", flags=(packing,), source="int NAME;").read_bytes()
+        for packing in ("--compress-mode=speed", "-Xfatbin=-compress-all")
+    ]
+    originals.append(make("sm_100a", flags=("-cubin",)).read_bytes())
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    @given(st.sampled_from(originals), st.data())
+    def mutate(original, data):
+        damaged = bytearray(original)
+        # The headers are where a change matters.
+        starts = [0, 700, max(original.find(fatbin.MAGIC), 0), struct.unpack_from("<Q", original, 40)[0]]
+        for _ in range(data.draw(st.integers(1, 12))):
+            at = data.draw(st.sampled_from(starts)) + data.draw(st.integers(0, 1500))
+            value = data.draw(st.sampled_from([b"\xff" * 8, bytes(4)]) | st.binary(min_size=1, max_size=4))
+            damaged[at : at + len(value)] = value
+        try:
+            read = binary.parse(Source.of_bytes(bytes(damaged)), linking=True)
+        except Corrupt:
+            return
+        assert rule.judge(read.fatbins, GPUS[2]).loading <= len(read.fatbins)
+
+    mutate()
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000
+
+
+@pytest.mark.parametrize(
+    ("requirement", "expected"),
+    [
+        (
+            "torchaudio==2.8.0",
+            {"libctc_prefix_decoder.so": "native native compatible", "libtorchaudio.so": "native native compatible"},
+        ),
+        (
+            "torchvision==0.21.0",
+            {"libnvjpeg.02b6d700.so.12": "native ptx-only ptx-only", "_C.so": "native ptx-only ptx-only"},
+        ),
+        (
+            "torchao==0.13.0",
+            {
+                "_C.abi3.so": "missing missing missing",
+                "_C_cutlass_100a.abi3.so": "missing native missing",
+                "_C_cutlass_90a.abi3.so": "native missing missing",
+                "mxfp8_cuda.cpython-39-x86_64-linux-gnu.so": "empty empty empty",
+            },
+        ),
+    ],
+)
+def test_public_wheels(requirement, expected, tmp_path):
+    packages, _ = Lockfile(uv_project(tmp_path, requirement)).select((), Target("3.12", AMD64))
+    (file, *_) = next(each for each in packages if requirement.startswith(f"{each.name}==")).wheels
+    path, _ = urllib.request.urlretrieve(file.url, tmp_path / file.name)
+    seen = {}
+    for finding in (result := imgtool("audit", path, "--arch", ALL, "--json")).findings():
+        seen.setdefault(finding["subject"].rpartition("/")[2], []).append(finding["evidence"]["verdict"])
+    assert {name: " ".join(found) for name, found in seen.items()} == expected
+
+    if "torchao" in requirement:
+        # An alternative is a warning in its package, and a failure on its own.
+        assert {f["subject"].rpartition("/")[2] for f in result.findings(status="fail")} == {"_C.abi3.so"}
+        alone = zipfile.ZipFile(path).extract("torchao/_C_cutlass_90a.abi3.so", tmp_path)
+        assert on_b300(alone) == ("fail", "missing")

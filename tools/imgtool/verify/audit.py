@@ -1,0 +1,35 @@
+"""Audits an image: inside a read-only container if it has a Python that runs here, and otherwise from a copy."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+
+import docker
+
+from imgprobe.arch import ArchSet
+from imgprobe.audit import run
+from imgprobe.findings import Finding
+from imgprobe.versions import Version, show
+from imgtool.engine import export
+from imgtool.engine.client import Image
+from imgtool.verify import supplied
+
+
+def audit_image(
+    api: docker.APIClient, image: Image, arch: ArchSet, driver: Version | None, note: Callable[[str], None]
+) -> list[Finding]:
+    arguments = [
+        "audit",
+        f"--arch={arch}",
+        supplied.described(image),
+        *([f"--driver={show(driver)}"] if driver else []),
+    ]
+    if image.machine == api.version()["Arch"]:
+        with contextlib.suppress(supplied.NotStarted):
+            found = supplied.run(api, image, arguments, note, user="0", host={"read_only": True})
+            if found[0].probe == "audit":
+                return found
+    note("The image has no Python that runs here, so its files are copied out to be read.")
+    with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
+        export.unpack(api, image.id, folder)
+        return run.audit_image(folder, supplied.config_of(image), arch.gpus, driver)
