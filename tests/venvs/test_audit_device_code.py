@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from helpers import ALL, imgtool, run, tiny_wheel, uv_project, write_files
 from imgprobe import arch
 from imgprobe.audit import binary, fatbin, rule, wheel
-from imgprobe.audit.run import audit_paths
+from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.elf import Corrupt, Source
 from imgtool.plan.platforms import AMD64
 from imgtool.plan.target import Target
@@ -268,3 +268,11 @@ def test_public_wheels(requirement, expected, tmp_path):
         assert {f["subject"].rpartition("/")[2] for f in result.findings(status="fail")} == {"_C.abi3.so"}
         alone = zipfile.ZipFile(path).extract("torchao/_C_cutlass_90a.abi3.so", tmp_path)
         assert on_b300(alone) == ("fail", "missing")
+
+
+def test_the_hosts_driver_and_profilers_in_an_image_are_not_judged(make, tmp_path):
+    for path in ("usr/lib/libcuda.so.570.26", "opt/nvidia/nsight-compute/libx.so", "usr/lib/libown.so"):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(make("sm_90"), tmp_path / path)
+    failed = [f.subject for f in audit_image(str(tmp_path), None, GPUS[2:]) if f.status == "fail"]
+    assert failed == ["/usr/lib/libown.so"]

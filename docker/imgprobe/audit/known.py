@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from imgprobe.gpus import Gpu
 
 # They call every kernel that they register, so each must load.
 STRICT = ("torch", "transformer-engine", "transformer-engine-cu12", "transformer-engine-cu13")
+
+# The container runtime brings these from the host.
+DRIVER = re.compile(r"lib(cuda|cudadebugger|nvidia-[\w-]+|nvcuvid|nvoptix)\.so")
+# In an image, their device code says nothing of training: the host's driver, and NVIDIA's profilers and samples.
+BESIDE_THE_POINT = re.compile(rf"/({DRIVER.pattern}[.0-9]*$|nvidia-[\w-]+$|nsight|Nsight|compute-sanitizer/|extras/)")
 
 
 @dataclass(frozen=True)

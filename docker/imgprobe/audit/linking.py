@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterator, Mapping
 
 from imgprobe import versions
+from imgprobe.audit.known import DRIVER
 from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Owner, Site
 from imgprobe.elf import EM_CUDA, MACHINES
 from imgprobe.findings import Finding, Status
 
-# The container runtime brings these from the host.
-_DRIVER = re.compile(r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so")
 _GPU_LIBRARY = re.compile(r"lib(cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|nvrtc|nvJitLink|nccl|torch|c10)")
 # What only an optional plugin needs: MPI, UCX, InfiniBand and other fabrics, and other threading layers.
 _OPTIONAL = re.compile(r"lib(mpi|oshmem|open-|pmi|uc[pstmc]\b|ibverbs|ibumad|mlx5|rdmacm|efa|fabric|gdrapi|doca|tbb)")
@@ -88,7 +87,7 @@ class Linker:
     def _check(self, library: Library) -> Iterator[Finding]:
         assert library.binary.linkage
         loaded, missing = self._closure(library)
-        own = [name for name in missing if name in library.binary.linkage.needed and not _DRIVER.match(name)]
+        own = [name for name in missing if name in library.binary.linkage.needed and not DRIVER.match(name)]
         if any(map(_OPTIONAL.match, missing)) or (own and self._is_for_another_cuda(library)):
             return
         if own:
@@ -112,7 +111,7 @@ class Linker:
             remedy = "Use a newer base image, or a wheel for an older manylinux."
             id = "glibc" if version.startswith(("GLIBC", "CXXABI", "GCC")) else "symbols"
             yield _finding(id, "fail", library.path, message, remedy, version=version)
-        elif not own and all(map(_DRIVER.match, missing)):
+        elif not own and all(map(DRIVER.match, missing)):
             yield from self._symbols(library, loaded, without_driver=bool(missing))
 
     def _is_for_another_cuda(self, library: Library) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from imgprobe import arch, child
-from imgprobe.audit import device_code, image, linking, packages, wheel
+from imgprobe.audit import device_code, image, known, linking, packages, wheel
 from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site, Survey
 from imgprobe.audit.tree import Tree
@@ -55,9 +55,11 @@ def audit_image(
     top: str, config: ImageConfig | None, gpus: Sequence[Gpu], driver: Version | None = None
 ) -> list[Finding]:
     """`top` is where the image is unpacked, or empty for the one that this process is in."""
-    tree = Tree(top)
+    # Under a cluster's launcher, mounts are the cluster's. In imgtool's own container they are the image's volumes.
+    tree = Tree(top, enter_mounts=config is not None)
     survey = Survey(tree)
     survey.add_folder("/")
+    survey.libraries = [each for each in survey.libraries if not known.BESIDE_THE_POINT.search(each.path)]
     env, name = (config.env, config.name) if config else (dict(os.environ), "/")
     loader = Loader(survey, env)
     return [

@@ -15,8 +15,9 @@ _NOT_OF_THE_IMAGE = {"/proc", "/sys", "/dev", "/run", "/.imgtool"}
 
 
 class Tree:
-    def __init__(self, top: str = "") -> None:
+    def __init__(self, top: str = "", enter_mounts: bool = True) -> None:
         self.top = top
+        self._enter_mounts = enter_mounts
 
     def resolve(self, path: str) -> str:
         """The real path within the tree. Raises OSError for what is missing, and for a loop."""
@@ -71,7 +72,7 @@ class Tree:
         return os.fsdecode(self.read(path, most))
 
     def walk(self, folder: str, on_error: Callable[[str, str], None]) -> Iterator[tuple[str, bool]]:
-        """Every path that is no folder, and whether it is a link. No link is followed, and no mount is entered."""
+        """Every path that is no folder, and whether it is a link. No link is followed."""
         pending = [(folder, 0)]
         while pending:
             current, depth = pending.pop()
@@ -87,5 +88,7 @@ class Tree:
                 path = posixpath.join(current, entry.name)
                 if not entry.is_dir(follow_symlinks=False):
                     yield path, entry.is_symlink()
-                elif folder != "/" or not (path in _NOT_OF_THE_IMAGE or (depth < 2 and os.path.ismount(entry.path))):
+                elif folder != "/" or (
+                    path not in _NOT_OF_THE_IMAGE and (self._enter_mounts or not os.path.ismount(path))
+                ):
                     pending.append((path, depth + 1))

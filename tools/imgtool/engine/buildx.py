@@ -30,7 +30,6 @@ _HINTS = (
     (r"resolve source metadata|pull access denied", "Check --base, and that this machine can pull that image."),
     (r"apt-get: not found", "Use a base that has apt: Debian, Ubuntu, or one of NVIDIA's Ubuntu images."),
     (r"apt has no Python", "Set `python` to one that the base has, or let uv download one (UV_PYTHON_INSTALL_MIRROR)."),
-    (r"Unable to locate package", "Check the names in `apt`."),
     (
         r"CUDA_HOME environment variable is not set|nvcc\W.{0,40}(not found|No such file)|has no CUDA toolkit",
         "Use a base that has a CUDA toolkit, or add cuda-toolkit[nvcc,cccl,crt,nvvm,cudart] to the project.",
@@ -40,6 +39,7 @@ _HINTS = (
         r"not resolve|failure resolving|dns error|network \w+ not found|[Ff]ailed to connect|Connection refused",
         "Check the network. An engine with no bridge needs --network host.",
     ),
+    (r"Unable to locate package", "Check the names in `apt`."),
     (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more."),
 )
 

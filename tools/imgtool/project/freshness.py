@@ -1,7 +1,7 @@
 """Whether a lock was made from the project as it now stands.
 
-A lock records the requirements that it was made from, and those are compared. `uv lock --check` would need the
-project's Python and submodules, and may run its build backends; none of that should stand before a check.
+A lock records the requirements that it was made from, and those are compared. `uv lock --check` needs the
+project's Python and submodules, which a check should not, so it is asked only before a refusal.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
-from imgtool.project import config_file
+from imgtool.project import config_file, uv
 from imgtool.project.lockfile import Entry, Lockfile
 
 _ELSEWHERE = {"git", "url", "path", "directory", "editable", "virtual"}
@@ -27,8 +27,17 @@ def require_fresh(lock: Lockfile) -> None:
         raise BadInput(
             f"A pyproject.toml of the project is not valid: {error}", "Mend it, and run `uv lock`."
         ) from error
-    if difference:
+    if difference and not _uv_accepts(lock):
         raise BadInput(f"{lock.path} is out of date: {difference}.", f"Run `uv lock` in {lock.folder}.")
+
+
+def _uv_accepts(lock: Lockfile) -> bool:
+    """uv has the last word, where it can give one."""
+    try:
+        uv.run(lock.folder, "lock", "--check", "--offline", "--no-build")
+    except uv.UvFailed:
+        return False
+    return True
 
 
 def _differences(lock: Lockfile) -> Iterator[str]:
