@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe import arch, child, probes, venvs
+from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.devices import Device, Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
@@ -199,7 +200,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     # /dev/shm is all that a read-only container can write to, unless it was given a tmpfs.
     for parent in (None, "/dev/shm"):
         try:
-            return tempfile.TemporaryDirectory(prefix="imgprobe-", dir=parent)
+            return tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent)
         except OSError:
             continue
     raise MachineLacks("No folder can be written to.", "Mount a writable /tmp, or name a folder in TMPDIR.")

@@ -125,6 +125,11 @@ def test_every_fatbin_must_load_in_torch_te_and_what_imgtool_built(make, tmp_pat
     assert on_b300(installed(tmp_path / "d", "torch", make("sm_100"))) == ("pass", "compatible")
 
 
+def test_a_warning_that_is_expected_of_cublas_passes_and_a_failure_does_not(make, tmp_path):
+    assert on_b300(installed(tmp_path / "a", "nvidia_cublas", make("sm_100f", "sm_100a"))) == ("pass", "stranded")
+    assert on_b300(installed(tmp_path / "b", "nvidia_cublas", make("sm_100", "sm_100a"))) == ("fail", "stranded")
+
+
 def test_a_source_build_that_ignored_the_targets_or_compiled_for_none(make, tmp_path):
     assert on_b300(installed(tmp_path / "a", "own", make("compute_90"), "{}")) == ("fail", "ptx-only")
     for library, expected in (("/bin/true", 1), (make("sm_103"), 0)):
@@ -146,6 +151,12 @@ def test_a_library_with_no_kernel_is_a_skip(make, packing):
 def test_bare_cubins_and_fatbins_in_data_sections(make, tools, tmp_path):
     for code in ("sm_90a", "sm_100", "sm_100a"):
         assert verdicts(make(code, flags=("-cubin",))) == TABLE[code]
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    assert on_b300(shutil.copy(make("sm_100a", flags=("-cubin",)), cache / "a.cubin")) == ("fail", "missing")
+    assert on_b300(cache) == ("warn", "missing")
+    shutil.copy(make("sm_100", flags=("-cubin",)), cache / "b.cubin")
+    assert on_b300(cache) == ("pass", "compatible")
     # One lies across the boundary between two reads, and the magic number also stands alone before it.
     embedded = make("sm_100a", flags=("-fatbin",))
     source = f'.section .rodata\n.quad 0x00100001ba55ed50, 99\n.zero {2**18 - 20}\n.incbin "{embedded}"\n'

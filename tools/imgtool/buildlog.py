@@ -59,4 +59,6 @@ class Progress:
 
 
 def short_title(title: str) -> str:
-    return " ".join(re.sub(r"--(mount|network)=\S+|(/tools/)?online |/opt/imgtool/python |/tools/", "", title).split())
+    return " ".join(
+        re.sub(r"--(mount|network)=\S+|(/tools/)?online |/opt/imgtool/python (?=/tools/)|/tools/", "", title).split()
+    )

@@ -38,7 +38,7 @@ def findings(survey: Survey, subject: str, gpus: Sequence[Gpu], driver: Version 
         verdicts = [(each, rule.judge(each.binary.fatbins, gpu, _is_strict(each.owner), driver)) for each in libraries]
         serving = {known_as for each, verdict in verdicts if verdict.loading and (known_as := _optional(each))}
         for library, verdict in verdicts:
-            yield _finding(library, verdict, gpu, driver, serving)
+            yield _finding(library, verdict, gpu, driver, serving, survey.named)
     if not libraries:
         message = f"No device code was found, in {len(survey.libraries)} binaries. That proves nothing about any GPU."
         yield Finding(ID, "skip", None, "read", subject, message)
@@ -55,16 +55,16 @@ def findings(survey: Survey, subject: str, gpus: Sequence[Gpu], driver: Version 
 
 
 def _distinct(libraries: Sequence[Library]) -> list[Library]:
-    """Each file once. Loose cubins are each for one GPU by design, so a package's or a folder's count as one."""
+    """Each file once. Loose cubins are each for one GPU by design, so a package's count as one, as do the rest."""
     files: dict[int, Library] = {}
     for library in libraries:
         if library.binary.fatbins and (id(library.binary) not in files or not files[id(library.binary)].owner):
             files[id(library.binary)] = library
-    loose: dict[Owner | str, list[Library]] = {}
+    loose: dict[Owner | None, list[Library]] = {}
     found = []
     for library in files.values():
         if library.binary.machine == EM_CUDA:
-            loose.setdefault(library.owner or posixpath.dirname(library.path), []).append(library)
+            loose.setdefault(library.owner, []).append(library)
         else:
             found.append(library)
     for group in loose.values():
@@ -85,7 +85,7 @@ def _optional(library: Library) -> known.Optional | None:
 
 
 def _finding(
-    library: Library, verdict: Verdict, gpu: Gpu, driver: Version | None, serving: set[known.Optional]
+    library: Library, verdict: Verdict, gpu: Gpu, driver: Version | None, serving: set[known.Optional], named: set[str]
 ) -> Finding:
     fatbins, owner = library.binary.fatbins, library.owner
     codes = sorted({code for fatbin in set(fatbins) for code in fatbin.codes})
@@ -93,6 +93,8 @@ def _finding(
     said = _MEANING[verdict.name].format(sm=gpu.sm, affected=verdict.affected, total=len(fatbins))
     message = f"{posixpath.basename(library.path)}{f' of {owner}' if owner else ''} {said}."
     remedy = None
+    if verdict.status == "warn" and owner and (why := known.EXPECTED.get((owner.name, verdict.name))):
+        verdict, message = replace(verdict, status="pass"), f"{message} That is expected: {why}."
     if verdict.status in ("fail", "warn"):
         message += f" It holds {', '.join(holds)}."
         remedy = known.remedy(owner.name if owner else "", gpu)
@@ -103,6 +105,8 @@ def _finding(
     optional = _optional(library)
     if verdict.status == "fail" and optional and (optional in serving or not optional.needs_sibling):
         verdict, message = replace(verdict, status="warn"), f"{message} That may be harmless: {optional.reason}."
+    elif verdict.status == "fail" and library.binary.machine == EM_CUDA and library.path not in named:
+        verdict, message = replace(verdict, status="warn"), f"{message} Loose cubins are often only a cache."
     elif verdict.name == "ptx-only" and owner and owner.built_here:
         # nvcc's default, which is what a build falls back on when it ignores the targets.
         verdict = replace(verdict, status="fail")

@@ -37,6 +37,14 @@ OPTIONAL = (
     Optional("sglang-kernel", r"/sm\d+/", "SGLang loads the one for the GPU", True),
 )
 
+# Warnings that are true of a package as NVIDIA ships it, and that no user can act on. By package and verdict.
+EXPECTED = {
+    ("nvidia-cublas", "stranded"): "cuBLAS picks among its kernels at run time",
+    ("nvidia-cublas-cu12", "stranded"): "cuBLAS picks among its kernels at run time",
+    ("nvidia-cufile", "ptx-only"): "it is a few small kernels, used only by GPUDirect Storage",
+    ("nvidia-cufile-cu12", "ptx-only"): "it is a few small kernels, used only by GPUDirect Storage",
+}
+
 
 def remedy(package: str, gpu: Gpu) -> str:
     """In the package's own terms."""

@@ -41,6 +41,7 @@ def audit_paths(paths: Sequence[str], gpus: Sequence[Gpu], driver: Version | Non
             survey.wheels.append(path)
         elif binary := survey.binary(path, report=True):
             survey.libraries.append(Library(path, binary, None))
+            survey.named.add(path)
         else:
             survey.problems.setdefault(path, "it is not a 64-bit ELF file, a fatbin or a wheel")
     for path in survey.wheels:

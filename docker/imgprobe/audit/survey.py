@@ -68,6 +68,8 @@ class Survey:
         self.libraries: list[Library] = []
         self.sites: dict[str, Site] = {}
         self.wheels: list[str] = []
+        self.named: set[str] = set()
+        """Files that were asked for one by one."""
         self.problems: dict[str, str] = {}
         """Why each could not be read."""
         self._linking = linking

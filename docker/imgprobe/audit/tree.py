@@ -8,6 +8,8 @@ import posixpath
 import stat
 from collections.abc import Callable, Iterator
 
+# The other probes compile into a folder of this name while the audit runs.
+SCRATCH_PREFIX = "imgprobe-scratch-"
 DEEPEST = 200
 _MOST_LINKS = 40
 _LARGEST_TEXT = 2**26
@@ -88,7 +90,10 @@ class Tree:
                 path = posixpath.join(current, entry.name)
                 if not entry.is_dir(follow_symlinks=False):
                     yield path, entry.is_symlink()
-                elif folder != "/" or (
-                    path not in _NOT_OF_THE_IMAGE and (self._enter_mounts or not os.path.ismount(path))
-                ):
+                elif folder != "/" or self._is_of_the_image(path, entry.name):
                     pending.append((path, depth + 1))
+
+    def _is_of_the_image(self, path: str, name: str) -> bool:
+        if path in _NOT_OF_THE_IMAGE or name.startswith(SCRATCH_PREFIX):
+            return False
+        return self._enter_mounts or not os.path.ismount(path)
