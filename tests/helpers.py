@@ -25,7 +25,10 @@ class Result:
     stderr: str
 
     def __repr__(self):
-        return f"status {self.status}\n{self.stdout[-6000:]}\n{self.stderr[-3000:]}"
+        said = self.stdout[-3000:]
+        if self.stdout.startswith('{\n  "schema"'):
+            said = "\n".join(str(f) for f in self.findings() if f["status"] in ("fail", "warn"))
+        return f"status {self.status}\n{said}\n{self.stderr[-3000:]}"
 
     @property
     def report(self):

@@ -1,5 +1,6 @@
 """The Plan: everything that a Dockerfile is rendered from."""
 
+import re
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -79,6 +80,11 @@ class Builder:
     needs: Part
     """The rest."""
     link_arguments: tuple[str, ...]
+
+    @property
+    def prefix(self) -> str:
+        """The venv, as builds see it. setuptools expands a `$` in its path, and makefiles split it at a space."""
+        return self.needs.venv.path if re.fullmatch(r"[\w./-]+", self.needs.venv.path, re.ASCII) else "/builder"
 
 
 @dataclass(frozen=True)

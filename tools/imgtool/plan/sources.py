@@ -94,7 +94,7 @@ class Planner:
     def _build(self, name: str, package: Package, builder: Builder, venvs: Sequence[Venv]) -> SourceBuild:
         hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())
         folder = in_image(self.home, package.folder) if package.folder else in_image("/src", package.subdirectory or "")
-        command = [f"{builder.needs.venv.path}/bin/python", "/tools/build_wheel.py", folder]
+        command = [f"{builder.prefix}/bin/python", "/tools/build_wheel.py", folder]
         command += ["--editable"] * package.editable
         # torch's extension builds run one file at a time, and without ccache, unless they find ninja.
         ninja = ["ninja"] * (self._compiles(package) and hints.pinned is None)
