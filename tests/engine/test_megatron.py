@@ -33,6 +33,8 @@ def after(image, damage, probe, arch="9.0"):
 def test_all_that_a_cpu_can_prove_is_proven_as_a_stranger_with_a_read_only_root(built):
     _, result = built
     assert result.finding("imports.user")["evidence"]["uid"] == 12345
+    audited = {f["evidence"]["package"] for f in result.findings("audit.device-code", status="pass", arch="10.3")}
+    assert {"torch", "transformer-engine-cu13", "nvidia-cudnn-cu13"} <= audited
     for id in ("triton.matmul", "te.nvrtc", "te.triton", "toolchain.nvcc", "toolchain.nvrtc"):
         assert {f["arch"] for f in result.findings(id, status="pass", level="compiled")} == TARGETS
     assert len(result.finding("te.nvrtc", arch="10.3")["evidence"]["kernels"]) == 5
@@ -75,6 +77,16 @@ print(json.dumps(errors))
     errors = json.loads(python(built[0], code, "--env=TRITON_INTERPRET=1"))
     assert len(errors) == 6
     assert 0 < errors["matmul"] < 1e-3
+
+
+def test_the_names_that_only_the_gpu_steps_use_exist(built):
+    code = """
+import torch, transformer_engine.pytorch, transformer_engine_torch as tex
+from imgprobe.probes.megatron_loop import gpt_layer_specs
+layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+print(tex.DType.kFloat8E4M3.name, "out:" in tex.fp8_transpose.__doc__, "TEDotProductAttention" in repr(layer))
+"""
+    assert python(built[0], code) == "kFloat8E4M3 True True"
 
 
 def test_the_comparison_with_a_reference_can_fail(built):

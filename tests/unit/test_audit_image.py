@@ -8,7 +8,7 @@ import pytest
 from helpers import run, write_files
 from imgprobe import arch
 from imgprobe.audit import binary
-from imgprobe.audit.run import ImageConfig, audit_image
+from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
@@ -267,3 +267,24 @@ def test_cu12_and_cu13_parts_side_by_side_are_no_alarm(image):
     assert image.faults() == {"libraries": "fail"}
     image.library(f"{SITE}/pkg/cu13/ext.so", EXTENSION, ["libcudart.so.13"])
     assert image.faults() == {}
+
+
+def test_a_linked_venv_is_judged_and_the_cache_behind_it_is_not(image):
+    image.library(f"{SITE}/nvidia/cu13/lib/libcudart.so.13")
+    for name, needs in (("used", "libcudart.so.13"), ("unused", "libcudart.so.12")):
+        image.library(f"/opt/uv/archive-v0/{name}/pkg/ext.so", EXTENSION, [needs])
+        image.write(f"/opt/uv/archive-v0/{name}/pkg-1.dist-info/RECORD", "pkg/ext.so,,")
+    image.link(f"{SITE}/pkg/ext.so", "/opt/uv/archive-v0/used/pkg/ext.so")
+    assert image.faults() == {}
+    image.link(f"{SITE}/pkg/ext.so", "/opt/uv/archive-v0/unused/pkg/ext.so")
+    assert image.faults() == {"libraries": "fail"}
+
+
+def test_a_venv_of_this_machine_may_use_its_base_pythons_torch(image):
+    image.library("/usr/lib/python3.13/site-packages/torch/lib/libtorch_cpu.so")
+    image.write("/usr/lib/python3.13/site-packages/torch-1.dist-info/RECORD", "")
+    image.library(f"{SITE}/pkg/ext.so", EXTENSION, ["libtorch_cpu.so"])
+    for sees, expected in (("true", False), ("false", True)):
+        image.write("/opt/venv/pyvenv.cfg", f"home = {image / 'usr/bin'}\ninclude-system-site-packages = {sees}")
+        found = audit_paths([str(image / "opt/venv")], arch.parse("9.0").gpus)
+        assert any(finding.id == "audit.libraries" for finding in found) == expected

@@ -40,7 +40,7 @@ def overwritten(site: Site) -> Iterator[Finding]:
 def dangling(site: Site, tree: Tree) -> Iterator[Finding]:
     python = f"{site.venv}/bin/python"
     lost = [python] if tree.stat(f"{site.venv}/pyvenv.cfg") and not tree.stat(python) else []
-    if lost := lost + site.dangling:
+    if lost := lost + [path for path in site.dangling if _CODE.search(path)]:
         message = f"{len(lost)} of its links lead nowhere, such as {lost[0]}. A package of such links imports as empty."
         remedy = "Keep uv's cache and Python where the venv was made with them, or install with --link-mode=copy."
         yield Finding("audit.dangling", "fail", None, "read", site.venv, message, remedy, {"links": lost[:20]})

@@ -34,7 +34,9 @@ def audit_paths(paths: Sequence[str], gpus: Sequence[Gpu], driver: Version | Non
     survey = Survey(Tree())
     for path in map(os.path.abspath, paths):
         if os.path.isdir(path):
-            survey.add_folder(os.path.realpath(path))
+            for folder in map(os.path.realpath, (path, *_system_sites(survey.tree, path))):
+                if folder not in survey.sites:
+                    survey.add_folder(folder)
         elif not os.path.lexists(path):
             raise BadInput(f"{path} does not exist.", "Name a folder, a wheel or a library.")
         elif path.endswith(".whl"):
@@ -96,6 +98,17 @@ def _common(
     for path, why in survey.problems.items():
         remedy = "Download or install it again, or audit it as a user who can read it."
         yield Finding("audit.unreadable", "fail", None, "read", path, f"It cannot be read: {why}.", remedy)
+
+
+def _system_sites(tree: Tree, venv: str) -> list[str]:
+    """The packages of its base Python, if the folder is a venv that sees them."""
+    config = tree.text(f"{venv}/pyvenv.cfg")
+    home = re.search(r"^home *= *(.*)/bin$", config, re.MULTILINE)
+    if not home or not re.search(r"include-system-site-packages *= *true", config):
+        return []
+    places = ("lib/{}/site-packages", "local/lib/{}/dist-packages")
+    folders = (f"{home[1]}/{place.format(python)}" for python in tree.names(f"{venv}/lib") for place in places)
+    return list(filter(os.path.isdir, folders))
 
 
 def _sees_system(tree: Tree, site: Site) -> bool:

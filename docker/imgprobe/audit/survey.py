@@ -93,7 +93,7 @@ class Survey:
                 self.wheels.append(path)
             elif binary.may_be_binary(path) and (read := self.binary(path, report=folder != "/" or bool(site))):
                 found.append((path, read))
-        self._assign(found, metadata)
+        self._assign(found, metadata, folder)
 
     def _follow(self, path: str, site: str | None, report: bool) -> bool:
         """Whether a link is a package's own file. Other links are second names of what the walk finds anyway."""
@@ -133,14 +133,14 @@ class Survey:
             self.problems[path] = result
         return result if isinstance(result, Binary) else None
 
-    def _assign(self, found: list[tuple[str, Binary]], metadata: list[str]) -> None:
+    def _assign(self, found: list[tuple[str, Binary]], metadata: list[str], top: str) -> None:
         owners: dict[str, Owner | None] = dict.fromkeys(path for path, _ in found)
         by_site: dict[str, list[str]] = {}
         for folder in metadata:
             by_site.setdefault(posixpath.dirname(folder), []).append(folder)
         for path, folders in by_site.items():
-            # Packages vendor others, with their metadata.
-            if not _SITE.match(path):
+            # Metadata also lies in vendored packages and source trees, where no Python looks for it.
+            if path == top or ((site_match := _SITE.match(f"{path}/")) and site_match[0] == path):
                 self._read_records(self._site(path), sorted(folders), owners)
         self._ask_dpkg({path for path, read in found if read.fatbins and not owners[path]}, owners)
 

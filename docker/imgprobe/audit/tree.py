@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,8 @@ SCRATCH_PREFIX = "imgprobe-scratch-"
 DEEPEST = 200
 _MOST_LINKS = 40
 _LARGEST_TEXT = 2**26
+# Whatever a venv uses of it is reached through that venv's links.
+_UV_CACHE = re.compile(r"(archive|builds|git|sdists|wheels)-v[0-9]+")
 _NOT_OF_THE_IMAGE = {"/proc", "/sys", "/dev", "/run", "/.imgtool"}
 
 
@@ -94,6 +97,6 @@ class Tree:
                     pending.append((path, depth + 1))
 
     def _is_of_the_image(self, path: str, name: str) -> bool:
-        if path in _NOT_OF_THE_IMAGE or name.startswith(SCRATCH_PREFIX):
+        if path in _NOT_OF_THE_IMAGE or name.startswith(SCRATCH_PREFIX) or _UV_CACHE.fullmatch(name):
             return False
         return self._enter_mounts or not os.path.ismount(path)
