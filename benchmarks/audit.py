@@ -62,7 +62,7 @@ def main(venv: Path) -> None:
     report("device-code scan", ours, f"{ours[3].strip()} entries, 1/{theirs[1] / ours[1]:.0f} of cuobjdump's CPU")
     report("whole audit", measure([*AUDIT, str(venv)]))
 
-    small = min(venv.glob("lib/*/site-packages/nvidia/*/lib/libcufftw.so.*"), default=Path(cuobjdump))
+    small = min(venv.glob("lib/*/site-packages/nvidia/*/lib/libcudart.so.*"), default=Path(cuobjdump))
     for packages in (200, 2000):
         with tempfile.TemporaryDirectory() as folder:
             made_up_tree(Path(folder), small, packages)

@@ -131,7 +131,9 @@ def _entries(source: Source, start: int) -> Iterator[_Entry]:
 
 def _fatbin(source: Source, entries: list[_Entry], registered: bool) -> Iterator[Fatbin]:
     if codes := tuple(entry.code for entry in entries if entry.code):
-        small = all(max(entry.size, entry.unpacked_size) <= _LARGEST_EMPTY for entry in entries)
+        # Only registered ones are looked into. A compiler makes those of every file, and a library has the rest,
+        # by the thousand, on purpose.
+        small = registered and all(max(entry.size, entry.unpacked_size) <= _LARGEST_EMPTY for entry in entries)
         yield Fatbin(registered, codes, small and all(_is_empty(source, entry) for entry in entries if entry.code))
 
 
