@@ -52,9 +52,7 @@ def _seconds(text: str) -> int:
 
 def _audit(args: argparse.Namespace, targets: str | None) -> list[Finding]:
     recorded = manifest.read()
-    if not (targets or recorded):
-        raise BadInput("No target GPUs were named.", "Name them, such as --arch 9.0,10.0,10.3.")
-    gpus = arch.parse(targets or (recorded.arch if recorded else "")).gpus
+    gpus = arch.parse(targets or (recorded.arch if recorded else None)).gpus
     driver = None if args.driver is None else drivers.parse(args.driver)
     if args.path:
         return audit_paths(args.path, gpus, driver)
@@ -67,7 +65,7 @@ def _main() -> int:
     if args.command == "patch":
         if not args.venv and not args.all:
             raise BadInput("No venv was named.", "Give --venv DIR, or --all.")
-        wanted = arch.parse(targets or "")
+        wanted = arch.parse(targets)
         found = patch.patch(args.venv or (), wanted.gpus, args.ptxas_mode, args.ptxas, args.all, args.spare)
         if args.record:
             manifest.record(str(wanted), args.venv or (), found)

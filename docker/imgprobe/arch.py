@@ -46,10 +46,10 @@ def words(text: str) -> list[str]:
     return [word for word in re.split(r"[\s,;\[\]\"'\ufeff\u200b\u2018\u2019\u201c\u201d]+", text) if word]
 
 
-def parse(text: str) -> ArchSet:
-    entries = {_entry(word) for word in words(text)}
+def parse(text: str | None) -> ArchSet:
+    entries = {_entry(word) for word in words(text or "")}
     if not entries:
-        raise BadInput("The architecture list is empty.", f"Give one such as --arch 9.0,10.0,10.3. {_KNOWN}")
+        raise BadInput("No target GPUs were named.", f"Name them, such as --arch 9.0,10.0,10.3. {_KNOWN}")
     # An entry with PTX holds all that the same entry without it does.
     return ArchSet(tuple(sorted(e for e in entries if e.ptx or Entry(e.gpu, e.specific, True) not in entries)))
 

@@ -40,9 +40,9 @@ def built(build, tmp_path_factory):
     folder, served = work / "a project", work / "served"
     password, token, key = (f"{kind}-{uuid.uuid4().hex}" for kind in ("pass word", "token", "key"))
 
-    tiny_wheel(served / "simple/private", "private")
+    tiny_wheel(served / "index/private", "private")
     tiny_wheel(served, "direct")
-    uv("build", "--sdist", "--python", sys.executable, package(work / "sdist", "sdist"), "-o", served / "simple/sdist")
+    uv("build", "--sdist", "--python", sys.executable, package(work / "sdist", "sdist"), "-o", served / "index/sdist")
     git_commit(package(served / "remote/below", "remote").parent)
     git_commit(package(work / "local", "local"))
     tiny_wheel(folder / "vendor", "vendored")
@@ -101,7 +101,7 @@ def built(build, tmp_path_factory):
         sdist = ["six"]
         [[tool.uv.index]]
         name = "own"
-        url = "http://{host}/simple"
+        url = "http://{host}/index"
         explicit = true
         """
         home = write_files(work / "home", {".netrc": f'machine 127.0.0.1 login team password "{password}"'})

@@ -36,7 +36,7 @@ def test_what_people_type(typed, meant):
         ("blackwell", "Did you mean 10.0,10.3?"),
         ("10.0f", "torch refuses"),
         ("8.0a", "Use 8.0"),
-        (" , ", "empty"),
+        (" , ", "No target GPUs"),
     ],
 )
 def test_what_is_refused(typed, said):

@@ -237,7 +237,7 @@ def test_set_up_that_lives_only_in_the_entrypoint(image):
 def test_an_unreadable_file_is_a_finding(image, monkeypatch):
     image.library(f"{SITE}/pkg/ext.so")
 
-    def refuse(path, *rest):
+    def refuse(path, name, linking):
         raise PermissionError(13, "Permission denied")
 
     # Root can read anything, so the refusal is staged.

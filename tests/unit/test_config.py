@@ -184,8 +184,11 @@ def test_bad_input_exits_2(arguments, said):
 def test_a_build_gets_only_the_logins_for_its_own_hosts(tmp_path, monkeypatch):
     write_files(tmp_path, {"netrc": "machine other.example login a password unrelated"})
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("UV_DEFAULT_INDEX", "https://me:p%40ss%20word@mirror.example/simple")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", "https://me:p%40ss%20word@mirror.example.com/simple")
     access = indexes.access(None)
-    assert access.netrc(["https://mirror.example/a.whl"]) == 'machine mirror.example login me password "p@ss word"\n'
+    assert (
+        access.netrc(["https://mirror.example.com/a.whl"])
+        == 'machine mirror.example.com login me password "p@ss word"\n'
+    )
     assert access.redact("p@ss word, p%40ss%20word, https://x:y@z/") == "****, ****, https://****@z/"
     assert "word" not in repr(access) + indexes.fingerprint() + indexes.default(None)

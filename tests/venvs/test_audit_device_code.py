@@ -170,7 +170,7 @@ def test_a_file_with_many_names_is_read_and_reported_once(make, tmp_path, monkey
     (tmp_path / "lib.so").symlink_to(library)
     (tmp_path / "hard.so").hardlink_to(library)
     reads, read = [], binary.read
-    monkeypatch.setattr(binary, "read", lambda path, *rest: reads.append(path) or read(path, *rest))
+    monkeypatch.setattr(binary, "read", lambda path, name, linking: reads.append(path) or read(path, name, linking))
     assert len(audit_paths([str(tmp_path)], GPUS[:1])) == 1
     assert len([path for path in reads if path.startswith(str(tmp_path))]) == 1
 

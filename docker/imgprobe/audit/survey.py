@@ -63,7 +63,7 @@ def normal_name(name: str) -> str:
 
 
 class Survey:
-    def __init__(self, tree: Tree, linking: bool = True) -> None:
+    def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.libraries: list[Library] = []
         self.sites: dict[str, Site] = {}
@@ -72,7 +72,6 @@ class Survey:
         """Files that were asked for one by one."""
         self.problems: dict[str, str] = {}
         """Why each could not be read."""
-        self._linking = linking
         self._read: dict[tuple[int, int], Binary | str | None] = {}
 
     def add_folder(self, folder: str) -> None:
@@ -123,7 +122,7 @@ class Survey:
         key = (status.st_dev, status.st_ino)
         if key not in self._read and stat.S_ISREG(status.st_mode):
             try:
-                self._read[key] = binary.read(outside, path, self._linking)
+                self._read[key] = binary.read(outside, path, linking=True)
             except OSError as error:
                 self._read[key] = error.strerror
             except Corrupt as error:

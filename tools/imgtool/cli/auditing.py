@@ -6,7 +6,6 @@ from pathlib import Path
 from imgprobe import arch, drivers, output
 from imgprobe.arch import ArchSet
 from imgprobe.audit.run import audit_paths
-from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.versions import Version
 from imgtool.check import waivers
@@ -19,16 +18,10 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
     wanted = None if named is None else arch.parse(named)
     config, _ = config_file.find(folder)
     if os.path.lexists(target) or target.startswith(("/", ".", "~")) or target.endswith((".whl", ".so")):
-        found = audit_paths([target], (wanted or _fallback(config.arch)).gpus, version)
+        found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version)
     else:
         found = _image(target, wanted, config.arch, version)
     return output.conclude(waivers.apply(found, config.waive), as_json)
-
-
-def _fallback(recorded: str | None) -> ArchSet:
-    if not recorded:
-        raise BadInput("No target GPUs were named.", "Name them, such as --arch 9.0,10.0,10.3.")
-    return arch.parse(recorded)
 
 
 def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:
@@ -38,4 +31,4 @@ def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Ve
 
     with client.connect() as api:
         image = client.find_image(api, name)
-        return audit_image(api, image, wanted or _fallback(image.labels.get(labels.ARCH) or configured), driver, note)
+        return audit_image(api, image, wanted or arch.parse(image.labels.get(labels.ARCH) or configured), driver, note)

@@ -1,6 +1,6 @@
 """The `patch` command, on venvs of this machine."""
 
-from imgprobe import output
+from imgprobe import arch, output
 from imgprobe.assembler import patch
 from imgtool.check import waivers
 from imgtool.cli import planning
@@ -8,5 +8,5 @@ from imgtool.cli import planning
 
 def patch_venvs(flags: planning.Flags, folders: list[str], ptxas: str | None, as_json: bool) -> int:
     config, _ = flags.config()
-    found = patch.patch(folders, planning.targets(config).gpus, config.ptxas, ptxas)
+    found = patch.patch(folders, arch.parse(config.arch).gpus, config.ptxas, ptxas)
     return output.conclude(waivers.apply(found, config.waive), as_json)

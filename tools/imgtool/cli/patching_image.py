@@ -5,7 +5,7 @@ from pathlib import Path
 
 import docker
 
-from imgprobe import findings, output
+from imgprobe import arch, findings, output
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
@@ -31,7 +31,7 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
     config, _ = flags.config()
     if flags.settings.get("tag") is None or config.tag is None:
         raise BadInput("The patched image needs a name.", "Give it one with --tag.")
-    wanted = planning.targets(config)
+    wanted = arch.parse(config.arch)
     with client.connect() as api:
         buildx.require()
         image = client.find_image(api, name)

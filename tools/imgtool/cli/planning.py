@@ -7,7 +7,6 @@ from pathlib import Path
 
 from imgprobe import arch, gpus
 from imgprobe.arch import ArchSet
-from imgprobe.errors import BadInput
 from imgtool.plan import platforms
 from imgtool.plan.config import Config
 from imgtool.plan.inputs import Resolved
@@ -31,15 +30,9 @@ class Flags:
         return config_file.with_flags(config, self.settings), origin
 
 
-def targets(config: Config) -> ArchSet:
-    if config.arch is None:
-        raise BadInput("No target GPUs were named.", "Name them, such as --arch 9.0,10.0,10.3, or set `arch`.")
-    return arch.parse(config.arch)
-
-
 def load(flags: Flags) -> tuple[Project, ArchSet]:
     config, origin = flags.config()
-    wanted = targets(config)
+    wanted = arch.parse(config.arch)
     project = lookup.load(flags.folder, config, origin, flags.ca_bundle)
     note(f"Using {project.choice}, for {wanted}.")
     return project, wanted
