@@ -97,3 +97,12 @@ def test_a_stack_renders_the_same_bytes_however_its_targets_are_spelt(tmp_path):
     assert len(first) > 50
     assert render("second", " B300;sm_90  100,9.0 ") == first
     assert render("first", ALL) == first
+
+
+def test_a_password_in_the_projects_own_index_address_is_in_no_file_of_the_context(tmp_path):
+    index = '[[tool.uv.index]]\nname = "own"\nurl = "https://me:hunter2@index.example.com/"\nexplicit = true'
+    folder = uv_project(tmp_path / "project", extra=index, config='arch = "9.0"')
+    imgtool("render", "-C", folder, "-o", tmp_path / "out", check=True)
+    assert "https://index.example.com/" in (tmp_path / "out/project/opt/project/pyproject.toml").read_text()
+    assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert "hunter2" in (folder / "pyproject.toml").read_text()

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import subprocess
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -22,6 +23,7 @@ from imgtool.project.lookup import Project
 # These come before the project's .dockerignore, which can take any back with `!`. They hold credentials, or were
 # made for this machine and would hide what the image builds.
 _IGNORED = [".git", ".venv", ".env", ".netrc", "__pycache__", "*.egg-info", "*.cpython-*.so", ".*_cache"]
+_UV_FILES = ("/pyproject.toml", "/uv.toml", "/uv.lock")
 
 
 class Source:
@@ -57,6 +59,7 @@ class Source:
                 files[name] = (_settled(self._root / folder / "pyproject.toml"), False)
         for build in plan.builds:
             files.update(self._sources(build, plan))
+        files.update({name: _without_logins(item) for name, item in files.items() if name.endswith(_UV_FILES)})
         for stage, part in plan.locks:
             local = (wheel for package in part.packages for wheel in package.wheels if wheel.local)
             files.update({f"locks/{stage}/{wheel.name}": _existing(wheel.local or "") for wheel in local})
@@ -113,6 +116,15 @@ def _settled(pyproject: Path) -> bytes:
         key
     )
     return tomlkit.dumps(document).encode()
+
+
+def _without_logins(item: Item) -> Item:
+    """uv allows a password in an index's address. The build has it as a secret, and no layer may."""
+    if item is None or (isinstance(item, Path) and (item.is_symlink() or not item.is_file())):
+        return item
+    content = item.read_bytes() if isinstance(item, Path) else item[0]
+    cleaned = re.sub(rb"(https?://)[^/@\s\"']+@", rb"\1", content)
+    return item if cleaned == content else (cleaned, False)
 
 
 def _existing(path: str) -> Path:
