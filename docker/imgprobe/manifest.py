@@ -13,6 +13,7 @@ from imgprobe.findings import Finding
 
 SCHEMA = 1
 PATH = "/etc/imgtool/manifest.json"
+COMMANDS_PATH = "/etc/imgtool/commands.json"
 PATCH_REPORT_PATH = "/etc/imgtool/patch.json"
 
 

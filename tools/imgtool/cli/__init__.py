@@ -1,4 +1,4 @@
-"""The `imgtool` command. Only options live here and in `app`; each command's work is imported when it runs."""
+"""The `imgtool` command. Options are in `commands`, and the order of each command's work is in a module of its own."""
 
 
 def main() -> None:

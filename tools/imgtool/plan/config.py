@@ -110,6 +110,18 @@ class Secret(_Table):
         return self
 
 
+def _words(value: object) -> object:
+    return ["/bin/sh", "-ec", value] if isinstance(value, str) and value.strip() else value
+
+
+class Command(_Table):
+    run: Annotated[
+        list[Value], Field(min_length=1), BeforeValidator(_words, json_schema_input_type=str | list[str])
+    ] = Field(description="A program and its arguments, or a shell script. It passes if it exits with 0.")
+    gpu: bool = Field(default=False, description="It needs a target GPU, and is skipped where there is none.")
+    env: dict[Variable, Value] = {}
+
+
 class Waiver(_Table):
     id: Line = Field(description="A finding's id, such as check.nvrtc.")
     reason: Annotated[str, _like(r"(?s).*\S.*", "a reason")]
@@ -156,6 +168,7 @@ class Config(_Table):
         default={}, description="The first is on PATH. Default: one for each conflicting extra."
     )
     packages: dict[Name, PackageConfig] = Field(default={}, description="How to build a package from source.")
+    commands: dict[Name, Command] = Field(default={}, description="Your own checks, which `verify` runs as a probe.")
     waive: list[Waiver] = []
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """Puts a Plan together."""
 
+import json
 from dataclasses import replace
 
 from imgprobe.arch import ArchSet
@@ -59,6 +60,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs) -> Plan:
         home=workdir or DEFAULT_SOURCE,
         workdir=workdir,
         user=config.user,
+        commands=stored_commands(config) if config.commands else None,
         labels=(
             (labels.TITLE, resolved.name),
             (labels.DESCRIPTION, f"GPU training image for {', '.join(gpu.sm for gpu in arch.gpus)}"),
@@ -68,6 +70,11 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs) -> Plan:
             (labels.LOCK, resolved.lock_sha256),
         ),
     )
+
+
+def stored_commands(config: Config) -> str:
+    commands = {name: command.model_dump() for name, command in config.commands.items()}
+    return json.dumps({"schema": 1, "commands": commands}, indent=2) + "\n"
 
 
 def _installable(venv: Venv, with_source: bool) -> Venv:

@@ -128,6 +128,8 @@ class Plan:
     workdir: str | None
     """The same, if the project's files are in the image."""
     user: str | None
+    commands: str | None
+    """The config's own checks, as the image stores them."""
     labels: Pairs
 
     @property

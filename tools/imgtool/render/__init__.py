@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from imgprobe import manifest
 from imgprobe.errors import BadInput
 from imgtool import resources
 from imgtool.plan import packages
@@ -38,6 +39,8 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     in_image = {f"{_LIBRARY}/{path}": source for path, source in resources.probe_sources().items()}
     for venv in plan.venvs:
         in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
+    if plan.commands:
+        in_image[manifest.COMMANDS_PATH] = plan.commands.encode()
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
     for venv in plan.venvs:
         if venv.system_site_packages and "torch" not in venv.versions:
