@@ -25,6 +25,8 @@ class Image:
     env: dict[str, str]
     machine: str
     entrypoint: list[str]
+    digests: list[str]
+    """Its id, and each digest by which a registry knows it."""
 
 
 @contextlib.contextmanager
@@ -76,6 +78,7 @@ def find_image(api: docker.APIClient, name: str) -> Image:
         env,
         found["Architecture"],
         config.get("Entrypoint") or [],
+        list(dict.fromkeys([found["Id"], *(each.rpartition("@")[2] for each in found.get("RepoDigests") or ())])),
     )
 
 
