@@ -15,6 +15,7 @@ _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)
 _SEEN = {"read": "read", "compiled": "compiled", "ran-on-cpu": "ran on CPU", "ran-on-gpu": "ran on GPU"}
 _WIDTH = 110
+_NOT_PREDICTIONS = ("check.build", "check.gpu", "check.image", "check.baseline", "check.logs")
 
 
 def printable(text: str) -> str:
@@ -26,9 +27,10 @@ def progress_line(finding: Finding) -> str:
     return printable(f"  {finding.status:4}  {finding.id:28} {finding.arch or '':4}  {finding.subject}")
 
 
-def render(findings: Sequence[Finding], colour: bool = False) -> str:
+def layout(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[Gpu], list[Finding]]:
+    """The grid's rows and columns, and the findings that need telling beside it."""
     probed = [finding for finding in findings if finding.probe in probes.NAMES]
-    checked = [f for f in findings if f.probe == "check" and f.id not in ("check.build", "check.gpu")]
+    checked = [f for f in findings if f.probe == "check" and f.id not in _NOT_PREDICTIONS]
     gpus = sorted({BY_ARCH[finding.arch] for finding in findings if finding.arch in BY_ARCH})
     rows: dict[str, list[Finding]] = {}
     for finding in (*checked, *probed):
@@ -36,12 +38,17 @@ def render(findings: Sequence[Finding], colour: bool = False) -> str:
         rows.setdefault(finding.probe if probed else finding.id, []).append(finding)
     # The grid says all there is to say of a pass. A probe's skips are told in the closing sentences.
     in_grid = {id(f) for f in (*checked, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
+    return rows, gpus, [finding for finding in findings if id(finding) not in in_grid]
+
+
+def render(findings: Sequence[Finding], colour: bool = False) -> str:
+    rows, gpus, told = layout(findings)
     if rows.keys() == {"audit"}:
         return _render_audit(findings, gpus, colour)
     sections = [
         list(_grid(rows, gpus, colour)) if rows else [],
-        list(_details([finding for finding in findings if id(finding) not in in_grid], colour)),
-        [_wrap(_sentence(gpu, findings), "") for gpu in gpus] if rows else [],
+        list(_details(told, colour)),
+        [_wrap(sentence(gpu, findings), "") for gpu in gpus] if rows else [],
     ]
     return _joined(sections)
 
@@ -93,11 +100,11 @@ def _wrap(text: str, indent: str) -> str:
     )
 
 
-def _about(findings: Sequence[Finding], gpu: Gpu | None) -> list[Finding]:
+def about(findings: Sequence[Finding], gpu: Gpu | None) -> list[Finding]:
     return [finding for finding in findings if not gpu or finding.arch in (None, gpu.arch)]
 
 
-def _cell(findings: Sequence[Finding]) -> tuple[str, str]:
+def worst_of(findings: Sequence[Finding]) -> tuple[str, str]:
     statuses = {finding.status for finding in findings}
     if "fail" in statuses:
         return "fail", "FAIL"
@@ -112,34 +119,39 @@ def _grid(
     rows: Mapping[str, Sequence[Finding]],
     gpus: Sequence[Gpu],
     colour: bool,
-    cell: Callable[[Sequence[Finding]], tuple[str, str]] = _cell,
+    cell: Callable[[Sequence[Finding]], tuple[str, str]] = worst_of,
 ) -> Iterator[str]:
     width = max(map(len, rows)) + 3
     yield ("".ljust(width) + "".join(f"{gpu.arch} ({gpu.names[0]})".ljust(20) for gpu in gpus)).rstrip()
     columns: Sequence[Gpu | None] = gpus or (None,)
     for name, findings in rows.items():
-        cells = [cell(_about(findings, gpu)) for gpu in columns]
+        cells = [cell(about(findings, gpu)) for gpu in columns]
         row = "".join(_paint(text, status, colour) + " " * (20 - len(text)) for status, text in cells)
         yield f"{printable(name):{width}}{row}".rstrip()
 
 
-def _details(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
-    """Failures first. Findings that differ only in their target or their subject are told once."""
-    alike: dict[tuple[str, str, str, str | None], list[Finding]] = {}
+def alike(findings: Sequence[Finding]) -> Iterator[tuple[Finding, str]]:
+    """Failures first. Findings that differ only in their target or their subject come once, with a heading."""
+    groups: dict[tuple[str, str, str, str | None], list[Finding]] = {}
     for f in sorted(findings, key=_urgency):
-        alike.setdefault((f.status, f.id, f.message, f.remedy), []).append(f)
-    for (status, id, message, remedy), group in alike.items():
+        groups.setdefault((f.status, f.id, f.message, f.remedy), []).append(f)
+    for group in groups.values():
         archs = ", ".join(dict.fromkeys(f.arch for f in group if f.arch))
         subjects = ", ".join(dict.fromkeys(f.subject for f in group))
-        yield _paint(status.upper(), status, colour) + printable(f" {id}{archs and ' for '}{archs}: {subjects}")
-        yield _wrap(message, "     ")
-        if remedy:
+        yield group[0], f"{group[0].id}{archs and ' for '}{archs}: {subjects}"
+
+
+def _details(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
+    for finding, heading in alike(findings):
+        yield _paint(finding.status.upper(), finding.status, colour) + printable(f" {heading}")
+        yield _wrap(finding.message, "     ")
+        if finding.remedy:
             # Not wrapped, since a remedy may hold a command to copy.
-            yield printable(f"     Remedy: {remedy}")
+            yield printable(f"     Remedy: {finding.remedy}")
 
 
-def _sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
-    head, findings = f"{gpu.arch} ({', '.join(gpu.names)}):", _about(findings, gpu)
+def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
+    head, findings = f"{gpu.arch} ({', '.join(gpu.names)}):", about(findings, gpu)
     failed = [f.probe if f.probe in probes.NAMES else f.id for f in findings if f.status == "fail"]
     # The build's own finding fails with any target's, and says nothing of this one.
     if failed := [name for name in dict.fromkeys(failed) if name != "check.build"]:
