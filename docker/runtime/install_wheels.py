@@ -1,6 +1,7 @@
-"""Installs wheels under /out, laid out for each venv, and compiles their bytecode.
+"""Installs wheels into a folder that becomes a layer, laid out for each venv, and compiles their bytecode.
 
 A wheel that several venvs use is stored once: its files and their bytecode are hard links, which hold within a layer.
+The same wheels always give the same bytes, so a layer that is built again elsewhere is one that nodes already have.
 """
 
 import argparse
@@ -16,7 +17,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-OUT = "/out"
+OUT = "/imgtool-layer"
+# Every file's time. Bytecode records its source's, and a zip file can hold none before 1980.
+EPOCH = 315_619_200
+NEWEST_MANYLINUX = 40  # that uv has a name for
+
+
+def platform_options(machine: str | None) -> list[str]:
+    """The other CPU's image comes from the same base, and so has the same glibc."""
+    glibc = int((os.confstr("CS_GNU_LIBC_VERSION") or "").split(".")[1])
+    return [f"--python-platform={machine}-manylinux_2_{min(glibc, NEWEST_MANYLINUX)}"] if machine else []
+
+
+def set_times() -> None:
+    for folder, folders, files in os.walk(OUT):
+        for name in (*folders, *files, "."):
+            os.utime(os.path.join(folder, name), (EPOCH, EPOCH), follow_symlinks=False)
 
 
 def install(venv: str, what: list[str], cache: str) -> None:
@@ -50,6 +66,7 @@ def compile_bytecode(venv: str, compiled: dict[int, str]) -> None:
     library = Path(OUT + venv, "lib")
     new = {}
     for source in library.rglob("*.py"):
+        os.utime(source, (EPOCH, EPOCH))
         inode, bytecode = source.stat().st_ino, importlib.util.cache_from_source(str(source))
         if inode not in compiled:
             new[inode] = bytecode
@@ -66,24 +83,27 @@ def main() -> None:
     parser.add_argument("targets", nargs="+", help="VENV=LOCK, or with --built only VENV")
     parser.add_argument("--built", type=Path, help="the folder that build_wheel.py filled")
     parser.add_argument("--origin", type=json.loads, default={}, help="files for its metadata folder, by name")
+    parser.add_argument("--machine", help="the CPU that the wheels are for, if it is not this one")
     args = parser.parse_args()
 
+    options = platform_options(args.machine)
     compiled: dict[int, str] = {}
     os.makedirs(OUT, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
         for target in args.targets:
             if args.built:
                 venv = target
-                install(venv, [str(wheel) for wheel in args.built.glob("*.whl")], cache)
+                install(venv, [*options, *map(str, args.built.glob("*.whl"))], cache)
                 record_origin(
                     venv, {**args.origin, "imgtool.json": json.loads((args.built / "imgtool.json").read_text())}
                 )
             else:
                 venv, _, lock = target.rpartition("=")
-                install(venv, ["-r", lock], cache)
+                install(venv, [*options, "-r", lock], cache)
             compile_bytecode(venv, compiled)
     if args.built and (args.built / "tree").is_dir():
         shutil.copytree(args.built / "tree", OUT, dirs_exist_ok=True)
+    set_times()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from imgtool.plan.make import make_plan
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Git, Package
 from imgtool.plan.patching import make_patch
-from imgtool.plan.platforms import AMD64
+from imgtool.plan.platforms import AMD64, ARM64
 from imgtool.plan.target import Target
 from imgtool.project import context
 from imgtool.render import render, render_patch
@@ -43,10 +43,10 @@ TE = Package("transformer-engine-torch", "2.21.0", "https://index.example", sdis
 STACK = [wheel("torch", "2.15.0", 500), wheel("triton", "3.9.0", 250), wheel("sympy"), wheel("six"), *TOOLKIT, TE]
 
 
-def plan(*venvs, targets=ALL, **config):
-    resolved = Resolved("demo", "f" * 64, Target("3.13", AMD64), "3.13", venvs)
-    inputs = Inputs(resolved, file("uv.whl"), file("spare.whl"), {"demo": BuildHints(compiles=False)})
-    return make_plan(Config.model_validate(config), arch.parse(targets), inputs)
+def plan(*venvs, targets=ALL, platform=AMD64, **config):
+    resolved = Resolved("demo", "f" * 64, Target("3.13", platform), "3.13", venvs)
+    inputs = Inputs(resolved, {each: file(f"uv-{each.machine}.whl") for each in (AMD64, ARM64)}, file("spare.whl"), {"demo": BuildHints(compiles=False)})
+    return make_plan(Config.model_validate(config), arch.parse(targets), inputs, cross=platform != AMD64)
 
 
 def stages(made):
@@ -71,6 +71,10 @@ def golden(request):
 
 def test_a_stack(golden):
     golden("stack", render(plan(venv("default", *STACK), stack="megatron")))
+
+
+def test_a_stack_for_another_cpu(golden):
+    golden("cross", render(plan(venv("default", *STACK), platform=ARM64, stack="megatron")))
 
 
 def test_a_project(golden):
@@ -143,7 +147,7 @@ def test_every_package_is_in_exactly_one_layer(specs):
 
 def test_a_large_lock_stays_well_under_the_limit_on_layers():
     packages = [wheel(f"p{n}", megabytes=n) for n in range(560)] + [replace(TE, name=f"s{n}") for n in range(40)]
-    assert len(plan(*(venv(f"v{n}", *packages[n:]) for n in range(12))).stacking) <= 56
+    assert len(plan(*(venv(f"v{n}", *packages[n:]) for n in range(12))).stacking) <= 52
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ FROM system AS uv
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/online,target=/tools/online \
     --mount=type=bind,source=tools/fetch,target=/tools/fetch \
-    /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv.whl \
+    /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv-x86_64.whl \
         0000000000000000000000000000000000000000000000000000000000000000 \
     && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv
 
@@ -111,16 +111,16 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     && unzip -qj /tmp/spare.whl '*/bin/ptxas' -d /spare && chmod 755 /spare/ptxas
 
 FROM scratch AS editable
-COPY --from=built-demo /out/ /out/
+COPY --from=built-demo /imgtool-layer/ /imgtool-layer/
 
 FROM packages AS image
 RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
     && uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
-COPY --link --from=wheel-triton-3.5.1 /out/ /
-COPY --link --from=wheel-triton-3.6.0 /out/ /
-COPY --link --from=built-deep-ep /out/ /
+COPY --link --from=wheel-triton-3.5.1 /imgtool-layer/ /
+COPY --link --from=wheel-triton-3.6.0 /imgtool-layer/ /
+COPY --link --from=built-deep-ep /imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py /opt/venv/lib/python3.13/site-packages \
@@ -156,7 +156,7 @@ RUN --mount=type=bind,from=spare,source=/spare,target=/spare \
         --venv=/opt/venvs/new --spare=/spare/ptxas --record
 
 WORKDIR "/opt/project"
-COPY --link --from=editable /out/ /
+COPY --link --from=editable /imgtool-layer/ /
 COPY --link project/ /
 
 LABEL org.opencontainers.image.title="demo" \

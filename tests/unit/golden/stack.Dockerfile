@@ -15,7 +15,7 @@ FROM system AS uv
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/online,target=/tools/online \
     --mount=type=bind,source=tools/fetch,target=/tools/fetch \
-    /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv.whl \
+    /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv-x86_64.whl \
         0000000000000000000000000000000000000000000000000000000000000000 \
     && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv
 
@@ -44,29 +44,24 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/wheel-triton-3.9.0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
 
-FROM tools AS bucket-0
+FROM tools AS bucket-small-0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-0,target=/locks \
+    --mount=type=bind,source=locks/bucket-small-0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
 
-FROM tools AS bucket-1
+FROM tools AS bucket-small-1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-1,target=/locks \
+    --mount=type=bind,source=locks/bucket-small-1,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
 
-FROM tools AS bucket-2
+FROM tools AS bucket-small-2
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-2,target=/locks \
+    --mount=type=bind,source=locks/bucket-small-2,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
 
-FROM tools AS bucket-3
+FROM tools AS bucket-small-3
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-3,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
-
-FROM tools AS bucket-5
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-5,target=/locks \
+    --mount=type=bind,source=locks/bucket-small-3,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
 
 FROM packages AS compilers
@@ -79,7 +74,7 @@ COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-07a4f040
 RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv
-COPY --link --from=wheel-torch-2.15.0 /out/ /
+COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/builder-07a4f040,target=/locks \
     online uv pip install --no-cache --no-config --no-progress --preview-features=pylock \
@@ -114,14 +109,13 @@ FROM packages AS image
 RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
-COPY --link --from=wheel-torch-2.15.0 /out/ /
-COPY --link --from=wheel-triton-3.9.0 /out/ /
-COPY --link --from=built-transformer-engine-torch /out/ /
-COPY --link --from=bucket-0 /out/ /
-COPY --link --from=bucket-1 /out/ /
-COPY --link --from=bucket-2 /out/ /
-COPY --link --from=bucket-3 /out/ /
-COPY --link --from=bucket-5 /out/ /
+COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
+COPY --link --from=wheel-triton-3.9.0 /imgtool-layer/ /
+COPY --link --from=built-transformer-engine-torch /imgtool-layer/ /
+COPY --link --from=bucket-small-0 /imgtool-layer/ /
+COPY --link --from=bucket-small-1 /imgtool-layer/ /
+COPY --link --from=bucket-small-2 /imgtool-layer/ /
+COPY --link --from=bucket-small-3 /imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \

@@ -21,6 +21,8 @@ def init(flags: planning.Flags) -> int:
         raise BadInput(f"{origin} already holds a config.", "Edit it, or move it away first.")
     config = config_file.with_flags(Config(), flags.settings)
     top: dict[str, object] = {"arch": (config.arch or "9.0,10.0,10.3").split(","), "base": config.base}
+    if config.implied_platforms:
+        top["platforms"] = [each.docker for each in config.implied_platforms]
     venvs = {}
     if config.stack is not None or not (flags.folder / "pyproject.toml").exists():
         top = {"stack": stacks.find(config.stack or stacks.DEFAULT).name, **top}

@@ -5,17 +5,18 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from imgprobe import arch
 from imgprobe.assembler.rule import Mode
 from imgprobe.errors import BadInput
 from imgtool.plan import platforms
+from imgtool.plan.platforms import Platform
 
 # Docker's grammar of references: an optional registry, a path, an optional tag.
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/"
-_REFERENCE = rf"(?=.{{1,400}}$)(?:{_REGISTRY})?{_PART}(?:/{_PART})*(?::[A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}})?"
+REFERENCE = rf"(?=.{{1,400}}$)(?:{_REGISTRY})?{_PART}(?:/{_PART})*(?::[A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}})?"
 
 
 def _like(pattern: str, what: str) -> AfterValidator:
@@ -51,8 +52,8 @@ def _text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
-Tag = Annotated[str, _like(_REFERENCE, "an image name such as team/train:v1")]
-Base = Annotated[str, _like(_REFERENCE + "(?:@sha256:[0-9a-f]{64})?", "an image name such as debian:13-slim")]
+Tag = Annotated[str, _like(REFERENCE, "an image name such as team/train:v1")]
+Base = Annotated[str, _like(REFERENCE + "(?:@sha256:[0-9a-f]{64})?", "an image name such as debian:13-slim")]
 Name = Annotated[str, _like(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a name of letters, digits and . _ -")]
 Variable = Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
 Value = Annotated[str, BeforeValidator(_text), _like(r"[^\0\r]*", "free of carriage returns and NULs")]
@@ -129,6 +130,40 @@ class Waiver(_Table):
     subject: Line | None = Field(default=None, description="The venv, file or package. * matches anything.")
 
 
+_AxisValue = str | float | list[str | float]
+_Axis = Annotated[list[_AxisValue] | dict[str, _AxisValue], Field(min_length=1)]
+
+
+class Selection(_Table):
+    """A value for some of the axes, or the name that an axis gives to one."""
+
+    stack: _AxisValue | None = None
+    base: _AxisValue | None = None
+    python: _AxisValue | None = None
+    ptxas: _AxisValue | None = None
+    arch: _AxisValue | None = None
+    platform: _AxisValue | None = None
+
+
+class Inclusion(Selection):
+    name: Line | None = None
+    tag: Line | None = None
+
+
+class Matrix(_Table):
+    """Each axis is a list of values, or a table of them by the names that they give to cells."""
+
+    stack: _Axis | None = None
+    base: _Axis | None = None
+    python: _Axis | None = None
+    ptxas: _Axis | None = None
+    arch: _Axis | None = None
+    platform: _Axis | None = None
+    tag: Line | None = Field(default=None, description="A pattern, which may hold {name}, {project} and any {axis}.")
+    exclude: list[Selection] = []
+    include: list[Inclusion] = []
+
+
 class Config(_Table):
     """imgtool.toml, or [tool.imgtool] in pyproject.toml."""
 
@@ -141,7 +176,7 @@ class Config(_Table):
     ] = Field(default=None, description="The target GPUs.")
     platforms: Annotated[
         list[str] | None, BeforeValidator(_canonical(_platforms), json_schema_input_type=str | list[str])
-    ] = Field(default=None, description="linux/amd64, linux/arm64 or both. Default: this machine's.")
+    ] = Field(default=None, description="linux/amd64, linux/arm64 or both. Default: what the GPUs' names imply, else this machine's.")
     base: Base = Field(default="debian:13-slim", description="An image that has apt.")
     tag: Tag | None = None
     python: Annotated[str, _like(r"3\.(1[0-9])", "a Python of 3.10 or later, written like '3.12'")] | None = None
@@ -170,6 +205,30 @@ class Config(_Table):
     packages: dict[Name, PackageConfig] = Field(default={}, description="How to build a package from source.")
     commands: dict[Name, Command] = Field(default={}, description="Your own checks, which `verify` runs as a probe.")
     waive: list[Waiver] = []
+    max_layer_gb: Annotated[float, Field(gt=0)] = Field(default=10, description="A larger layer is not pushed.")
+    matrix: Matrix | None = None
+
+    _implied_platforms: tuple[Platform, ...] = PrivateAttr(default=())
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_the_gpus_names(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        config = validate(data)
+        if isinstance(data, dict):
+            config._implied_platforms = platforms.implied(str(data.get("arch")))
+        return config
+
+    @property
+    def implied_platforms(self) -> tuple[Platform, ...]:
+        """What `arch` said of CPUs, before its names became numbers."""
+        return self._implied_platforms
+
+    def overridden(self, settings: dict[str, object]) -> Self:
+        """Raises ValidationError."""
+        checked = self.model_validate(settings)
+        merged = self.model_copy(update={key: getattr(checked, key) for key in settings})
+        merged._implied_platforms = (checked if "arch" in settings else self).implied_platforms
+        return merged
 
     @model_validator(mode="after")
     def _secrets_are_not_ours(self) -> Self:

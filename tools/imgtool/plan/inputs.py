@@ -6,6 +6,7 @@ from typing import Any
 
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Package
+from imgtool.plan.platforms import Platform
 from imgtool.plan.target import Target
 
 # The image's copy of each local package is told to count as changed only when this variable does. uv would otherwise
@@ -41,7 +42,7 @@ class BuildHints:
 @dataclass(frozen=True)
 class Inputs:
     resolved: Resolved
-    installer: File
+    installers: Mapping[Platform, File]
     spare: File
     hints: Mapping[str, BuildHints] = field(default_factory=dict)
     folder: str = "/"

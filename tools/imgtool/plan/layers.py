@@ -8,9 +8,11 @@ from imgtool.plan.model import Layer, Part, Venv
 from imgtool.plan.packages import Package
 
 LARGE = 30 * 2**20
+SMALL = 2 * 2**20
 BUCKETS = 8
+SMALL_BUCKETS = 4
 # Overlay file systems stop at about 125 layers, and the base and the other stages need some.
-MOST_LARGE_LAYERS = 40
+MOST_LARGE_LAYERS = 32
 # For an index that does not give sizes.
 _USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
 
@@ -25,7 +27,7 @@ def stage_name(text: str) -> str:
 
 
 def cut(venvs: Sequence[Venv]) -> tuple[Layer, ...]:
-    """A layer for each large wheel, and buckets for the rest. A bucket depends on the name alone, so none moves."""
+    """A layer for each large wheel, and buckets for the rest. No package's bucket depends on another's."""
     sizes = {(p.name, p.version): size(p) for venv in venvs for p in venv.packages if p.wheels}
     by_size = sorted((key for key in sizes if sizes[key] >= LARGE), key=lambda key: (-sizes[key], key))
     large = set(by_size[:MOST_LARGE_LAYERS])
@@ -36,8 +38,11 @@ def cut(venvs: Sequence[Venv]) -> tuple[Layer, ...]:
             if (package.name, package.version) in large:
                 # NVIDIA's libraries change less often than what is built on them.
                 key = (0 if package.name.startswith("nvidia-") else 1, f"wheel-{package.name}-{package.version}")
-            else:
+            elif sizes[package.name, package.version] >= SMALL:
                 key = (2, f"bucket-{zlib.crc32(package.name.encode()) % BUCKETS}")
+            else:
+                # Most changes are to these, and then there is little to push, or to unpack above them.
+                key = (3, f"bucket-small-{zlib.crc32(package.name.encode()) % SMALL_BUCKETS}")
             contents.setdefault(key, {}).setdefault(index, []).append(package)
     return tuple(
         Layer(stage_name(name), tuple(Part(venvs[i], tuple(held)) for i, held in parts.items()), large=rank < 2)

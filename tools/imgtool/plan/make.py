@@ -14,7 +14,7 @@ from imgtool.plan.model import Pairs, Plan, Venv
 DEFAULT_SOURCE = "/opt/project"
 
 
-def make_plan(config: Config, arch: ArchSet, inputs: Inputs) -> Plan:
+def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False) -> Plan:
     resolved = inputs.resolved
     workdir = (None if config.stack else DEFAULT_SOURCE) if config.source is None else config.source or None
     venvs = tuple(_installable(venv, bool(workdir)) for venv in resolved.venvs)
@@ -38,7 +38,8 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs) -> Plan:
         python=resolved.target.python,
         python_request=resolved.python_request,
         apt=tuple(sorted(set(config.apt))),
-        installer=inputs.installer,
+        installers=inputs.installers,
+        cross=cross,
         spare=inputs.spare if spare else None,
         venvs=venvs,
         layers=cut,

@@ -111,7 +111,10 @@ class Plan:
     python: str
     python_request: str
     apt: tuple[str, ...]
-    installer: File
+    installers: Mapping[Platform, File]
+    """uv's wheels."""
+    cross: bool
+    """The builder has another CPU."""
     spare: File | None
     venvs: tuple[Venv, ...]
     layers: tuple[Layer, ...]
@@ -131,6 +134,10 @@ class Plan:
     commands: str | None
     """The config's own checks, as the image stores them."""
     labels: Pairs
+
+    @property
+    def cross_arguments(self) -> tuple[str, ...]:
+        return (f"--machine={self.platform.machine}",) if self.cross else ()
 
     @property
     def builders(self) -> tuple[Builder, ...]:
@@ -166,7 +173,7 @@ class Plan:
     def addresses(self) -> frozenset[str]:
         """All that a build downloads from."""
         packages = [*(p for _, part in self.locks for p in part.packages), *(build.package for build in self.builds)]
-        files = [self.installer, self.spare, *(file for package in packages for file in package.files)]
+        files = [*self.installers.values(), self.spare, *(file for package in packages for file in package.files)]
         others = [package.git.url for package in packages if package.git]
         others += [url for build in self.builds for name, url in build.env if name == "UV_DEFAULT_INDEX"]
         return frozenset([*(file.url for file in files if file), *others])

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from imgprobe import arch, gpus
 from imgprobe.errors import BadInput
 
 
@@ -11,9 +12,14 @@ class Platform:
     docker: str
     machine: str
 
+    @property
+    def name(self) -> str:
+        return self.docker.removeprefix("linux/")
+
 
 AMD64 = Platform("linux/amd64", "x86_64")
 ARM64 = Platform("linux/arm64", "aarch64")
+ALL = (AMD64, ARM64)
 
 
 def of_machine(machine: str) -> Platform:
@@ -21,8 +27,15 @@ def of_machine(machine: str) -> Platform:
     return ARM64 if machine.lower() in ("aarch64", "arm64") else AMD64
 
 
+def implied(targets: str) -> tuple[Platform, ...]:
+    """What the names of Grace systems ask for. Any other target beside them is taken to be in an x86-64 machine."""
+    systems = {name.lower() for name in gpus.ARM_SYSTEMS}
+    on_arm = {word.removesuffix("+ptx") in systems for word in arch.words(targets)}
+    return ((ARM64,) if all(on_arm) else ALL) if any(on_arm) else ()
+
+
 def parse(text: str) -> tuple[Platform, ...]:
-    names = {name: p for p in (AMD64, ARM64) for name in (p.docker.removeprefix("linux/"), p.machine)}
+    names = {name: p for p in ALL for name in (p.name, p.machine)}
     found = set()
     for word in re.split(r"[\s,;]+", text.strip(" ,;").lower()):
         name = word.removeprefix("linux/").removesuffix("/v8")

@@ -58,14 +58,12 @@ def find(folder: Path) -> tuple[Config, str | None]:
 
 def with_flags(config: Config, flags: Mapping[str, object]) -> Config:
     """`flags` are by config key, and None where neither a flag nor its variable was given."""
-    given = {key: value for key, value in flags.items() if value is not None}
     try:
-        checked = Config.model_validate(given)
+        return config.overridden({key: value for key, value in flags.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
         raise BadInput(f"{_FLAGS.get(key, f'--{key}')}: {_message(problem)}.", "See --help.") from None
-    return config.model_copy(update={key: getattr(checked, key) for key in given})
 
 
 def _key(problem: ErrorDetails) -> str:
@@ -100,5 +98,6 @@ def _keys_of(table: list[str | int]) -> list[str]:
         node = node.get("properties", {}).get(part) or node.get("items") or node["additionalProperties"]
         if "patternProperties" in node:
             node = {"additionalProperties": next(iter(node["patternProperties"].values()))}
+        node = node.get("anyOf", [node])[0]
         node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
     return list(node["properties"])

@@ -16,10 +16,10 @@ _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cxx", ".pyx", ".rs", "CMakeLists.txt"
 
 def inputs(project: Project, resolved: Resolved, source: Source) -> Inputs:
     built = {package.name: package for venv in resolved.venvs for package in venv.packages if not package.wheels}
-    installer, spare = stacks.tools(resolved.target, project.access)
+    installers, spare = stacks.tools(resolved.target.platform, project.access)
     hints = {name: _hints(project, resolved, source, package) for name, package in built.items()}
     index = indexes.default(None if project.config.stack else project.folder)
-    return Inputs(resolved, installer, spare, hints, str(project.lock.folder), index)
+    return Inputs(resolved, installers, spare, hints, str(project.lock.folder), index)
 
 
 def _names(names: Iterable[str]) -> set[str]:

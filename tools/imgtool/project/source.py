@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -24,6 +24,9 @@ from imgtool.project.lookup import Project
 # made for this machine and would hide what the image builds.
 _IGNORED = [".git", ".venv", ".env", ".netrc", "__pycache__", "*.egg-info", "*.cpython-*.so", ".*_cache"]
 _UV_FILES = ("/pyproject.toml", "/uv.toml", "/uv.lock")
+_PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit_core.buildapi")
+# Their settings that run a package's own code, or put its files into an editable wheel.
+_RUNS_OR_COPIES = r"backend-path|hooks|cmdclass|ext-modules|force-include|shared-|script-files|data|config-settings"
 
 
 class Source:
@@ -79,7 +82,9 @@ class Source:
             names = self.of_package(package.folder)
             # An absent submodule is found as the build begins, so that such a project can still be rendered.
             yield f"{top}{in_image(plan.home, package.folder)}", None
-            yield from self._copies(names, top, plan)
+            names_alone = package.editable and _goes_by_names(self._root / package.folder, names)
+            for name, item in self._copies(names, top, plan):
+                yield name, (b"", False) if names_alone and name.endswith(".py") else item
         elif package.git and build.archive and build.archive.local:
             yield f"{top}/source", (_git_archive(package.git.url, package.git.commit), False)
         elif build.archive and build.archive.local:
@@ -94,6 +99,21 @@ class Source:
 
 def _within(name: str, folder: str) -> bool:
     return not name.startswith("..") if folder == "." else name == folder or name.startswith(f"{folder}/")
+
+
+def _goes_by_names(folder: Path, names: Sequence[str]) -> bool:
+    """Whether an editable build reads no module's text. It then need not run again when a module is edited."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    system, tools = pyproject.get("build-system", {}), pyproject.get("tool", {})
+    settings = str([system, *(tools.get(name) for name in ("hatch", "setuptools", "flit", "uv"))])
+    return (
+        system.get("build-backend") in _PLAIN_BACKENDS
+        and len(system.get("requires", ())) <= 1
+        and "project" in pyproject
+        and not pyproject["project"].get("dynamic")
+        and not re.search(_RUNS_OR_COPIES, settings)
+        and not any(posixpath.basename(name) in ("setup.py", "setup.cfg", "hatch.toml") for name in names)
+    )
 
 
 def _listed(folder: Path) -> Iterator[str]:

@@ -13,7 +13,9 @@ import tomlkit
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import resources
+from imgtool.plan import platforms
 from imgtool.plan.packages import File, Package, pylock
+from imgtool.plan.platforms import Platform
 from imgtool.plan.target import Target
 from imgtool.project import indexes, uv
 from imgtool.project.indexes import Access
@@ -57,12 +59,12 @@ def find(name: str) -> Path:
     return resources.STACKS / name
 
 
-def tools(target: Target, access: Access) -> tuple[File, File]:
-    """The wheels of uv and of the spare assembler."""
+def tools(platform: Platform, access: Access) -> tuple[dict[Platform, File], File]:
+    """uv's wheel for each platform, and the spare assembler's for this one."""
+    lock = PinnedLockfile(resources.INSTALLER, access)
     # Neither wheel depends on the Python, but the lock's markers do.
-    packages, _ = PinnedLockfile(resources.INSTALLER, access).select((), replace(target, python="3.13"))
-    wheels = {package.name: package.wheels[0] for package in packages}
-    return wheels["uv"], wheels["nvidia-cuda-nvcc-cu12"]
+    wheels = {each: {p.name: p.wheels[0] for p in lock.select((), Target("3.13", each))[0]} for each in platforms.ALL}
+    return {each: held["uv"] for each, held in wheels.items()}, wheels[platform]["nvidia-cuda-nvcc-cu12"]
 
 
 def fetch_spare(target: Target, access: Access, folder: Path) -> Path:

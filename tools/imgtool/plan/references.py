@@ -1,0 +1,35 @@
+"""The parts of an image's name."""
+
+import hashlib
+import re
+
+_LONGEST_TAG = 128
+
+
+def split(reference: str) -> tuple[str, str | None]:
+    """The repository, and the tag if there is one. A digest is dropped."""
+    name = reference.partition("@")[0]
+    repository, colon, tag = name.rpartition(":")
+    return (repository, tag) if colon and "/" not in tag else (name, None)
+
+
+def repository(reference: str) -> str:
+    return split(reference)[0]
+
+
+def registry(reference: str) -> str:
+    first, slash, _ = reference.partition("/")
+    return first if slash and (first == "localhost" or re.search(r"[.:]", first)) else "docker.io"
+
+
+def suffixed(reference: str, suffix: str) -> str:
+    name, tag = split(reference)
+    return f"{name}:{tag}-{suffix}" if tag else f"{name}:{suffix}"
+
+
+def as_tag(text: str) -> str:
+    """Any text as a valid tag. Different texts give different tags."""
+    tag = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).lstrip(".-")
+    if tag == text and len(tag) <= _LONGEST_TAG:
+        return tag
+    return f"{tag[: _LONGEST_TAG - 9]}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}".lstrip("-")
