@@ -4,9 +4,12 @@ import functools
 import http.server
 import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import threading
+import time
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -158,6 +161,29 @@ def serving(folder, login=None):
             yield f"127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(ready, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not ready():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def build_log(result):
+    return "".join(Path(path).read_text() for path in re.findall(r"The whole log is (.*)", result.stderr))
+
+
+def steps_that_ran(result):
+    """The titles of the RUN steps that printed something, as none does that comes from a cache."""
+    log = build_log(result)
+    titles = dict(re.findall(r"^(#\d+) (\[.*\] RUN .*)", log, re.MULTILINE))
+    return {titles[number] for number in re.findall(r"^(#\d+) \d+\.\d+ ", log, re.MULTILINE) if number in titles}
 
 
 def git_commit(folder):

@@ -1,15 +1,16 @@
 """Tests on a real engine. They build only from a base that is already in it, and remove the tags that they make."""
 
 import os
+import shlex
 import shutil
-import socket
 import urllib.request
 import uuid
 from pathlib import Path
 
 import pytest
 
-from helpers import ALL, docker, imgtool, run
+import servers
+from helpers import ALL, docker, free_port, imgtool, run
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -92,12 +93,10 @@ def triton_image(triton_build):
 @pytest.fixture(scope="session")
 def docker_compose_file(base, derive):
     """pytest-docker starts Debian's registry on a free loopback port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     install = "RUN apt-get update && apt-get install --yes --no-install-recommends docker-registry"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REGISTRY_IMAGE", derive(base, install))
-        patch.setenv("REGISTRY_ADDRESS", f"127.0.0.1:{port}")
+        patch.setenv("REGISTRY_ADDRESS", f"127.0.0.1:{free_port()}")
         yield str(Path(__file__).with_name("compose.yaml"))
 
 
@@ -113,3 +112,34 @@ def registry(docker_services):
 
     docker_services.wait_until_responsive(answers, timeout=60, pause=0.2)
     return address
+
+
+@pytest.fixture(scope="session")
+def ready_base(registry, triton_image, new_tag, tmp_path_factory):
+    """The base with its compilers and Python, in the registry, where every engine and builder can get it."""
+    rendered = imgtool("render", "--stack=triton", "--arch=9.0", "-o", tmp_path_factory.mktemp("base"), check=True)
+    tag = new_tag(f"{registry}/base")
+    run(*shlex.split(rendered.stdout), "--target=python", "--provenance=false", "--load", "--tag", tag, check=True)
+    docker("push", tag)
+    return tag
+
+
+@pytest.fixture(scope="module")
+def own_docker_config(tmp_path_factory):
+    """Logins, contexts and builders that tests make stay out of the user's."""
+    folder = tmp_path_factory.mktemp("docker-config")
+    plugins = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "cli-plugins")
+    (folder / "cli-plugins").symlink_to(plugins)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCKER_HOST", docker("context", "inspect", "--format={{.Endpoints.docker.Host}}"))
+        patch.delenv("DOCKER_CONTEXT", raising=False)
+        patch.setenv("DOCKER_CONFIG", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def second_engine(own_docker_config, tmp_path_factory):
+    """An empty engine, which is also the context and the builder `second`."""
+    with servers.engine(tmp_path_factory.mktemp("engine")) as host:
+        docker("context", "create", "second", f"--docker=host={host}")
+        yield {"DOCKER_HOST": host}

@@ -45,7 +45,12 @@ STACK = [wheel("torch", "2.15.0", 500), wheel("triton", "3.9.0", 250), wheel("sy
 
 def plan(*venvs, targets=ALL, platform=AMD64, **config):
     resolved = Resolved("demo", "f" * 64, Target("3.13", platform), "3.13", venvs)
-    inputs = Inputs(resolved, {each: file(f"uv-{each.machine}.whl") for each in (AMD64, ARM64)}, file("spare.whl"), {"demo": BuildHints(compiles=False)})
+    inputs = Inputs(
+        resolved,
+        {each: file(f"uv-{each.machine}.whl") for each in (AMD64, ARM64)},
+        file("spare.whl"),
+        {"demo": BuildHints(compiles=False)},
+    )
     return make_plan(Config.model_validate(config), arch.parse(targets), inputs, cross=platform != AMD64)
 
 

@@ -17,9 +17,14 @@ class BuildStep:
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
 
     @property
-    def stage(self) -> str:
-        match = re.match(r"\[(?:linux/\S+ )?([^\] ]+)", self.title)
-        return match[1] if match else ""
+    def scope(self) -> list[str]:
+        """The words in its title's brackets: the target if bake has several, the platform, the stage."""
+        return self.title[1:].partition("]")[0].split() if self.title.startswith("[") else []
+
+    @property
+    def is_optional(self) -> bool:
+        """A cache that is not there yet, or cannot be written, stops no build."""
+        return bool(re.match(r"(\[\S+\] )?(importing|exporting) cache", self.title))
 
 
 @dataclass
@@ -55,7 +60,8 @@ class Progress:
 
     @property
     def failed(self) -> BuildStep | None:
-        return next((step for step in self.steps.values() if step.state == "error"), None)
+        errors = [step for step in self.steps.values() if step.state == "error" and not step.is_optional]
+        return next((step for step in errors if not step.error.endswith("context canceled")), None)
 
 
 def short_title(title: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from imgprobe import __version__
-from imgtool.cli.commands import build, existing, setup, verify
+from imgtool.cli.commands import build, ci, existing, setup, verify
 
 app = typer.Typer(
     help="Builds GPU training images for Hopper and Blackwell, and proves them on any CPU machine.",
@@ -37,7 +37,11 @@ for command in (
     verify.verify,
     existing.audit,
     existing.patch,
+    ci.matrix,
+    ci.promote,
     setup.init,
+    setup.doctor,
+    setup.prune,
     setup.schema,
 ):
     app.command()(command)

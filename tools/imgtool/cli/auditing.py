@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from imgprobe import arch, drivers, output
+from imgprobe import arch, drivers
 from imgprobe.arch import ArchSet
 from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
@@ -11,6 +11,7 @@ from imgprobe.versions import Version
 from imgtool.check import waivers
 from imgtool.project import config_file
 from imgtool.report import note
+from imgtool.report.conclusion import conclude
 
 
 def audit(target: str, folder: Path, named: str | None, driver: str | None, as_json: bool) -> int:
@@ -21,7 +22,7 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
         found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version)
     else:
         found = _image(target, wanted, config.arch, version)
-    return output.conclude(waivers.apply(found, config.waive), as_json)
+    return conclude(waivers.apply(found, config.waive), as_json)
 
 
 def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:

@@ -1,84 +1,107 @@
-"""The `build` command: check, plan, build, verify, and only then tag."""
+"""The `build` command: check, plan and build every image, and then take each cell through the gate."""
 
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import docker
-
-from imgprobe import findings, manifest, output
-from imgprobe.arch import ArchSet
-from imgprobe.errors import BadInput, MachineLacks
+from imgprobe import findings
+from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgprobe.verify import Request
-from imgtool.check import check, waivers
-from imgtool.cli import gate, planning
-from imgtool.engine import buildx, client, containers, disk
-from imgtool.plan import platforms
-from imgtool.plan.inputs import Resolved
-from imgtool.project import history, secrets
-from imgtool.project.lookup import Project
-from imgtool.project.resolve import resolve
+from imgtool.cli import cells, finishing, gate, placing, planning, publishing
+from imgtool.cli.cells import Job
+from imgtool.cli.finishing import Built, Finish
+from imgtool.cli.placing import Place
+from imgtool.engine import builders, client, disk
+from imgtool.plan import references
+from imgtool.plan.caches import Caches
+from imgtool.plan.model import Plan
+from imgtool.project import secrets
+from imgtool.project.indexes import Access
 from imgtool.report import note
-from imgtool.verify import STRICT, verify_image
+from imgtool.report.conclusion import conclude_each
 
 
 @dataclass(frozen=True)
 class Flags:
     network: str | None
     min_free_gb: float | None
-    verify: bool
-    timeout: int
+    builders: Sequence[str]
+    caches: Caches
+    only: Sequence[str] | None
+    """Cells of the matrix, or empty for all. None leaves the matrix aside."""
+    finish: Finish
 
 
 def build(project_flags: planning.Flags, flags: Flags, as_json: bool) -> int:
-    project, wanted = planning.load(project_flags)
-    with client.connect() as api:
-        buildx.require()
+    if flags.finish.push and not flags.finish.verify:
+        raise BadInput("--push publishes only what was verified.", "Leave out --no-verify, or use `docker push`.")
+    named = builders.parse(flags.builders)
+    chosen = cells.plain(project_flags) if flags.only is None else cells.of_matrix(project_flags, flags.only)
+    with client.connect() as api, contextlib.ExitStack() as stack:
         machine = api.info()["Architecture"]
-        platform = planning.platforms_of(project.config, machine)[0]
-        if platform != platforms.of_machine(machine):
-            raise MachineLacks(
-                f"The image is for {platform.docker}, and this engine runs on {machine}.",
-                "Build on a machine of that kind, or point DOCKER_HOST at one.",
-            )
-        planning.warn_of_arm_systems(project_flags, platform)
-        resolved = resolve(project, platform)
-        found = waivers.apply(check(project.config, wanted.gpus, resolved), project.config.waive)
-        if findings.ok(found):
-            found += _build(api, project, wanted, resolved, flags)
-        else:
-            note("Nothing was built, since the lock cannot work. A finding can be waived in the config.")
-    return output.conclude(found, as_json)
+        chosen = [replace(cell, platforms=planning.platforms_of(cell.project.config, machine)) for cell in chosen]
+        jobs = cells.jobs(chosen)
+        found = {job.name: list(job.checked) for job in jobs}
+        if len(wanted := _sound(jobs, found)) < len(jobs):
+            note("A lock that cannot work is not built. A finding can be waived in the config.")
+        places = placing.places(api, machine, (job.cell for job in wanted), named, stack)
+        if flags.caches.written:
+            placing.require_cache_export(places.values())
+        if flags.finish.push:
+            publishing.require_access(chosen)
+
+        prepared = {job.name: _prepare(job, places[job.platform], flags) for job in wanted}
+        for job in wanted if flags.finish.push else ():
+            found[job.name] += publishing.foreseen(job.cell, prepared[job.name][0])
+        wanted = _sound(wanted, found)
+        shares = {place: [job for job in wanted if places[job.platform] is place] for place in places.values()}
+        for place, share in shares.items():
+            disk.check(place.api, [prepared[x.name][0] for x in share if place.builder.in_engine], flags.min_free_gb)
+
+        built: dict[str, list[Built]] = {}
+        for place, share in (item for item in shares.items() if item[1]):
+            redact = functools.partial(_redact, [_access(job) for job in share])
+            outcomes = gate.build(place.builder, {job.name: prepared[job.name][1] for job in share}, redact)
+            for job in share:
+                each = Built(job, place, prepared[job.name][0], outcomes[job.name])
+                built.setdefault(job.cell.name, []).append(each)
+        for images in built.values():
+            for name, more in finishing.finish(images, flags.finish).items():
+                found[name] += more
+    return conclude_each({job.name: job.marked(found[job.name]) for job in jobs}, as_json)
 
 
-def _build(api: docker.APIClient, project: Project, wanted: ArchSet, resolved: Resolved, flags: Flags) -> list[Finding]:
-    config = project.config
-    access = replace(project.access, other_secrets=tuple(secrets.values(project.folder, config)))
-    plan, files, absent = planning.context_of(project, wanted, resolved)
+def _sound(jobs: Sequence[Job], found: Mapping[str, Sequence[Finding]]) -> list[Job]:
+    """A cell is built for all of its platforms or for none."""
+    failed = {job.cell.name for job in jobs if not findings.ok(found[job.name])}
+    return [job for job in jobs if job.cell.name not in failed]
+
+
+def _access(job: Job) -> Access:
+    project = job.cell.project
+    return replace(project.access, other_secrets=tuple(secrets.values(project.folder, project.config)))
+
+
+def _redact(accesses: Sequence[Access], line: str) -> str:
+    return functools.reduce(lambda text, access: access.redact(text), accesses, line)
+
+
+def _prepare(job: Job, place: Place, flags: Flags) -> tuple[Plan, gate.Order]:
+    cell, push = job.cell, flags.finish.push
+    cross = job.platform not in place.builder.native
+    plan, files, absent = planning.context_of(cell.project, cell.arch, job.resolved, cross)
     if absent:
         raise BadInput(
             f"These local packages have no pyproject.toml or setup.py: {', '.join(absent)}.",
             "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
         )
-    disk.check(api, plan, flags.min_free_gb)
-    if config.compression == "zstd" and not client.keeps_compressed_layers(api):
-        note("This engine does not use the containerd image store, so it will push the layers as gzip.")
-
-    tag = config.tag or f"imgtool-{plan.name}:" + "-".join(f"sm{gpu.capability}" for gpu in wanted.gpus)
-    own = secrets.sources(project.folder, config)
-    options = buildx.Options(
-        config.compression, flags.network, access.ca_bundle, access.netrc(plan.addresses), own, config.ssh
+    if push and not place.keeps_manifests:
+        note("This engine does not use the containerd image store, so it will push gzip, and no provenance.")
+    options = replace(
+        job.options(plan, flags.network, flags.caches),
+        # It holds the time, so with it no two builds have the same digest.
+        provenance=push and place.keeps_manifests,
+        repository=references.repository(cell.tag) if push and not place.builder.in_engine else None,
     )
-    image = gate.build_image(api, tag, files, options, access.redact)
-    if isinstance(image, Finding):
-        return [image]
-
-    report = containers.read_file(api, image.id, manifest.PATCH_REPORT_PATH)
-    found = findings.from_json(report) if report else []
-    if flags.verify:
-        note("Verifying, as an unknown user with a read-only root and no network.")
-        found += verify_image(api, image, Request(timeout=flags.timeout), STRICT, note)
-    found = waivers.apply(found, config.waive)
-    outcome = gate.tag_if_passed(api, image, tag, found, flags.verify)
-    if outcome.status == "pass":
-        history.remember(project.folder, image.id)
-    return [*found, outcome]
+    return plan, gate.Order(cell.tag, files, options)

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-from imgprobe import drivers, output
+from imgprobe import drivers
 from imgprobe.findings import Finding
 from imgtool.check import check as check_lock
 from imgtool.check import waivers
 from imgtool.cli import planning
 from imgtool.project.resolve import resolve
+from imgtool.report.conclusion import conclude
 
 
 def check(flags: planning.Flags, driver: str | None, as_json: bool) -> int:
     version = None if driver is None else drivers.parse(driver)
     project, wanted = planning.load(flags)
     platforms = planning.platforms_of(project.config)
-    planning.warn_of_arm_systems(flags, platforms[-1])
     found: list[Finding] = []
     for platform in platforms:
         findings = check_lock(project.config, wanted.gpus, resolve(project, platform), version)
         found += [replace(f, message=f"On {platform.docker}: {f.message}") if platforms[1:] else f for f in findings]
-    return output.conclude(waivers.apply(found, project.config.waive), as_json)
+    return conclude(waivers.apply(found, project.config.waive), as_json)

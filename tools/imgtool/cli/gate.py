@@ -1,10 +1,12 @@
-"""What `build` and `patch IMAGE` share: build a context with its progress shown, and tag only what passed."""
+"""What `build` and `patch IMAGE` share: build contexts with their progress shown, and tag only what passed."""
 
 import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import docker
 
@@ -12,45 +14,68 @@ from imgprobe import findings
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import resources
-from imgtool.buildlog import BuildStep, Progress
-from imgtool.engine import buildx, client
+from imgtool.buildlog import Progress
+from imgtool.engine import buildx, client, registry
+from imgtool.engine.bakefile import Options, Target
+from imgtool.engine.builders import Builder
 from imgtool.engine.client import Image
-from imgtool.project import context
+from imgtool.plan import references
+from imgtool.project import context, history
 from imgtool.project.context import Item
-from imgtool.report import building, note
+from imgtool.report import building, github, note
 
 _LOGS_KEPT = 20
 
 
-def build_image(
-    api: docker.APIClient, name: str, files: Mapping[str, Item], options: buildx.Options, redact: Callable[[str], str]
-) -> Image | Finding:
-    """The image, with no tag yet, or the finding that says which step failed."""
-    log, started, progress = _new_log(), time.monotonic(), Progress()
+@dataclass(frozen=True)
+class Order:
+    tag: str
+    files: Mapping[str, Item]
+    options: Options
+
+
+@dataclass
+class Outcome:
+    ids: Sequence[str] = ()
+    """Those that the image may go by. There are none if the build failed."""
+    problem: Finding | None = None
+
+
+def build(builder: Builder, orders: Mapping[str, Order], redact: Callable[[str], str]) -> dict[str, Outcome]:
+    """In one bake run, and then again without each that fails, since bake stops them all at the first failure."""
+    log, started = _new_log(), time.monotonic()
     note(f"Building. The whole log is {log}")
+    outcomes: dict[str, Outcome] = {}
     with tempfile.TemporaryDirectory(prefix="imgtool-") as scratch, log.open("w", 1, "utf-8") as file:
-        # BuildKit remembers a context by its folder's name, and then transfers only what changed.
-        folder = Path(scratch, "imgtool-" + name.rpartition("/")[2].partition(":")[0])
-        context.write(files, folder)
-        try:
-            with building.watch(progress) as show:
+        runs = [[_target(name, order, Path(scratch)) for name, order in orders.items()]]
+        pauses = list(registry.PAUSES)
+        while runs:
+            targets, progress = runs.pop(0), Progress()
+            try:
+                made = _bake(builder, targets, progress, file, redact)
+            except buildx.BuildFailed as failure:
+                if pauses and "failed to push" in failure.tail and registry.is_passing(failure.tail):
+                    note(f"The registry failed, so trying again in {pauses[0]} s.")
+                    time.sleep(pauses.pop(0))
+                    runs.insert(0, targets)
+                elif failure.target is None:
+                    runs += [[target] for target in targets]
+                else:
+                    outcomes[failure.target] = Outcome(problem=_failed(failure, orders[failure.target].tag, log))
+                    runs += filter(None, [[target for target in targets if target.name != failure.target]])
+            else:
+                outcomes.update({name: Outcome(ids, _uncached(progress, orders[name])) for name, ids in made.items()})
+    if any(outcome.ids for outcome in outcomes.values()):
+        note(f"Built in {time.monotonic() - started:.0f} s.")
+    return outcomes
 
-                def on_line(line: str, step: BuildStep | None) -> None:
-                    print(line, file=file)
-                    if step:
-                        show(step)
 
-                ids = buildx.build(folder, options, progress, on_line, redact)
-        except buildx.BuildFailed as failure:
-            note("\n  | ".join([f"The end of the log of {failure.step}:", *failure.tail.splitlines()]))
-            evidence = {"step": failure.step, "log": failure.tail, "log_file": str(log)}
-            return Finding(
-                "check.build", "fail", None, "read", name, f"{failure.step} failed.", failure.remedy, evidence
-            )
-    note(f"Built in {time.monotonic() - started:.0f} s.")
+def find_built(api: docker.APIClient, ids: Sequence[str]) -> Image:
     for id in ids:
         with contextlib.suppress(BadInput):
-            return client.find_image(api, id)
+            image = client.find_image(api, id)
+            history.record(image.id)
+            return image
     raise MachineLacks(
         "The build ended, but its image is not in the engine.", "Check that DOCKER_HOST names one engine."
     )
@@ -61,7 +86,8 @@ def tag_if_passed(api: docker.APIClient, image: Image, tag: str, found: Sequence
     evidence = {"image": image.id, "tag": tag if passed else None, "verified": verified and passed}
     if passed:
         client.tag(api, image, tag)
-        message = f"Image {short} is tagged {tag}{'' if verified else ', and was not verified'}."
+        history.record(image.id, tag)
+        message = f"Image {short} is tagged {tag}{'' if verified else ', and no probe ran in it'}."
         return Finding("check.build", "pass", None, "read", tag, message, None, evidence)
     remedy = (
         f"Mend the failures and try again. `docker run --rm -it {short}` opens it; `docker rmi {short}` removes it."
@@ -69,6 +95,40 @@ def tag_if_passed(api: docker.APIClient, image: Image, tag: str, found: Sequence
     return Finding(
         "check.build", "fail", None, "read", tag, f"Image {short} failed, so {tag} was not moved.", remedy, evidence
     )
+
+
+def _target(name: str, order: Order, scratch: Path) -> Target:
+    # BuildKit remembers a context by its folder's name, and then transfers only what changed.
+    folder = scratch / f"imgtool-{references.repository(order.tag).rpartition('/')[2]}-{name}"
+    context.write(order.files, folder)
+    return Target(name, folder, order.options)
+
+
+def _bake(
+    builder: Builder, targets: Sequence[Target], progress: Progress, log: TextIO, redact: Callable[[str], str]
+) -> dict[str, list[str]]:
+    with github.fold(f"Build {', '.join(target.name for target in targets)}"), building.watch(progress) as show:
+
+        def on_line(raw: str) -> None:
+            print(line := redact(raw), file=log)
+            if step := progress.feed(line):
+                show(step)
+
+        return buildx.bake(builder, targets, progress, on_line)
+
+
+def _failed(failure: buildx.BuildFailed, tag: str, log: Path) -> Finding:
+    note("\n  | ".join([f"The end of the log of {failure.step}:", *failure.tail.splitlines()]))
+    evidence = {"step": failure.step, "log": failure.tail, "log_file": str(log)}
+    return Finding("check.build", "fail", None, "read", tag, f"{failure.step} failed.", failure.remedy, evidence)
+
+
+def _uncached(progress: Progress, order: Order) -> Finding | None:
+    errors = [step.error for step in progress.steps.values() if step.error and "exporting cache" in step.title]
+    if not errors:
+        return None
+    remedy = "Check --cache-to, and `docker login`. The image itself is sound."
+    return Finding("check.cache", "warn", None, "read", order.tag, f"A cache was not written: {errors[0]}", remedy)
 
 
 def _new_log() -> Path:

@@ -10,6 +10,7 @@ from imgprobe.errors import MachineLacks, guarded
 
 if TYPE_CHECKING:
     from imgtool.cli.planning import Flags
+    from imgtool.plan.caches import Caches
 
 Folder = Annotated[
     Path, typer.Option("-C", "--directory", exists=True, file_okay=False, metavar="DIR", help="The project's folder.")
@@ -50,6 +51,18 @@ CaBundle = Annotated[
 Network = Annotated[
     str | None, typer.Option(envvar="IMGTOOL_NETWORK", metavar="MODE", help="The network of build steps, such as host.")
 ]
+Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="This cell of the matrix.")]
+CacheFrom = Annotated[
+    list[str] | None,
+    typer.Option(envvar="IMGTOOL_CACHE_FROM", metavar="REPOSITORY|DIR", help="Read this branch's cache, then main's."),
+]
+CacheTo = Annotated[
+    list[str] | None,
+    typer.Option(envvar="IMGTOOL_CACHE_TO", metavar="REPOSITORY|DIR", help="Write this branch's cache."),
+]
+Branch = Annotated[
+    str | None, typer.Option(envvar="IMGTOOL_BRANCH", metavar="NAME", help="For caches (default: CI's, or git's).")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
 Timeout = Annotated[int, typer.Option(envvar="IMGTOOL_TIMEOUT", min=1, help="Seconds for each step of a probe.")]
 
@@ -70,6 +83,15 @@ def run(command: Callable[[], int]) -> NoReturn:
 
 def joined(lists: list[str] | None) -> str | None:
     return ",".join(lists) if lists else None
+
+
+def caches(folder: Path, read: list[str] | None, written: list[str] | None, branch: str | None) -> "Caches":
+    from imgtool.plan.caches import Caches
+    from imgtool.project import branches
+
+    if not read and not written:
+        return Caches()
+    return Caches(read or (), written or (), branch or branches.current(folder), branches.main())
 
 
 def project_flags(folder: Path, ca_bundle: Path | None = None, **settings: str | list[str] | None) -> "Flags":

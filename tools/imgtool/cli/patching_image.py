@@ -5,14 +5,15 @@ from pathlib import Path
 
 import docker
 
-from imgprobe import arch, findings, output
+from imgprobe import arch, findings
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.verify import Request
 from imgtool.check import waivers
 from imgtool.cli import gate, planning
-from imgtool.engine import buildx, client
+from imgtool.engine import builders, client
+from imgtool.engine.bakefile import Options
 from imgtool.engine.client import Image
 from imgtool.plan import platforms
 from imgtool.plan.config import Config
@@ -22,6 +23,7 @@ from imgtool.project import indexes, stacks
 from imgtool.project.context import Item
 from imgtool.render import render_patch
 from imgtool.report import note
+from imgtool.report.conclusion import conclude
 from imgtool.verify import Sandbox, supplied, verify_image
 
 _SPARE = "spare-ptxas"
@@ -33,7 +35,7 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         raise BadInput("The patched image needs a name.", "Give it one with --tag.")
     wanted = arch.parse(config.arch)
     with client.connect() as api:
-        buildx.require()
+        builder = builders.own(api.info()["Architecture"])
         image = client.find_image(api, name)
         if not image.tags:
             raise BadInput(f"{name} has no tag, and a build can only start from one.", "Give it one with `docker tag`.")
@@ -41,19 +43,20 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         found = waivers.apply(found, config.waive)
         if not findings.ok(found):
             note("No assembler can mend it, so nothing was tagged.")
-            return output.conclude(found, as_json)
+            return conclude(found, as_json)
 
         plan = make_patch(
             image.tags[0], image.user, image.env, wanted, found, supplied.command([*arguments, "--record"])
         )
         files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
-        patched = gate.build_image(api, config.tag, files, buildx.Options(compression=None), str)
-        if isinstance(patched, Finding):
-            return output.conclude([*found, patched], as_json)
+        outcome = gate.build(builder, {"patch": gate.Order(config.tag, files, Options(compression=None))}, str)["patch"]
+        if outcome.problem:
+            return conclude([*found, outcome.problem], as_json)
+        patched = gate.find_built(api, outcome.ids)
         if verify:
             note("Verifying.")
             found += waivers.apply(verify_image(api, patched, Request(timeout=timeout), Sandbox(), note), config.waive)
-        return output.conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verify)], as_json)
+        return conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verify)], as_json)
 
 
 def _trial(

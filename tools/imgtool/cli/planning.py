@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgprobe import arch, gpus
+from imgprobe import arch
 from imgprobe.arch import ArchSet
 from imgtool.plan import platforms
 from imgtool.plan.config import Config
@@ -32,31 +32,37 @@ class Flags:
 
 def load(flags: Flags) -> tuple[Project, ArchSet]:
     config, origin = flags.config()
+    return load_config(flags, config, origin)
+
+
+def load_config(flags: Flags, config: Config, origin: str | None, prefix: str = "") -> tuple[Project, ArchSet]:
     wanted = arch.parse(config.arch)
     project = lookup.load(flags.folder, config, origin, flags.ca_bundle)
-    note(f"Using {project.choice}, for {wanted}.")
+    note(f"{prefix}Using {project.choice}, for {wanted}.")
+    if config.implied_platforms and platforms.ARM64 not in platforms_of(config):
+        note(f"Systems with those GPUs have Arm CPUs, and this is not for {platforms.ARM64.docker}. See --platform.")
     return project, wanted
 
 
 def platforms_of(config: Config, machine: str | None = None) -> tuple[Platform, ...]:
     """Those of the config, with the machine's own first if it is among them."""
     own = platforms.of_machine(machine or platform.machine())
-    named = platforms.parse(",".join(config.platforms)) if config.platforms else (own,)
+    named = platforms.parse(",".join(config.platforms)) if config.platforms else config.implied_platforms or (own,)
     return tuple(sorted(named, key=lambda each: each != own))
 
 
-def warn_of_arm_systems(flags: Flags, chosen: Platform) -> None:
-    named = [name for name in gpus.ARM_SYSTEMS if name.lower() in arch.words(str(flags.settings.get("arch")))]
-    if named and chosen != platforms.ARM64:
-        note(f"{' and '.join(named)} systems have Arm CPUs, and this is for {chosen.docker}. See --platform.")
+def is_foreign(chosen: Platform) -> bool:
+    return chosen != platforms.of_machine(platform.machine())
 
 
-def context_of(project: Project, wanted: ArchSet, resolved: Resolved) -> tuple[Plan, dict[str, Item], list[str]]:
+def context_of(
+    project: Project, wanted: ArchSet, resolved: Resolved, cross: bool
+) -> tuple[Plan, dict[str, Item], list[str]]:
     """The plan, the files of its context, and the local packages that have nothing to build from."""
     from imgtool.plan.make import make_plan
     from imgtool.project import hints, source
     from imgtool.render import render
 
     files = source.Source(project)
-    plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files))
+    plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files), cross)
     return plan, {**render(plan, source.templates(project)), **files.files(plan)}, files.absent(plan)

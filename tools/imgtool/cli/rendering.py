@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from imgtool.cli import planning
-from imgtool.engine import buildx
+from imgtool.engine import bakefile
 from imgtool.project import context, secrets
 from imgtool.project.resolve import resolve
 from imgtool.report import note
@@ -13,21 +13,20 @@ from imgtool.report import note
 def render(flags: planning.Flags, output: Path, network: str | None) -> int:
     project, wanted = planning.load(flags)
     platform = planning.platforms_of(project.config)[0]
-    planning.warn_of_arm_systems(flags, platform)
-    plan, files, absent = planning.context_of(project, wanted, resolve(project, platform))
+    cross = planning.is_foreign(platform)
+    plan, files, absent = planning.context_of(project, wanted, resolve(project, platform), cross)
     context.write(files, output)
     if absent:
         note(f"The context cannot be built until these are checked out, and it is rendered again: {', '.join(absent)}.")
 
-    options = buildx.Options(
+    options = bakefile.Options(
         network=network,
         ca_bundle=project.access.ca_bundle,
         secrets=secrets.sources(project.folder, project.config),
         ssh=project.config.ssh,
+        platform=platform if cross or project.config.platforms else None,
     )
-    arguments = options.arguments(output)
-    if project.config.platforms:
-        arguments.append(f"--platform={platform.docker}")
+    arguments = bakefile.arguments(bakefile.Target("image", output, options))
     if project.access.netrc(plan.addresses):
         arguments.append("--secret=id=netrc,src=YOUR_NETRC")
     note(f"Wrote {output / 'Dockerfile'}, for {platform.docker}. Build it with:")

@@ -1,4 +1,4 @@
-"""Runs buildx. The image arrives in the engine with no tag; naming it is the caller's last step."""
+"""Runs buildx bake. Images arrive with no tag; naming them is the caller's last step."""
 
 import json
 import os
@@ -6,22 +6,22 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
 
-from imgprobe.errors import MachineLacks
-from imgtool.buildlog import BuildStep, Progress, short_title
-from imgtool.plan.model import NEWLINE
+from imgtool.buildlog import Progress, short_title
+from imgtool.engine import bakefile, builders, command
+from imgtool.engine.bakefile import Target
+from imgtool.engine.builders import Builder
 
-Compression = Literal["zstd", "gzip"]
-
-_NETRC_VARIABLE = "IMGTOOL_SECRET_NETRC"
-# BuildKit keeps these arguments out of the cache key and the image's history.
-_PROXIES = [form for name in ("http_proxy", "https_proxy", "no_proxy") for form in (name, name.upper())]
 _HINTS = (
-    (r"No space left on device|no space left", "Free some disk, with `docker buildx prune`, and build again."),
+    (r"No space left on device|no space left", "Free some disk, with `imgtool prune`, and build again."),
+    (r"failed to push|push access denied", "Check the registry, and `docker login`. The build itself is cached."),
+    (
+        r"[Cc]ache export is not supported|Attestation is not supported",
+        "Turn on the engine's containerd image store, or give --builder another builder.",
+    ),
+    (r"network.host is not allowed", "Start the builder with the entitlement network.host, or leave out --network."),
     (r"certificate (problem|verif)|UnknownIssuer", "Give the mirror's certificate authority with --ca-bundle."),
     (
         r"\b40[13]\b.*(Unauthorized|Forbidden)|error: 40[13]",
@@ -39,77 +39,43 @@ _HINTS = (
         r"not resolve|failure resolving|dns error|network \w+ not found|[Ff]ailed to connect|Connection refused",
         "Check the network. An engine with no bridge needs --network host.",
     ),
+    (
+        r"Failed to (download|extract|fetch)|transfer closed|Connection reset|Hash Sum mismatch",
+        "A download broke off. Build again: layers that finished are kept.",
+    ),
     (r"Unable to locate package", "Check the names in `apt`."),
     (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more."),
 )
 
 
-@dataclass(frozen=True)
-class Options:
-    compression: Compression | None = "zstd"
-    """None leaves the layers that exist as they are."""
-    network: str | None = None
-    ca_bundle: Path | None = None
-    netrc: str = field(default="", repr=False)
-    secrets: Mapping[str, str | Path] = field(default_factory=dict)
-    """A variable's name or a file, by id."""
-    ssh: bool = False
-
-    def arguments(self, context: Path) -> list[str]:
-        """What any buildx command needs in order to build the context on this machine, index credentials apart."""
-        arguments = [f"--network={self.network}"] * bool(self.network) + ["--ssh=default"] * self.ssh
-        for id, source in {**({"ca": self.ca_bundle} if self.ca_bundle else {}), **self.secrets}.items():
-            kind = "src" if isinstance(source, Path) else "env"
-            arguments.append(f"--secret=id={id},{_csv_field(f'{kind}={source}')}")
-        if f"ARG {NEWLINE}" in (context / "Dockerfile").read_text("utf-8"):
-            arguments.append(f"--build-arg={NEWLINE}=\n")
-        return arguments + [f"--build-arg={name}" for name in _PROXIES if os.environ.get(name)]
-
-    @property
-    def output(self) -> str:
-        # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
-        chosen = f",compression={self.compression},force-compression=true" if self.compression else ""
-        return f"type=docker{chosen}" + ",compression-level=1,oci-mediatypes=true" * (self.compression == "zstd")
-
-
 class BuildFailed(Exception):
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, targets: Sequence[str]) -> None:
         step = progress.failed
         self.step = short_title(step.title) if step else "buildx"
-        self.tail = "\n".join((step.tail or [step.error]) if step else progress.other)
+        self.tail = "\n".join([*step.tail, step.error] if step else progress.other)
         hints = (hint for pattern, hint in _HINTS if re.search(pattern, self.tail))
         self.remedy = next(hints, "Mend the cause and build again. Steps that finished are cached.")
+        named = [name for name in targets if len(targets) == 1 or (step and step.scope[:1] == [name])]
+        self.target = named[0] if named else None
+        """The one that it is known to have stopped. bake cancels the others."""
 
 
-def require() -> None:
-    try:
-        found = subprocess.run(["docker", "buildx", "version"], capture_output=True).returncode == 0
-    except OSError:
-        raise MachineLacks("The `docker` command is not on PATH.", "Install Docker's client and buildx.") from None
-    if not found:
-        raise MachineLacks(
-            "Docker has no buildx plugin.",
-            "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian's).",
-        )
-
-
-def build(
-    context: Path,
-    options: Options,
-    progress: Progress,
-    on_line: Callable[[str, BuildStep | None], None],
-    redact: Callable[[str], str],
-) -> list[str]:
-    """Returns the ids that the image may go by: engines differ in whether it is the manifest's or the config's."""
+def bake(
+    builder: Builder, targets: Sequence[Target], progress: Progress, on_line: Callable[[str], None]
+) -> dict[str, list[str]]:
+    """Returns the ids that each image may go by: engines differ in whether it is the manifest's or the config's."""
     with tempfile.TemporaryDirectory() as scratch:
         metadata = Path(scratch, "metadata.json")
-        command = ["docker", "buildx", "build", "--progress=plain", "--provenance=false", f"--output={options.output}"]
-        command += [f"--metadata-file={metadata}", f"--builder={_own_builder()}", *options.arguments(context)]
-        if options.netrc:
-            command.append(f"--secret=id=netrc,env={_NETRC_VARIABLE}")
+        options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
         with subprocess.Popen(
-            [*command, str(context)],
-            env={**os.environ, _NETRC_VARIABLE: options.netrc},
+            ["docker", "buildx", "bake", *options, *_definitions(targets, Path(scratch)), *(x.name for x in targets)],
+            cwd=scratch,
+            env={
+                **command.environment(builder.context),
+                **{target.netrc_variable: target.options.netrc for target in targets},
+                # It would ask before reading each context, secret and cache that it has just been given.
+                "BUILDX_BAKE_ENTITLEMENTS_FS": "0",
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -118,21 +84,27 @@ def build(
             process_group=0,
         ) as process:
             try:
-                for raw in process.stdout or ():
-                    line = redact(raw.rstrip("\n"))
-                    on_line(line, progress.feed(line))
+                for line in process.stdout or ():
+                    on_line(line.rstrip("\n"))
             except BaseException:
                 _cancel(process)
                 raise
         if process.returncode:
-            raise BuildFailed(progress)
+            raise BuildFailed(progress, [target.name for target in targets])
         made = json.loads(metadata.read_text())
-    return [made[key] for key in ("containerimage.digest", "containerimage.config.digest") if key in made]
+    keys = ("containerimage.digest", "containerimage.config.digest")
+    return {target.name: [made[target.name][key] for key in keys if key in made[target.name]] for target in targets}
 
 
-def _own_builder() -> str:
-    """The builder inside the engine, which alone sees the engine's images. It is named after the Docker context."""
-    return subprocess.run(["docker", "context", "show"], capture_output=True, text=True).stdout.strip() or "default"
+def _definitions(targets: Sequence[Target], folder: Path) -> list[str]:
+    (folder / "bake.json").write_text(bakefile.text(targets))
+    if "--allow" in builders.bake_help():
+        allowed = ["network.host"] * any(x.options.network == "host" for x in targets)
+        allowed += ["ssh"] * any(x.options.ssh for x in targets)
+        return ["--file=bake.json", *(f"--allow={each}" for each in allowed)]
+    if networks := bakefile.networks(targets):
+        (folder / "compose.yaml").write_text(networks)
+    return [*["--file=compose.yaml"] * bool(networks), "--file=bake.json"]
 
 
 def _cancel(process: subprocess.Popen[str]) -> None:
@@ -144,7 +116,3 @@ def _cancel(process: subprocess.Popen[str]) -> None:
         os.killpg(process.pid, signal.SIGKILL)
     except ProcessLookupError:
         pass
-
-
-def _csv_field(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\n]', text) else text

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import docker
 import docker.errors
 import requests
-from docker.utils import parse_repository_tag
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool.engine import command
+from imgtool.engine.streams import read_tar
+from imgtool.plan import references
 
 # Creating the first container of a large image can mean unpacking it.
 _TIMEOUT = 1800
@@ -30,10 +32,10 @@ class Image:
 
 
 @contextlib.contextmanager
-def connect() -> Iterator[docker.APIClient]:
-    """The engine that the `docker` command uses. Its failures inside the block become messages."""
+def connect(context: str | None = None) -> Iterator[docker.APIClient]:
+    """A context's engine, or the one that the `docker` command uses. Its failures inside the block become messages."""
     try:
-        api = docker.from_env(timeout=20, use_ssh_client=True).api
+        api = docker.from_env(timeout=20, use_ssh_client=True, environment=command.environment(context)).api
         api.ping()
     except (docker.errors.DockerException, OSError) as error:
         denied = "PermissionError" in repr(error) or "Permission denied" in str(error)
@@ -83,8 +85,22 @@ def find_image(api: docker.APIClient, name: str) -> Image:
 
 
 def tag(api: docker.APIClient, image: Image, name: str) -> None:
-    repository, version = parse_repository_tag(name)
+    repository, version = references.split(name)
     api.tag(image.id, repository, version or "latest", force=True)
+
+
+def untag(api: docker.APIClient, name: str) -> None:
+    with contextlib.suppress(docker.errors.APIError):
+        api.remove_image(name, noprune=True)
+
+
+def largest_layer(api: docker.APIClient, image: Image, limit: int) -> int:
+    """As it would be pushed, if that may be over the limit. The engine tells only what layers take unpacked."""
+    unpacked = max((int(step["Size"]) for step in api.history(image.id)), default=0)
+    if 0 < unpacked <= limit:
+        return unpacked
+    with read_tar(api.get_image(image.id)) as archive:
+        return max(member.size for member in archive)
 
 
 def keeps_compressed_layers(api: docker.APIClient) -> bool:

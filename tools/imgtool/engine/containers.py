@@ -10,6 +10,8 @@ from typing import Any
 import docker
 import docker.errors
 
+from imgtool.engine.client import Image
+
 LABEL = "imgtool.temporary"
 
 
@@ -58,9 +60,13 @@ def put_files(api: docker.APIClient, container: str, folder: str, files: Mapping
     api.put_archive(container, folder, archive.getvalue())
 
 
-def read_file(api: docker.APIClient, image: str, path: str) -> bytes | None:
-    """Runs nothing of the image."""
-    with temporary(api, image, ["unused"]) as container:
+def idle(api: docker.APIClient, image: Image) -> contextlib.AbstractContextManager[str]:
+    """One for reading files from. It is never started, so it may be for any CPU."""
+    return temporary(api, image.id, ["unused"], platform=f"linux/{image.machine}")
+
+
+def read_file(api: docker.APIClient, image: Image, path: str) -> bytes | None:
+    with idle(api, image) as container:
         try:
             chunks, _ = api.get_archive(container, path)
         except docker.errors.NotFound:

@@ -1,7 +1,9 @@
 """Refuses a build that the engine's disk cannot hold, before it has spent any time."""
 
+import contextlib
 import shutil
 import socket
+from collections.abc import Iterable, Sequence
 
 import docker
 
@@ -15,27 +17,36 @@ _PER_DOWNLOADED_BYTE = 7
 _SYSTEM = 2 * _GB
 
 
-def needed_bytes(plan: Plan, built_before: bool) -> int:
-    unique = {package for venv in plan.venvs for package in venv.packages}
-    return _SYSTEM + (0 if built_before else _PER_DOWNLOADED_BYTE * sum(map(layers.size, unique)))
+def needed_bytes(plans: Iterable[Plan]) -> int:
+    unique = {package for plan in plans for venv in plan.venvs for package in venv.packages}
+    return _SYSTEM + _PER_DOWNLOADED_BYTE * sum(map(layers.size, unique))
 
 
-def check(api: docker.APIClient, plan: Plan, least_gb: float | None) -> None:
-    """Does nothing where the engine's disk is on another machine, or in a virtual one."""
+def room(api: docker.APIClient) -> tuple[str, int] | None:
+    """The engine's folder and its free bytes. None where that is on another machine, or in a virtual one."""
     info = api.info()
-    folder = info["DockerRootDir"]
-    if info.get("Name") != socket.gethostname():
+    with contextlib.suppress(OSError):
+        if info.get("Name") == socket.gethostname():
+            return info["DockerRootDir"], shutil.disk_usage(info["DockerRootDir"]).free
+    return None
+
+
+def _built_before(api: docker.APIClient, plan: Plan) -> bool:
+    return bool(api.images(all=True, filters={"label": [labels.SCHEMA, f"{labels.TITLE}={plan.name}"]}, quiet=True))
+
+
+def check(api: docker.APIClient, plans: Sequence[Plan], least_gb: float | None) -> None:
+    if not (known := room(api)):
         return
-    try:
-        free = shutil.disk_usage(folder).free
-    except OSError:
-        return
+    folder, free = known
     if least_gb is None:
-        # An earlier image of this project probably shares most of its layers with this one.
-        earlier = api.images(all=True, filters={"label": [labels.SCHEMA, f"{labels.TITLE}={plan.name}"]}, quiet=True)
-        least_gb = needed_bytes(plan, bool(earlier)) / _GB
+        needed = needed_bytes(plans)
+        # An earlier image of a project probably shares most of its layers with this one. Asking takes a while.
+        if needed > free:
+            needed = needed_bytes(plan for plan in plans if not _built_before(api, plan))
+        least_gb = needed / _GB
     if free < least_gb * _GB:
         raise MachineLacks(
             f"The build needs about {least_gb:.0f} GB in {folder}, and {free / _GB:.1f} GB is free.",
-            "Free some, with `docker buildx prune` or `docker image prune`, or set another limit with --min-free-gb.",
+            "Free some, with `imgtool prune` or `docker buildx prune`, or set another limit with --min-free-gb.",
         )

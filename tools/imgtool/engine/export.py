@@ -1,35 +1,20 @@
 """Copies an image's files into a folder, running none of it."""
 
-import io
 import os
 import shutil
 import tarfile
-from collections.abc import Iterator
-from typing import Any
 
 import docker
 
 from imgtool.engine import containers
+from imgtool.engine.client import Image
+from imgtool.engine.streams import read_tar
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
-
-
-def unpack(api: docker.APIClient, image: str, folder: str) -> None:
+def unpack(api: docker.APIClient, image: Image, folder: str) -> None:
     """Links keep their text, so the folder may be read only by code that resolves them inside it."""
     top = os.path.realpath(folder)
-    with (
-        containers.temporary(api, image, ["unused"]) as container,
-        tarfile.open(fileobj=_Stream(iter(api.export(container))), mode="r|", bufsize=2**16) as archive,
-    ):
+    with containers.idle(api, image) as container, read_tar(api.export(container)) as archive:
         for member in archive:
             if path := _inside(top, member.name):
                 _write(archive, member, path, top)

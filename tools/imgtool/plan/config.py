@@ -176,7 +176,10 @@ class Config(_Table):
     ] = Field(default=None, description="The target GPUs.")
     platforms: Annotated[
         list[str] | None, BeforeValidator(_canonical(_platforms), json_schema_input_type=str | list[str])
-    ] = Field(default=None, description="linux/amd64, linux/arm64 or both. Default: what the GPUs' names imply, else this machine's.")
+    ] = Field(
+        default=None,
+        description="linux/amd64, linux/arm64 or both. Default: the GPUs', or this machine's.",
+    )
     base: Base = Field(default="debian:13-slim", description="An image that has apt.")
     tag: Tag | None = None
     python: Annotated[str, _like(r"3\.(1[0-9])", "a Python of 3.10 or later, written like '3.12'")] | None = None

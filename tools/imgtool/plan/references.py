@@ -33,3 +33,9 @@ def as_tag(text: str) -> str:
     if tag == text and len(tag) <= _LONGEST_TAG:
         return tag
     return f"{tag[: _LONGEST_TAG - 9]}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}".lstrip("-")
+
+
+def familiar(reference: str) -> str:
+    """As an engine lists it."""
+    name, tag = split(reference)
+    return f"{re.sub(r'^docker[.]io/(library/)?', '', name)}:{tag or 'latest'}"

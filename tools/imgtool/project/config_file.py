@@ -62,8 +62,11 @@ def with_flags(config: Config, flags: Mapping[str, object]) -> Config:
         return config.overridden({key: value for key, value in flags.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        key = str(problem["loc"][0])
-        raise BadInput(f"{_FLAGS.get(key, f'--{key}')}: {_message(problem)}.", "See --help.") from None
+        raise BadInput(f"{flag_of(str(problem['loc'][0]))}: {_message(problem)}.", "See --help.") from None
+
+
+def flag_of(key: str) -> str:
+    return _FLAGS.get(key, f"--{key}")
 
 
 def _key(problem: ErrorDetails) -> str:

@@ -1,9 +1,15 @@
-"""Which image each project folder built last, for a bare `imgtool verify`."""
+"""What imgtool remembers between runs: the images that it built, each folder's last, and what they passed."""
 
+import contextlib
 import hashlib
+import json
 import os
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from imgprobe import findings
+from imgprobe.findings import Finding
 from imgtool import resources
 
 
@@ -12,9 +18,53 @@ def key(folder: Path) -> str:
 
 
 def remember(folder: Path, image: str) -> None:
-    (resources.cache_folder("last-built") / key(folder)).write_text(image)
+    _write(resources.cache_folder("last-built") / key(folder), image)
 
 
 def last_built(folder: Path) -> str | None:
     path = resources.cache_folder("last-built") / key(folder)
     return path.read_text().strip() or None if path.is_file() else None
+
+
+def record(image: str, tag: str | None = None) -> None:
+    """Labels cannot say that an image is imgtool's own, since every image built on it inherits them."""
+    with _record_of(image).open("a") as file:
+        file.write(f"{tag}\n" if tag else "")
+
+
+def recorded(image: str) -> set[str] | None:
+    """The tags that imgtool gave the image, or None if it did not build it."""
+    path = _record_of(image)
+    return set(path.read_text().split()) if path.is_file() else None
+
+
+def forget(image: str) -> None:
+    _record_of(image).unlink(missing_ok=True)
+    for path in resources.cache_folder("verified").glob(f"{_record_of(image).name}-*"):
+        path.unlink(missing_ok=True)
+
+
+def keep_findings(image: str, conditions: object, found: Sequence[Finding]) -> None:
+    _write(_findings_of(image, conditions), findings.to_json(found))
+
+
+def kept_findings(image: str, conditions: object) -> list[Finding] | None:
+    with contextlib.suppress(OSError, ValueError):
+        return findings.from_json(_findings_of(image, conditions).read_bytes())
+    return None
+
+
+def _record_of(image: str) -> Path:
+    return resources.cache_folder("built") / image.removeprefix("sha256:")
+
+
+def _findings_of(image: str, conditions: object) -> Path:
+    digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
+    return resources.cache_folder("verified") / f"{_record_of(image).name}-{digest}.json"
+
+
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all, since another build may be reading."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text)
+    os.replace(file.name, path)

@@ -106,8 +106,12 @@ def _config_files() -> list[Path]:
     return [] if os.environ.get("UV_NO_CONFIG") else [user / "uv" / "uv.toml", Path("/etc/uv/uv.toml")]
 
 
+def netrc_path() -> Path:
+    return Path(os.environ.get("NETRC") or Path.home() / ".netrc").absolute()
+
+
 def _netrc_logins() -> Iterator[tuple[str, tuple[str, str]]]:
-    path = Path(os.environ.get("NETRC") or Path.home() / ".netrc")
+    path = netrc_path()
     try:
         hosts = netrc.netrc(path).hosts
     except OSError:

@@ -32,9 +32,9 @@ def watch(progress: Progress) -> Iterator[Callable[[BuildStep], None]]:
 
 def _plain(step: BuildStep) -> None:
     # Cached steps begin and end at once, and copying layers together is no news.
-    if step.state == "running" or step.stage == "internal" or (step.state == "done" and step.seconds < 1):
+    if step.state == "running" or "internal" in step.scope or (step.state == "done" and step.seconds < 1):
         return
-    if step.state != "cached":
+    if step.state != "cached" and not (step.error and step.is_optional):
         outcome = f"{step.seconds:.0f} s" if step.state == "done" else step.state
         note(f"  {outcome:>8}  {short_title(step.title)[:_WIDTH]}")
 

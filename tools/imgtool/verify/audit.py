@@ -31,5 +31,5 @@ def audit_image(
                 return found
     note("The image has no Python that runs here, so its files are copied out to be read.")
     with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
-        export.unpack(api, image.id, folder)
+        export.unpack(api, image, folder)
         return run.audit_image(folder, supplied.config_of(image), arch.gpus, driver)

@@ -5,21 +5,27 @@ from typing import Annotated
 
 import typer
 
+from imgprobe.errors import BadInput
 from imgprobe.probes import DEFAULT_TIMEOUT
 from imgtool.cli.options import (
     Arch,
     Base,
+    Branch,
     CaBundle,
+    CacheFrom,
+    CacheTo,
     Driver,
     Folder,
     Json,
     Mode,
     Network,
     NoVerify,
+    Only,
     Platform,
     Stack,
     Tag,
     Timeout,
+    caches,
     project_flags,
     run,
 )
@@ -42,12 +48,28 @@ def build(
         float | None,
         typer.Option(envvar="IMGTOOL_MIN_FREE_GB", min=0, metavar="GB", help="Disk to require (default: an estimate)."),
     ] = None,
+    only: Only = None,
+    every: Annotated[bool, typer.Option("--all", help="Every cell of the matrix, in one bake run.")] = False,
+    builder: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="IMGTOOL_BUILDER", metavar="[PLATFORM=]NAME", help="A buildx builder (default: the engine's own)."
+        ),
+    ] = None,
+    cache_from: CacheFrom = None,
+    cache_to: CacheTo = None,
+    branch: Branch = None,
+    push: Annotated[bool, typer.Option("--push", help="Publish what passed, with provenance and an SBOM.")] = False,
+    sbom: Annotated[
+        Path | None, typer.Option(file_okay=False, metavar="DIR", help="Write a CycloneDX SBOM of each image here.")
+    ] = None,
     no_verify: NoVerify = False,
+    reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
 ) -> None:
-    """Check the lock, build an image, verify it, and then tag it."""
-    from imgtool.cli import building
+    """Check the lock, build an image, verify it, and then tag or publish it."""
+    from imgtool.cli import building, finishing
 
     flags = project_flags(
         folder,
@@ -60,7 +82,17 @@ def build(
         ptxas=ptxas_mode,
         compression=compression,
     )
-    run(lambda: building.build(flags, building.Flags(network, min_free_gb, not no_verify, timeout), as_json))
+
+    def command() -> int:
+        if only and every:
+            raise BadInput("--only and --all disagree.", "Give one of them.")
+        finish = finishing.Finish(not no_verify, reverify, timeout, push, sbom)
+        stores, cells = caches(folder, cache_from, cache_to, branch), [] if every else only or None
+        return building.build(
+            flags, building.Flags(network, min_free_gb, builder or (), stores, cells, finish), as_json
+        )
+
+    run(command)
 
 
 def check(

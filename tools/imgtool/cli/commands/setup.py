@@ -8,6 +8,7 @@ import typer
 from imgtool.cli.options import (
     Arch,
     Folder,
+    Json,
     Stack,
     project_flags,
     run,
@@ -25,6 +26,27 @@ def init(
     from imgtool.cli import initialising
 
     run(lambda: initialising.init(project_flags(folder, stack=stack, arch=arch, base=base)))
+
+
+def doctor(
+    require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail unless containers get a GPU.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check this machine: the engine, buildx, uv, the disk, and the way to its GPUs."""
+    from imgtool.cli import examining
+
+    run(lambda: examining.doctor(require_gpu, as_json))
+
+
+def prune(
+    every: Annotated[bool, typer.Option("--all", help="Also images that still bear imgtool's tags.")] = False,
+    keep_cache: Annotated[bool, typer.Option("--keep-cache", help="Leave the build cache.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove imgtool's untagged images, leftover containers and build cache, and nothing else."""
+    from imgtool.cli import pruning
+
+    run(lambda: pruning.prune(every, keep_cache, dry_run))
 
 
 def schema() -> None:

@@ -1,0 +1,72 @@
+"""Judges a machine by what was found on it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from imgprobe.findings import Finding, Status
+from imgprobe.versions import Version, parse, show
+
+# Docker 25 has BuildKit 0.12, the first that exports a cache as an image's manifest. buildx 0.12 shipped with it.
+OLDEST = {"engine": (25, 0), "buildx": (0, 12), "uv": (0, 13, 15)}
+_UPGRADES = {
+    "engine": "Install Docker Engine from Docker's packages, or Debian 13's.",
+    "buildx": "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian 13's).",
+    "uv": "Install imgtool again, which brings its own.",
+}
+# Gigabytes for the built-in megatron stack, and for any build at all.
+_ROOMY, _LEAST = 30, 2
+
+
+@dataclass(frozen=True)
+class Engine:
+    keeps_compressed_layers: bool
+    room: tuple[str, int] | None
+    """Its folder and the bytes free there, where they can be seen."""
+    gpu_routes: tuple[str, ...]
+    """The ways that it has of giving a container a GPU."""
+
+
+def _finding(name: str, status: Status, subject: str, message: str, remedy: str | None = None) -> Finding:
+    return Finding(f"check.{name}", status, None, "read", subject, message, remedy)
+
+
+def version(name: str, said: str) -> Finding:
+    found: Version = parse(said.removeprefix("v"))
+    if not any(found):
+        return _finding(name, "warn", name, f"Its version, {said!r}, cannot be judged.", _UPGRADES[name])
+    if found < OLDEST[name]:
+        return _finding(name, "fail", name, f"{said} is older than {show(OLDEST[name])}.", _UPGRADES[name])
+    return _finding(name, "pass", name, f"Version {said}.")
+
+
+def engine(found: Engine) -> Iterator[Finding]:
+    if found.keeps_compressed_layers:
+        yield _finding("image-store", "pass", "engine", "It uses the containerd image store.")
+    else:
+        message = "It uses the classic image store, so it pushes gzip, attaches no provenance and writes no cache."
+        remedy = 'Put {"features": {"containerd-snapshotter": true}} in daemon.json, and restart Docker.'
+        yield _finding("image-store", "warn", "engine", message, remedy)
+
+    if found.room is None:
+        yield _finding("disk", "skip", "engine", "Its disk is on another machine, or in a virtual one.")
+    elif (free := found.room[1] / 10**9) >= _ROOMY:
+        yield _finding("disk", "pass", found.room[0], f"{free:.0f} GB is free.")
+    else:
+        message = f"{free:.1f} GB is free, and the megatron stack needs about {_ROOMY}."
+        remedy = "Run `imgtool prune`, or move the engine's data-root."
+        yield _finding("disk", "fail" if free < _LEAST else "warn", found.room[0], message, remedy)
+
+
+def gpus(names: list[str], why_none: str, found: Engine | None, required: bool) -> Iterator[Finding]:
+    if names:
+        yield _finding("gpu-driver", "pass", "GPU", f"The driver sees {', '.join(sorted(set(names)))}.")
+    else:
+        remedy = "On a GPU node, install NVIDIA's driver, and see that `nvidia-smi` runs."
+        yield _finding("gpu-driver", "fail" if required else "skip", "GPU", f"No GPU is usable: {why_none}.", remedy)
+
+    if found and found.gpu_routes:
+        yield _finding("gpu-runtime", "pass", "engine", f"It has {' and '.join(found.gpu_routes)}.")
+    elif found:
+        message = "It has neither NVIDIA's container runtime nor a CDI spec, so containers get no GPU."
+        remedy = "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker."
+        yield _finding("gpu-runtime", "fail" if required or names else "skip", "engine", message, remedy)

@@ -1,0 +1,51 @@
+"""Whether reports show that a digest has passed on the GPUs that it must."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from imgprobe import findings
+from imgprobe.findings import Finding
+from imgprobe.gpus import Gpu
+
+
+def judge(
+    reference: str, reports: Mapping[str, Sequence[Finding]], gpus: Sequence[Gpu], platforms: Sequence[str]
+) -> Iterator[Finding]:
+    """`reference` ends with its digest, `reports` are by file, and `platforms` are those of an index."""
+    rerun = f"On that GPU, run `imgtool verify {reference} --require-gpu --json`, and give --report its output."
+    sound = {}
+    for name, report in reports.items():
+        if problem := _flaw(report, reference.rpartition("@")[2]):
+            yield Finding("check.report", "fail", None, "read", name, problem, rerun)
+        else:
+            sound[name] = report
+
+    for gpu in gpus:
+        ran = {
+            name: sorted(ids)
+            for name, report in sound.items()
+            if (ids := {f.id for f in report if (f.status, f.level, f.arch) == ("pass", "ran-on-gpu", gpu.arch)})
+        }
+        if ran:
+            message = f"{', '.join(ran)} shows it passing on {gpu.sm}."
+            yield Finding("check.report", "pass", gpu.arch, "read", reference, message, None, {"reports": ran})
+        else:
+            message = f"No passing report shows it running on {gpu.sm} ({', '.join(gpu.names)})."
+            yield Finding("check.report", "fail", gpu.arch, "read", reference, message, rerun)
+
+    seen = {each.evidence.get("platform") for report in sound.values() for each in _ties(report)}
+    if sound and (unseen := [each for each in platforms if each not in seen]):
+        yield Finding("check.report", "warn", None, "read", reference, f"No report is from {', '.join(unseen)}.", rerun)
+
+
+def _ties(report: Sequence[Finding]) -> list[Finding]:
+    return [each for each in report if each.id == "check.image" and isinstance(each.evidence, dict)]
+
+
+def _flaw(report: Sequence[Finding], digest: str) -> str | None:
+    ties = _ties(report)
+    # A build's report may hold several images, and then a pass could be any one's.
+    if not ties or not all(digest in (each.evidence.get("digests") or ()) for each in ties):
+        return "It is about another image." if ties else "It does not say which image it is about."
+    if not findings.ok(report):
+        return f"It has failures: {', '.join(dict.fromkeys(f.id for f in report if f.status == 'fail'))}."
+    return None

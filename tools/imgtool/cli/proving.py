@@ -1,0 +1,57 @@
+"""Verifies an image that was just built, as far as its engine can, and not again if this very image has passed."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import docker
+
+from imgprobe import findings, manifest, probes
+from imgprobe.arch import ArchSet
+from imgprobe.findings import Finding
+from imgprobe.verify import Request
+from imgtool import resources
+from imgtool.engine import containers
+from imgtool.engine.client import Image
+from imgtool.project import history
+from imgtool.report import github, note
+from imgtool.verify import STRICT, verify_image
+from imgtool.verify.audit import audit_image
+
+
+@dataclass(frozen=True)
+class Proof:
+    findings: Sequence[Finding]
+    probed: bool
+    reused: bool = False
+
+
+def unproven(api: docker.APIClient, image: Image) -> Proof:
+    report = containers.read_file(api, image, manifest.PATCH_REPORT_PATH)
+    return Proof(findings.from_json(report) if report else [], probed=False)
+
+
+def prove(api: docker.APIClient, image: Image, arch: ArchSet, timeout: int, again: bool) -> Proof:
+    native = image.machine == api.version()["Arch"]
+    sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
+    conditions = (sources, api.info().get("ID"), os.path.exists("/dev/nvidiactl"))
+    if not again and (kept := history.kept_findings(image.id, conditions)):
+        note("This very image was verified before, so that result stands. --reverify runs it again.")
+        return Proof(kept, native, reused=True)
+
+    found = list(unproven(api, image).findings)
+    with github.fold("Verify"):
+        if native:
+            note("Verifying, as an unknown user with a read-only root and no network.")
+            found += verify_image(api, image, Request(timeout=timeout), STRICT, note)
+        else:
+            note(f"Auditing. The other probes need an engine on {image.machine}.")
+            found += audit_image(api, image, arch, None, note)
+            message = f"The image is for {image.machine}, and this engine is not. `imgtool verify` on one runs it."
+            others = (name for name in probes.NAMES if name != "audit")
+            found += [Finding(f"{name}.platform", "skip", None, "read", image.id, message) for name in others]
+    # A failure may have been the machine's, and a GPU can go bad between builds.
+    if findings.ok(found) and all(each.level != "ran-on-gpu" and each.id != "check.gpu" for each in found):
+        history.keep_findings(image.id, conditions, found)
+    return Proof(found, native)

@@ -1,0 +1,129 @@
+"""What buildx is asked to build, as a bake file or as the arguments of a plain build."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from imgtool.plan.caches import csv_field
+from imgtool.plan.model import NEWLINE
+from imgtool.plan.platforms import Platform
+
+Compression = Literal["zstd", "gzip"]
+
+# BuildKit keeps these arguments out of the cache key and the image's history.
+_PROXIES = [form for name in ("http_proxy", "https_proxy", "no_proxy") for form in (name, name.upper())]
+
+
+@dataclass(frozen=True)
+class Options:
+    compression: Compression | None = "zstd"
+    """None leaves the layers that exist as they are."""
+    network: str | None = None
+    ca_bundle: Path | None = None
+    netrc: str = field(default="", repr=False)
+    secrets: Mapping[str, str | Path] = field(default_factory=dict)
+    """A variable's name or a file, by id."""
+    ssh: bool = False
+    platform: Platform | None = None
+    provenance: bool = False
+    repository: str | None = None
+    """Where to push it, by digest alone. Otherwise it goes to the engine."""
+    tags: Sequence[str] = ()
+    cache_from: Sequence[str] = ()
+    cache_to: Sequence[str] = ()
+
+    @property
+    def secret_mounts(self) -> list[str]:
+        sources = {**({"ca": self.ca_bundle} if self.ca_bundle else {}), **self.secrets}
+        return [
+            f"id={id}," + csv_field(f"{'src' if isinstance(source, Path) else 'env'}={source}")
+            for id, source in sources.items()
+        ]
+
+    @property
+    def layer_format(self) -> str:
+        # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
+        chosen = f",compression={self.compression},force-compression=true" if self.compression else ""
+        return chosen + ",compression-level=1,oci-mediatypes=true" * (self.compression == "zstd")
+
+    @property
+    def output(self) -> str:
+        if self.repository:
+            return f"type=image,name={self.repository},push=true,push-by-digest=true{self.layer_format}"
+        return f"type={'image' if self.tags else 'docker'}{self.layer_format}"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    context: Path
+    options: Options
+
+    @property
+    def netrc_variable(self) -> str:
+        return "IMGTOOL_SECRET_NETRC_" + self.name.encode().hex().upper()
+
+    @property
+    def needs_newline(self) -> bool:
+        return f"ARG {NEWLINE}" in (self.context / "Dockerfile").read_text("utf-8")
+
+
+def arguments(target: Target) -> list[str]:
+    """What `docker buildx build` needs in order to build the context on this machine, index credentials apart."""
+    options = target.options
+    found = [f"--network={options.network}"] * bool(options.network) + ["--ssh=default"] * options.ssh
+    found += [f"--secret={each}" for each in options.secret_mounts]
+    found += [f"--build-arg={NEWLINE}=\n"] * target.needs_newline
+    found += [f"--build-arg={name}" for name in _PROXIES if os.environ.get(name)]
+    return found + ([f"--platform={options.platform.docker}"] if options.platform else [])
+
+
+def text(targets: Sequence[Target], groups: Mapping[str, Sequence[str]] | None = None) -> str:
+    """It holds no secret: proxies and logins are read from the environment as it is built."""
+    proxies = [name for name in _PROXIES if os.environ.get(name)]
+    named = {"default": [target.name for target in targets], **(groups or {})}
+    document = {
+        "variable": {name: {"default": ""} for name in proxies},
+        "group": {name: {"targets": members} for name, members in named.items()},
+        "target": {target.name: _definition(target, proxies) for target in targets},
+    }
+    return json.dumps({key: value for key, value in document.items() if value}, indent=2)
+
+
+def networks(targets: Sequence[Target]) -> str:
+    """A Compose file, which before buildx 0.17 is the only way to give bake a network."""
+    builds = {x.name: {"build": {"context": ".", "network": x.options.network}} for x in targets if x.options.network}
+    return json.dumps({"services": builds}) if builds else ""
+
+
+def _definition(target: Target, proxies: Sequence[str]) -> dict[str, Any]:
+    options = target.options
+    lists = {
+        "platforms": [options.platform.docker] if options.platform else [],
+        "tags": options.tags,
+        "secret": options.secret_mounts + [f"id=netrc,env={target.netrc_variable}"] * bool(options.netrc),
+        "ssh": ["default"] * options.ssh,
+        "cache-from": options.cache_from,
+        # In the image's own format, the cache is the same blobs, and nothing is compressed twice.
+        "cache-to": [each + options.layer_format * ("compression=" not in each) for each in options.cache_to],
+        # The fuller mode would record build arguments, and a proxy's address may hold a password.
+        "attest": [f"type=provenance,{'mode=min' if options.provenance else 'disabled=true'}"],
+        "output": [options.output],
+    }
+    arguments = {name: f"${{{name}}}" for name in proxies} | ({NEWLINE: "\n"} if target.needs_newline else {})
+    fields = {
+        "context": _literal(str(target.context)),
+        "network": _literal(options.network or ""),
+        "args": arguments,
+        **{key: list(map(_literal, values)) for key, values in lists.items()},
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _literal(text: str) -> str:
+    """bake reads even a JSON string as a template."""
+    return re.sub(r"([$%])\{", r"\1\1{", text)

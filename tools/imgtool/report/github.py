@@ -1,0 +1,49 @@
+"""Under GitHub Actions: folded logs, annotations and the step's summary. Elsewhere, nothing."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from imgprobe import formats
+from imgprobe.findings import Finding
+from imgprobe.summary import printable
+
+_KINDS = {"fail": "error", "warn": "warning"}
+# GitHub drops a step's summary that is over 1 MiB.
+_LONGEST_SUMMARY = 900_000
+
+
+def _active() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def _send(name: str, text: str = "", title: str = "") -> None:
+    def escaped(text: str, special: str = "") -> str:
+        return "".join(f"%{ord(x):02X}" if x in f"%\r\n{special}" else x for x in printable(text))
+
+    if _active():
+        # The runner reads both streams, and standard output may be JSON.
+        properties = f" title={escaped(title, ':,')}" if title else ""
+        print(f"::{name}{properties}::{escaped(text)}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def fold(title: str) -> Iterator[None]:
+    _send("group", title)
+    try:
+        yield
+    finally:
+        _send("endgroup")
+
+
+def publish(title: str, findings: Sequence[Finding]) -> None:
+    if not _active():
+        return
+    for each in (finding for finding in findings if finding.status in _KINDS):
+        about = " ".join(filter(None, (title, each.id, each.arch)))
+        _send(_KINDS[each.status], "\n".join(filter(None, (each.subject, each.message, each.remedy))), about)
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8") as file:
+            text = f"# {title}\n\n" * bool(title) + formats.markdown(findings) + "\n\n"
+            file.write(text if file.tell() + len(text) < _LONGEST_SUMMARY else "")
