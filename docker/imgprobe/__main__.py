@@ -5,24 +5,27 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from pathlib import Path
 
-from imgprobe import __version__, arch, devices, drivers, manifest, output, probes
+from imgprobe import __version__, arch, commands, devices, drivers, identity, manifest, output, probes, recipes
 from imgprobe.assembler import patch, rule
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
-from imgprobe.verify import Request, verify
+from imgprobe.progress import Sender
+from imgprobe.reporting import Reporting
+from imgprobe.verify import Request, validate, verify
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="imgprobe", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"imgprobe {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    verifying = commands.add_parser("verify", help="prove the venvs here for each target", allow_abbrev=False)
-    auditing = commands.add_parser("audit", help="read files for what cannot work on each target", allow_abbrev=False)
+    actions = parser.add_subparsers(dest="command", required=True)
+    verifying = actions.add_parser("verify", help="prove the venvs here for each target", allow_abbrev=False)
+    auditing = actions.add_parser("audit", help="read files for what cannot work on each target", allow_abbrev=False)
     auditing.add_argument("path", nargs="*", help="folders, wheels or libraries (default: this image)")
     auditing.add_argument("--driver", metavar="VERSION", help="the nodes' NVIDIA driver")
-    patching = commands.add_parser("patch", help="give Triton an assembler for each target", allow_abbrev=False)
+    patching = actions.add_parser("patch", help="give Triton an assembler for each target", allow_abbrev=False)
     for command in (verifying, auditing, patching):
         command.add_argument(
             "--arch", action="append", required=command is patching, metavar="LIST", help="such as 9.0,10.3"
@@ -34,11 +37,21 @@ def _parser() -> argparse.ArgumentParser:
     verifying.add_argument("--probe", action="append", metavar="NAME", help="only these: " + ", ".join(probes.NAMES))
     verifying.add_argument("--require-gpu", action="store_true", help="exit 3 unless a target GPU is present")
     verifying.add_argument("--timeout", type=_seconds, default=probes.DEFAULT_TIMEOUT, help="seconds for each step")
+    verifying.add_argument(
+        "--recipe", action="append", metavar="NAME", help=f"{', '.join(recipes.NAMES)} or all (default: dense)"
+    )
+    verifying.add_argument("--ranks", type=int, metavar="N", help="GPUs to use together, or CPU ranks if there is none")
+    verifying.add_argument("--report", type=Path, metavar="DIR", help="write JSON, JUnit XML, Markdown and logs here")
+    verifying.add_argument("--baseline", type=Path, metavar="REPORT", help="say what has changed since this report")
+    verifying.add_argument("--image", metavar="NAME@DIGEST", help="what this container was started from")
+    verifying.add_argument("--quiet", action="store_true", help="show no progress")
     patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's assembler (default: look for one)")
     patching.add_argument("--ptxas-mode", choices=rule.MODES, default="auto")
     # For imgtool's own use in its containers.
     for command in (verifying, auditing):
         command.add_argument("--image-config", type=json.loads, help=argparse.SUPPRESS)
+    verifying.add_argument("--commands", help=argparse.SUPPRESS)
+    verifying.add_argument("--send", action="store_true", help=argparse.SUPPRESS)
     patching.add_argument("--spare", help=argparse.SUPPRESS)
     patching.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
     return parser
@@ -59,9 +72,32 @@ def _audit(args: argparse.Namespace, targets: str | None) -> list[Finding]:
     return audit_image("", ImageConfig(**args.image_config) if args.image_config else None, gpus, driver)
 
 
+def _verify(args: argparse.Namespace, targets: str | None) -> int:
+    own = [*commands.stored(), *(commands.parse(args.commands) if args.commands else ())]
+    request = Request(
+        venvs=tuple(args.venv or ()),
+        arch=targets,
+        probes=tuple(args.probe or ()),
+        require_gpu=args.require_gpu,
+        timeout=args.timeout,
+        everywhere=args.all,
+        image_config=args.image_config,
+        recipes=tuple(args.recipe or ()),
+        ranks=args.ranks,
+        commands=tuple({command.name: command for command in own}.values()),
+    )
+    validate(request)
+    reporting = Reporting(args.report, args.baseline, args.quiet)
+    with reporting.watcher as watcher:
+        found = verify(request, manifest.read(), devices.detect(), Sender() if args.send else watcher)
+    return reporting.conclude([identity.of_this_container(args.image), *found] if args.image else found, args.json)
+
+
 def _main() -> int:
     args = _parser().parse_args()
     targets = ",".join(args.arch) if args.arch else None
+    if args.command == "verify":
+        return _verify(args, targets)
     if args.command == "patch":
         if not args.venv and not args.all:
             raise BadInput("No venv was named.", "Give --venv DIR, or --all.")
@@ -69,12 +105,8 @@ def _main() -> int:
         found = patch.patch(args.venv or (), wanted.gpus, args.ptxas_mode, args.ptxas, args.all, args.spare)
         if args.record:
             manifest.record(str(wanted), args.venv or (), found)
-    elif args.command == "audit":
-        found = _audit(args, targets)
     else:
-        folders, chosen = tuple(args.venv or ()), tuple(args.probe or ())
-        request = Request(folders, targets, chosen, args.require_gpu, args.timeout, args.all, args.image_config)
-        found = verify(request, manifest.read(), devices.detect(), output.progress)
+        found = _audit(args, targets)
     return output.conclude(found, args.json)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,21 +10,35 @@ from typing import Any
 from imgprobe.findings import Finding
 
 HEADINGS = ("run", "on", "loss", "curve", "step")
-BLOCKS = "▁▂▃▄▅▆▇█"
-PLAIN = "_.,-~=*#"
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_PLAIN = "_.,-~=*#"
+
+
+def finite(values: Iterable[object]) -> list[float | None]:
+    """JSON has no NaN, so None stands for whatever is not a finite number."""
+    return [value if isinstance(value, int | float) and math.isfinite(value) else None for value in values]
 
 
 def numbers(evidence: Mapping[str, Any], key: str) -> list[float | None]:
-    """A list of figures from a report that anyone may have written. None stands for one that is not finite."""
+    """A list of figures from a report that anyone may have written."""
     values = evidence.get(key)
-    return [value if isinstance(value, int | float) else None for value in values] if isinstance(values, list) else []
+    return finite(values) if isinstance(values, list) else []
 
 
-def curve(losses: Sequence[float | None], marks: str = BLOCKS) -> str:
-    finite = [loss for loss in losses if loss is not None]
-    low, high = min(finite, default=0), max(finite, default=0)
-    scale = (len(marks) - 1) / ((high - low) or 1)
-    return "".join("!" if loss is None else marks[round((loss - low) * scale)] for loss in losses)
+def curve(losses: Sequence[float | None]) -> str:
+    known = [loss for loss in losses if loss is not None]
+    low, high = min(known, default=0), max(known, default=0)
+    scale = (len(_BLOCKS) - 1) / ((high - low) or 1)
+    return "".join("!" if loss is None else _BLOCKS[round((loss - low) * scale)] for loss in losses)
+
+
+def fitted(text: str, encoding: str | None) -> str:
+    """For a stream that may not be able to carry the curves."""
+    try:
+        _BLOCKS.encode(encoding or "ascii")
+    except UnicodeError:
+        text = text.translate(str.maketrans(_BLOCKS, _PLAIN))
+    return text.encode(encoding or "ascii", "replace").decode(encoding or "ascii")
 
 
 def step_seconds(evidence: Mapping[str, Any]) -> float | None:
@@ -32,10 +47,10 @@ def step_seconds(evidence: Mapping[str, Any]) -> float | None:
     return statistics.median(seconds) if seconds else None
 
 
-def rows(findings: Iterable[Finding], marks: str = BLOCKS) -> Iterator[tuple[str, ...]]:
+def rows(findings: Iterable[Finding]) -> Iterator[tuple[str, ...]]:
     for finding in findings:
         if losses := numbers(finding.evidence, "losses"):
             first, last = ("NaN" if loss is None else f"{loss:.2f}" for loss in (losses[0], losses[-1]))
             seconds = step_seconds(finding.evidence)
             step = "" if seconds is None else f"{seconds * 1000:.0f} ms"
-            yield finding.id, finding.arch or "CPU", f"{first} to {last}", curve(losses, marks), step
+            yield finding.id, finding.arch or "CPU", f"{first} to {last}", curve(losses), step

@@ -13,15 +13,15 @@ def gather(findings: Iterable[Finding]) -> dict[str, str]:
         evidence = finding.evidence
         if finding.id == "check.image":
             found["image"] = str(evidence.get("image"))
-            found["digests"] = ", ".join(map(str, evidence.get("digests") or ()))
+            digests = evidence.get("digests")
+            found["digests"] = ", ".join(map(str, digests)) if isinstance(digests, list) else ""
             found["platform"] = str(evidence.get("platform") or "")
         elif finding.id == "node.gpus":
             found.update(GPUs=str(evidence.get("summary") or ""), driver=str(evidence.get("driver") or ""))
         elif finding.probe == "imports" and "version" in evidence:
             found[f"{finding.id.partition('.')[2]} in {finding.subject}"] = str(evidence["version"])
-            found[f"CUDA of torch in {finding.subject}"] = str(
-                evidence.get("cuda") or found.get(f"CUDA of torch in {finding.subject}", "")
-            )
+            if evidence.get("cuda"):
+                found[f"CUDA of torch in {finding.subject}"] = str(evidence["cuda"])
         elif finding.arch and evidence.get("ptxas"):
             assembler = f"{evidence.get('ptxas_version') or 'unknown'} at {evidence['ptxas']}"
             found[f"assembler for {finding.arch} in {finding.subject}"] = assembler

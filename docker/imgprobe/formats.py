@@ -22,8 +22,9 @@ def markdown(findings: Sequence[Finding]) -> str:
         f"## {'Passed' if ok(findings) else 'FAILED'}: {tally or 'no findings'}",
         _table(("probe", *([f"{gpu.arch} ({gpu.names[0]})" for gpu in gpus] or ["result"])), grid),
         "\n".join(f"- {_text(summary.sentence(gpu, findings))}" for gpu in gpus if rows),
-        *_problems([finding for finding in told if finding.id != "check.image"]),
+        *_problems([finding for finding in told if (finding.id, finding.status) != ("check.image", "pass")]),
         _table(curves.HEADINGS, curves.rows(findings)),
+        "\n".join(f"- {_text(line)}" for line in summary.left_out(findings)),
         _table(("what was tested", "value"), facts.gather(findings).items()),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

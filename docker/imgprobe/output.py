@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from imgprobe import curves, summary
 from imgprobe import findings as reports
-from imgprobe import summary
 from imgprobe.findings import Finding
 
 
@@ -16,11 +16,5 @@ def conclude(findings: Sequence[Finding], as_json: bool) -> int:
         print(reports.to_json(findings))
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        print(summary.render(findings, colour))
+        print(curves.fitted(summary.render(findings, colour), sys.stdout.encoding))
     return 0 if reports.ok(findings) else 1
-
-
-def progress(finding: Finding) -> None:
-    # One write, since probes report from several threads.
-    sys.stderr.write(summary.progress_line(finding) + "\n")
-    sys.stderr.flush()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from imgprobe import child
 from imgprobe.findings import Level, Status
 from imgprobe.gpus import Gpu
+from imgprobe.masking import mask
 from imgprobe.venvs import Venv
 
 GPU_REMEDY = (
@@ -22,6 +25,10 @@ class Context:
     venv: Venv
     gpus: tuple[Gpu, ...]
     scratch: Path
+    options: dict[str, Any]
+    time_limit: float
+    report: Callable[[str], None]
+    """Says what the step is doing. It puts off the time limit, so the caller must keep one of its own."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Step:
     remedy: str
     run: Callable[[], Outcome]
     evidence: dict[str, Any] = field(default_factory=dict)
+    subject: str = ""
+    """If it is not the venv."""
 
     @classmethod
     def settled(cls, id: str, gpu: Gpu | None, outcome: Outcome) -> Step:
@@ -52,3 +61,23 @@ class Step:
 
 class StepFailed(Exception):
     """A check inside a step did not hold. Its text may be a whole compiler log."""
+
+    def __init__(self, text: str, remedy: str | None = None) -> None:
+        super().__init__(text)
+        self.remedy = remedy
+
+
+class Unsupported(Exception):
+    """A library here lacks what the step needs, which makes it a skip. Its text is the reason."""
+
+
+def cause_of(error: BaseException) -> str:
+    text = mask(str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}", os.environ)
+    # CUDA's errors name the cause first and follow it with general advice; compilers' logs bury it.
+    cause = child.telling_line(text, otherwise=text.strip().partition("\n")[0])
+    origin = error
+    while origin.__cause__:
+        origin = origin.__cause__
+    if origin is error:
+        return cause
+    return f"{cause}, from {type(origin).__name__}: {child.telling_line(mask(str(origin), os.environ))}"

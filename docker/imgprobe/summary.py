@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
-from imgprobe import probes
+from imgprobe import curves, probes
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import BY_ARCH, Gpu
 
@@ -15,16 +15,12 @@ _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)
 _SEEN = {"read": "read", "compiled": "compiled", "ran-on-cpu": "ran on CPU", "ran-on-gpu": "ran on GPU"}
 _WIDTH = 110
-_NOT_PREDICTIONS = ("check.build", "check.gpu", "check.image", "check.baseline", "check.logs")
+_NOT_PREDICTIONS = ("check.build", "check.gpu", "check.image", "check.baseline")
 
 
 def printable(text: str) -> str:
     """Text from an image or a log, with nothing left that could drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text))
-
-
-def progress_line(finding: Finding) -> str:
-    return printable(f"  {finding.status:4}  {finding.id:28} {finding.arch or '':4}  {finding.subject}")
 
 
 def layout(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[Gpu], list[Finding]]:
@@ -38,7 +34,17 @@ def layout(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[
         rows.setdefault(finding.probe if probed else finding.id, []).append(finding)
     # The grid says all there is to say of a pass. A probe's skips are told in the closing sentences.
     in_grid = {id(f) for f in (*checked, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
+    # Neither tells of the node, nor that a library lacks what a step needs.
+    in_grid -= {id(f) for f in probed if "lacks" in f.evidence or (f.id == "node.gpus" and f.status == "pass")}
     return rows, gpus, [finding for finding in findings if id(finding) not in in_grid]
+
+
+def left_out(findings: Sequence[Finding]) -> list[str]:
+    ids: dict[str, dict[str, None]] = {}
+    for finding in findings:
+        for what in finding.evidence.get("left_out") or ():
+            ids.setdefault(what, {})[finding.id] = None
+    return [f"Left out of {_listed(list(names))}: {what}." for what, names in ids.items()]
 
 
 def render(findings: Sequence[Finding], colour: bool = False) -> str:
@@ -47,10 +53,18 @@ def render(findings: Sequence[Finding], colour: bool = False) -> str:
         return _render_audit(findings, gpus, colour)
     sections = [
         list(_grid(rows, gpus, colour)) if rows else [],
+        [*_runs(findings), *(_wrap(line, "") for line in left_out(findings))],
         list(_details(told, colour)),
         [_wrap(sentence(gpu, findings), "") for gpu in gpus] if rows else [],
     ]
     return _joined(sections)
+
+
+def _runs(findings: Sequence[Finding]) -> Iterator[str]:
+    if rows := list(curves.rows(findings)):
+        widths = [max(map(len, column)) for column in zip(curves.HEADINGS, *rows, strict=True)]
+        for row in (curves.HEADINGS, *rows):
+            yield printable("   ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _joined(sections: Sequence[Sequence[str]]) -> str:
@@ -170,11 +184,15 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
         "read": "found code that loads",
     }
     proven = "; ".join(f"{_listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
-    gpu_ids = {probe.gpu_id for probe in probes.PROBES}
-    waiting = ", ".join(dict.fromkeys(f.probe for f in findings if f.status == "skip" and f.id in gpu_ids))
+    waiting = ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f)))
     waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
     rest = f" Not yet run on this GPU: {waiting}." * bool(waiting) + f" Failed, but waived: {waived}." * bool(waived)
     return f"{head} {proven or 'nothing is proven'}.{rest}"
+
+
+def _waits(finding: Finding) -> bool:
+    gpu_ids = {probe.gpu_id for probe in probes.PROBES}
+    return finding.status == "skip" and (finding.id in gpu_ids or "needs_gpu" in finding.evidence)
 
 
 def _proves(finding: Finding) -> bool:

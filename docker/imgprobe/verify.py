@@ -1,7 +1,8 @@
-"""Decides which probes run in which venv and on which GPU, runs them, and gathers the findings."""
+"""Finds the venvs and the targets, runs the probes, and gathers the findings."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import tempfile
@@ -11,18 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch, child, probes, venvs
+from imgprobe import arch, child, known_errors, node, probes, recipes, venvs
 from imgprobe.audit.tree import SCRATCH_PREFIX
-from imgprobe.devices import Device, Devices
+from imgprobe.commands import Command
+from imgprobe.devices import Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.manifest import Manifest
 from imgprobe.probes import DEFAULT_TIMEOUT, Probe
-from imgprobe.runner import Runner, Task
+from imgprobe.progress import Watcher
+from imgprobe.runner import Runner
+from imgprobe.schedule import Schedule
 from imgprobe.venvs import Venv
 
 _MOST_JOBS = 4
+MOST_RANKS = 16
 
 
 @dataclass(frozen=True)
@@ -36,43 +41,42 @@ class Request:
     everywhere: bool = False
     image_config: dict[str, Any] | None = None
     """For the audit: the fields of an ImageConfig."""
+    recipes: tuple[str, ...] = ()
+    ranks: int | None = None
+    """How many GPUs work together, or with no GPU how many CPU processes. With None, every GPU."""
+    commands: tuple[Command, ...] = ()
+    folder: str = "."
+    """Where the commands run."""
 
 
-def verify(
-    request: Request, manifest: Manifest | None, devices: Devices, on_finding: Callable[[Finding], None]
-) -> list[Finding]:
+def validate(request: Request) -> None:
+    """Raises for what is wrong whatever the machine."""
+    chosen = probes.select(request.probes)
+    recipes.select(request.recipes)
+    if request.recipes and probes.MEGATRON not in chosen:
+        raise BadInput("Recipes belong to the probe `megatron`, which was left out.", "Add --probe megatron.")
+    if request.ranks is not None and not 1 <= request.ranks <= MOST_RANKS:
+        raise BadInput(f"There cannot be {request.ranks} ranks on one node.", f"Give --ranks 1 to {MOST_RANKS}.")
+
+
+def verify(request: Request, manifest: Manifest | None, devices: Devices, watcher: Watcher) -> list[Finding]:
+    validate(request)
     chosen = probes.select(request.probes)
     if request.require_gpu and not devices.present:
+        known = known_errors.recognise(devices.why_none)
         raise MachineLacks(
-            f"A GPU is required, but {devices.why_none}.",
-            "Run this on a GPU node whose engine has the NVIDIA Container Toolkit, or leave out --require-gpu.",
+            f"A GPU is required, but {devices.why_none}.{f' {known.cause}' if known else ''}",
+            known.remedy if known else "Run this on a GPU node, with its GPUs passed in, or leave out --require-gpu.",
         )
     gpus = _targets(request, manifest, devices)
-    usable = {gpu: d for gpu in gpus for d in reversed(devices.present) if d.arch == gpu.arch}
-    if request.require_gpu and not usable:
-        first = devices.present[0]
-        raise MachineLacks(
-            f"A target GPU is required, but this machine's {first.name} is {first.arch}, "
-            f"and the targets are {', '.join(gpu.arch for gpu in gpus)}.",
-            "Run this on one of those, or name this GPU with --arch.",
-        )
+    schedule = Schedule(gpus, devices, request.ranks)
+    if request.require_gpu:
+        _require_gpus(schedule)
 
     environments, findings = _environments(request, manifest)
     findings += _mismatches(gpus, manifest, devices)
-    on_cpu: list[Task] = []
-    on_gpu: list[Task] = []
-    for probe in (each for each in chosen if each is not probes.AUDIT):
-        having = [venv for venv in environments if not probe.library or venv.has(probe.library)]
-        if not having and probe.library:
-            findings.append(_absent(probe, environments, asked=bool(request.probes)))
-        for venv in having:
-            if not (probe.cpu_is_fallback and usable):
-                on_cpu.append(_task(probe, venv, gpus, None))
-            for gpu in gpus if probe.gpu_id else ():
-                if gpu in usable:
-                    on_gpu.append(_task(probe, venv, (gpu,), usable[gpu]))
-                else:
-                    findings.append(_needs_gpu(probe, venv, gpu, devices))
+    for probe in chosen:
+        findings += _add(schedule, probe, request, environments)
 
     def audit() -> list[Finding]:
         # The whole file system is audited only where it is known to be an image's.
@@ -80,12 +84,52 @@ def verify(
         roots = [] if whole else [venv.root for venv in environments]
         return _audit(request, roots, gpus) if probes.AUDIT in chosen and (whole or roots) else []
 
-    findings += _run(on_cpu, on_gpu, audit, request.timeout, on_finding)
-    if request.require_gpu and on_gpu and all(finding.level != "ran-on-gpu" for finding in findings):
+    findings += schedule.skipped + _run(schedule, audit, request.timeout, watcher)
+    if request.require_gpu and schedule.alone and all(finding.level != "ran-on-gpu" for finding in findings):
         remedy = "See why its steps were skipped; running kernels needs torch in the venv."
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
     order = {probe.name: index for index, probe in enumerate(probes.PROBES)}
     return sorted(findings, key=lambda f: (order.get(f.probe, -1), f.subject, f.status == "skip"))
+
+
+def _require_gpus(schedule: Schedule) -> None:
+    if not schedule.present:
+        first = schedule.devices.present[0]
+        raise MachineLacks(
+            f"A target GPU is required, but this machine's {first.name} is {first.arch}, "
+            f"and the targets are {', '.join(gpu.arch for gpu in schedule.gpus)}.",
+            "Run this on one of those, or name this GPU with --arch.",
+        )
+    if (most := max(len(schedule.having(gpu)) for gpu in schedule.present)) < (schedule.ranks or 0):
+        raise MachineLacks(
+            f"{schedule.ranks} GPUs are required, but the driver shows {most}.",
+            "Check `nvidia-smi` on the node, and how many GPUs the job was given.",
+        )
+
+
+def _add(schedule: Schedule, probe: Probe, request: Request, environments: Sequence[Venv]) -> Iterator[Finding]:
+    """Schedules the probe, and gives those of its findings that need nothing run."""
+    having = [venv for venv in environments if not probe.library or venv.has(probe.library)]
+    if not having and probe.library:
+        yield _absent(probe, environments, bool(request.probes or (probe is probes.MEGATRON and request.recipes)))
+    elif probe is probes.NODE:
+        yield node.describe(schedule.devices)
+        yield from node.judge_driver(schedule.devices, having, schedule.present)
+        for venv in (each for each in having if each.has("torch")):
+            schedule.add_node(venv)
+    elif probe is probes.MEGATRON:
+        for venv in having:
+            schedule.add_recipes(recipes.select(request.recipes), venv)
+    elif probe is probes.COMMANDS:
+        if request.probes and not request.commands:
+            remedy = "Add a [commands.NAME] table to the project's config, or leave out --probe commands."
+            yield Finding("commands.configured", "fail", None, "read", "config", "There are no commands.", remedy)
+        places: Sequence[Venv | None] = having if request.venvs else [None]
+        for command, place in itertools.product(request.commands, places):
+            schedule.add_command(command, os.path.abspath(request.folder), place)
+    elif probe is not probes.AUDIT:
+        for venv in having:
+            schedule.add_probe(probe, venv)
 
 
 def _targets(request: Request, manifest: Manifest | None, devices: Devices) -> tuple[Gpu, ...]:
@@ -147,14 +191,10 @@ def _absent(probe: Probe, environments: Sequence[Venv], asked: bool) -> Finding:
         "read",
         ", ".join(venv.root for venv in environments) or "/",
         f"No venv has {probe.library}.",
-        f"Install it, or leave out --probe {probe.name}." if asked else None,
+        f"Install it, or do not ask for it with --probe{' or --recipe' * (probe is probes.MEGATRON)}."
+        if asked
+        else None,
     )
-
-
-def _needs_gpu(probe: Probe, venv: Venv, gpu: Gpu, devices: Devices) -> Finding:
-    reason = devices.why_none or "this machine has " + ", ".join(sorted({device.name for device in devices.present}))
-    message = f"Running on {gpu.sm} needs such a GPU ({', '.join(gpu.names)}), and {reason}."
-    return Finding(probe.gpu_id, "skip", gpu.arch, "read", venv.root, message)
 
 
 def _audit(request: Request, paths: Sequence[str], gpus: Sequence[Gpu]) -> list[Finding]:
@@ -170,28 +210,15 @@ def _audit(request: Request, paths: Sequence[str], gpus: Sequence[Gpu]) -> list[
         ]
 
 
-def _task(probe: Probe, venv: Venv, gpus: tuple[Gpu, ...], device: Device | None) -> Task:
-    # What needs no GPU sees none, so that it takes the same path on every machine.
-    env = {"CUDA_VISIBLE_DEVICES": device.selector if device else "", "TRITON_INTERPRET": "0"}
-    return Task(probe.name, probe.module, "gpu_steps" if device else "steps", venv, gpus, env)
-
-
-def _run(
-    on_cpu: Sequence[Task],
-    on_gpu: Sequence[Task],
-    meanwhile: Callable[[], list[Finding]],
-    timeout: float,
-    on_finding: Callable[[Finding], None],
-) -> list[Finding]:
+def _run(schedule: Schedule, meanwhile: Callable[[], list[Finding]], timeout: float, watcher: Watcher) -> list[Finding]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with _scratch() as scratch, ThreadPoolExecutor(min(cores, _MOST_JOBS)) as pool:
-        runner = Runner(Path(scratch), timeout, on_finding)
+        runner = Runner(Path(scratch), timeout, watcher)
         try:
             # The slowest probes are the last, so they start first.
-            started = [pool.submit(runner.run, task) for task in reversed(on_cpu)]
+            started = [pool.submit(runner.run, task) for task in reversed(schedule.on_cpu)]
             findings = meanwhile() + [finding for future in reversed(started) for finding in future.result()]
-            # One at a time: a GPU in exclusive mode takes a single process.
-            return findings + [finding for task in on_gpu for finding in runner.run(task)]
+            return findings + [finding for task in schedule.alone for finding in runner.run(task)]
         finally:
             runner.cancelled.set()
 

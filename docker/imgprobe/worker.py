@@ -10,30 +10,26 @@ import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from imgprobe import child
 from imgprobe.gpus import BY_ARCH
-from imgprobe.steps import Context, Outcome, Step, StepFailed
+from imgprobe.steps import Context, Outcome, Step, StepFailed, Unsupported, cause_of
 from imgprobe.venvs import Venv
 
 
 def _perform(step: Step) -> Outcome:
     try:
         return step.run()
+    except Unsupported as error:
+        return Outcome(f"{step.doing} was left out: {error}", "skip", {"lacks": str(error)})
     except Exception as error:
-        traceback.print_exc()
-        text = str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}"
-        first = text.strip().partition("\n")[0]
-        # CUDA's errors name the cause first and follow it with general advice; compilers' logs bury it.
-        cause = child.telling_line(text, otherwise=first)
-        origin: BaseException = error
-        while origin.__cause__:
-            origin = origin.__cause__
-        because = "" if origin is error else f", from {type(origin).__name__}: {child.telling_line(str(origin))}"
-        return Outcome(f"{step.doing} failed: {cause}{because}", "fail")
+        # A failed check's own text is the news. Its traceback would push a rank's out of the log's end.
+        traceback.print_exc(limit=0 if isinstance(error, StepFailed) else None)
+        remedy = error.remedy if isinstance(error, StepFailed) else None
+        return Outcome(f"{step.doing} failed: {cause_of(error)}", "fail", remedy=remedy)
 
 
 def _main(request: dict[str, Any]) -> None:
@@ -47,12 +43,16 @@ def _main(request: dict[str, Any]) -> None:
         # The log's size marks where one step's output ends and the next one's begins.
         print(json.dumps([kind, value, os.fstat(1).st_size]), file=events, flush=True)
 
-    context = Context(Venv(**request["venv"]), tuple(BY_ARCH[arch] for arch in request["archs"]), Path.cwd())
+    venv, gpus = Venv(**request["venv"]), tuple(BY_ARCH[arch] for arch in request["archs"])
+    context = Context(venv, gpus, Path.cwd(), request["options"], request["time_limit"], partial(tell, "status"))
     steps: Iterable[Step] = getattr(importlib.import_module(request["module"]), request["function"])(context)
     for step in islice(steps, request["done"], None):
         arch = step.gpu.arch if step.gpu else None
-        tell("begin", [step.id, arch, step.level, step.doing, step.remedy, step.evidence])
-        tell("end", asdict(_perform(step)))
+        print(f"== {step.id}: {step.doing}")
+        tell("begin", [step.id, arch, step.level, step.doing, step.remedy, step.evidence, step.subject])
+        outcome = _perform(step)
+        tell("end", asdict(outcome))
+        print(f"== {outcome.status}: {outcome.message}", flush=True)
     tell("finished")
 
 

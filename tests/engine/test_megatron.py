@@ -1,22 +1,42 @@
-"""The full stack: torch, Triton, Transformer Engine and Megatron-Core."""
+"""The full stack: torch, Triton, Transformer Engine and Megatron-Core.
+
+MEGATRON_IMAGE may name an image of it that is already built. It is then given this checkout's imgprobe.
+"""
 
 import json
+import os
 import shlex
 import shutil
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from helpers import ALL, inside
+import helpers
+from helpers import ALL, CHECKOUT, imgtool
 
 pytestmark = [pytest.mark.engine, pytest.mark.full]
 
 SITE = "/opt/venv/lib/python3.13/site-packages"
 TARGETS = set(ALL.split(","))
+PREBUILT = os.environ.get("MEGATRON_IMAGE")
+without_a_gpu = pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a GPU")
 
 
 @pytest.fixture(scope="module")
 def built(build):
+    if PREBUILT:
+        return PREBUILT, imgtool("verify", PREBUILT, "--user=12345:12345", "--read-only", "--json")
     return build(".", "--stack=megatron", "--arch", ALL)
+
+
+def inside(image, script, *flags):
+    current = [f"--volume={CHECKOUT}/docker/imgprobe:/opt/imgtool/lib/imgprobe:ro"] * bool(PREBUILT)
+    return helpers.inside(image, script, *current, *flags)
+
+
+def beside_this(name):
+    return Path(__file__).with_name(name).read_text()
 
 
 def python(image, code, *flags):
@@ -29,7 +49,7 @@ def after(image, damage, probe, arch="9.0"):
     return inside(image, f"{damage}\nimgprobe verify --probe {probe} --arch {arch} --json")
 
 
-@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a GPU")
+@without_a_gpu
 def test_all_that_a_cpu_can_prove_is_proven_as_a_stranger_with_a_read_only_root(built):
     _, result = built
     assert result.finding("imports.user")["evidence"]["uid"] == 12345
@@ -79,14 +99,11 @@ print(json.dumps(errors))
     assert 0 < errors["matmul"] < 1e-3
 
 
-def test_the_names_that_only_the_gpu_steps_use_exist(built):
-    code = """
-import torch, transformer_engine.pytorch, transformer_engine_torch as tex
-from imgprobe.probes.megatron_loop import gpt_layer_specs
-layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
-print(tex.DType.kFloat8E4M3.name, "out:" in tex.fp8_transpose.__doc__, "TEDotProductAttention" in repr(layer))
-"""
-    assert python(built[0], code) == "kFloat8E4M3 True True"
+def test_the_calls_that_only_a_gpu_reaches_fit_the_installed_signatures(built):
+    checked = json.loads(python(built[0], beside_this("gpu_signatures.py")))
+    assert not checked["wrong"]
+    assert {"torch.cuda.set_stream", "torch.distributed.init_process_group", "te.LayerNorm"} <= set(checked["right"])
+    assert checked["a wrong call is noticed"]
 
 
 def test_the_comparison_with_a_reference_can_fail(built):
@@ -123,12 +140,130 @@ def test_te_without_its_extension_does_not_import(built):
     assert ("imports.transformer-engine", None) in result.failures()
 
 
-@pytest.mark.parametrize(
-    ("damage", "said"),
-    [
-        (f"rm {SITE}/megatron/core/datasets/helpers_cpp*.so", "helpers_cpp"),
-        (f"echo 'Adam.step = lambda *a, **k: None' >>{SITE}/torch/optim/adam.py", "did not fall"),
-    ],
-)
-def test_megatron_fails_on_a_real_fault(built, damage, said):
-    assert said in after(built[0], damage, "megatron").finding("megatron.train", status="fail")["message"]
+def test_megatron_fails_without_its_dataset_helper(built):
+    result = after(built[0], f"rm {SITE}/megatron/core/datasets/helpers_cpp*.so", "megatron")
+    assert "helpers_cpp" in result.finding("megatron.train", status="fail")["message"]
+
+
+@without_a_gpu
+def test_every_recipe_passes_with_no_gpu_and_none_claims_one(built, tmp_path):
+    (tmp_path / "before.json").write_text(built[1].stdout)
+    flags = ["--recipe=all", "--ranks=2", "--report", tmp_path, "--baseline", tmp_path / "before.json", "--json"]
+    result = imgtool("verify", built[0], *flags)
+    assert result.status == 0, result
+    assert not result.findings(level="ran-on-gpu")
+    trained = {f["id"] for f in result.findings(status="pass", level="ran-on-cpu") if "losses" in f["evidence"]}
+    repeated = {f"megatron.deterministic-{model}" for model in ("moe", "latent", "gdn")}
+    assert trained == {"megatron.train", "megatron.moe-bf16", "megatron.data-parallel", *repeated}
+    for id in repeated:
+        first, second, other_seed = result.finding(id, arch=None)["evidence"]["weights"]
+        assert first == second != other_seed
+    assert "Mamba" in result.finding("megatron.moe-bf16", arch=None)["evidence"]["left_out"][0]
+    assert result.finding("node.all-reduce", status="pass")["evidence"]["bus_gb_per_second"] > 0
+    assert len(result.finding("megatron.moe-config", arch="10.3", status="pass")["evidence"]["valid"]) == 6
+    assert {f["arch"] for f in result.findings("megatron.dense-nvfp4", status="skip")} == {"10.0", "10.3"}
+
+    digest = helpers.inspect(built[0])["Id"]
+    assert digest in result.finding("check.image", status="pass")["evidence"]["digests"]
+    assert json.loads((tmp_path / "report.json").read_text()) == result.report
+    assert digest in (tmp_path / "report.md").read_text()
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("tests") == str(len(result.findings()))
+    log = tmp_path / "logs" / result.finding("megatron.deterministic-gdn", arch=None)["evidence"]["log_name"]
+    assert log.read_text().count("step 20: loss") == 3
+    assert not [f for f in result.findings("check.baseline") if "megatron.train" in f["subject"]]
+
+
+def with_faults(image, faults, *flags):
+    """`faults` maps part of a run's command line to what goes wrong in it."""
+    code = f"FAULTS = {faults!r}\n{beside_this('training_faults.py')}"
+    script = f"printf %s {shlex.quote(code)} >>{SITE}/torch/optim/adam.py\n"
+    return inside(image, script + f"imgprobe verify --arch 10.3 --json {shlex.join(flags)}")
+
+
+def test_each_fault_in_training_is_its_own_finding_and_the_rest_still_report(built):
+    faults = {
+        "megatron.train": "nan",
+        "megatron.moe-bf16": "no_learning",
+        "megatron.deterministic-moe": "noise",
+        "megatron.deterministic-latent": "segfault",
+        "megatron.deterministic-gdn": "hang",
+        "megatron.data-parallel": "rank_1_dies",
+        "node:all_reduce": "wrong_sum",
+    }
+    flags = ["--recipe=all", "--ranks=2", "--timeout=60", "--probe=megatron", "--probe=node", "--probe=imports"]
+    result = with_faults(built[0], faults, *flags)
+    said = {f["id"]: f["message"] for f in result.findings(status="fail")}
+    expected = {
+        "megatron.train": "The loss is nan at step 8",
+        "megatron.moe-bf16": "did not fall",
+        "megatron.deterministic-moe": "first differ at step 7",
+        "megatron.deterministic-latent": "died (SIGSEGV) while exchanging the gradients of step 7",
+        "megatron.deterministic-gdn": "hung while exchanging the gradients of step 7, and was killed after 60 s",
+        "megatron.data-parallel": "rank 1 of 2 died (SIGKILL)",
+        "node.all-reduce": "1 of 1048576 sums are wrong",
+    }
+    assert said.keys() == expected.keys(), result
+    assert {id: words for id, words in expected.items() if words in said[id]} == expected, said
+    assert "in hang" in result.finding("megatron.deterministic-gdn", status="fail")["evidence"]["log"]
+    assert result.status == 1
+    assert result.finding("imports.megatron-core")["status"] == "pass"
+    assert result.finding("megatron.moe-config")["status"] == "pass"
+
+
+def test_ranks_whose_weights_drift_apart_are_caught(built):
+    result = with_faults(built[0], {"megatron.data-parallel": "noise"}, "--ranks=2", "--probe=megatron")
+    assert result.failures() == {("megatron.data-parallel", None)}
+    assert "After step 7, the weights of rank 1" in result.finding("megatron.data-parallel")["message"]
+
+
+def test_a_release_that_lacks_an_option_is_a_skip_with_the_reason_and_a_damaged_one_fails(built):
+    damage = f"""
+    sed -i '/^    moe_router_force_load_balancing:/s/: bool//' {SITE}/megatron/core/transformer/transformer_config.py
+    sed -i 's/transformer_engine.common.recipe.NVFP4BlockScaling/None/' {SITE}/megatron/core/fp4_utils.py
+    """
+    verify = "imgprobe verify --probe megatron --recipe dense,moe --arch 10.3 --json"
+    result = inside(built[0], damage + verify)
+    assert result.failures() == {("megatron.dense-config", "10.3")}
+    for id, arch in (("megatron.moe-config", "10.3"), ("megatron.moe-bf16", None)):
+        assert "no option moe_router_force_load_balancing" in result.finding(id, arch=arch, status="skip")["message"]
+
+
+def test_every_gpu_precision_and_recipe_builds_its_model_with_tes_layers(built):
+    found = json.loads(python(built[0], beside_this("gpu_rehearsal.py")))
+    assert not {name: each["error"] for name, each in found.items() if "error" in each}
+    assert {name.split()[0] for name in found} == {"A100", "H100", "B200", "GB200", "B300", "GB300"}
+    recipes = {"fp8": "Float8CurrentScaling", "mxfp8": "MXFP8BlockScaling", "nvfp4": "NVFP4BlockScaling"}
+    for name, each in found.items():
+        precision = name.split()[1].rpartition("-")[2]
+        assert each["recipe"] == recipes.get(precision), name
+        assert "TEDotProductAttention" in each["layers"], name
+        assert ("MambaMixer" in each["layers"]) == ("Mamba" in name), name
+        assert precision != "nvfp4" or not any(width % 128 for width in each["widths"]), name
+    assert found["B300 megatron.dense-nvfp4"]["digest"] == found["B300 megatron.train"]["digest"]
+    assert "MLASelfAttention" in found["B300 megatron.deterministic-latent"]["layers"]
+    assert "GatedDeltaNet" in found["B300 megatron.deterministic-gdn"]["layers"]
+    graphs = {name: (each.get("graphed"), each.get("graph_input")) for name, each in found.items()}
+    assert graphs["B300 megatron.moe-nvfp4 with Mamba"] == (4, [512, 4, 128])
+    assert graphs["GB200 megatron.moe-mxfp8"] == (2, [512, 2, 128])
+    assert graphs["H100 megatron.moe-bf16 with Mamba"] == (2, [512, 1, 128])
+    assert graphs["H100 megatron.moe-fp8 with Mamba"] == (1, [512, 1, 128])
+    assert graphs["H100 megatron.moe-fp8"] == (None, None)
+
+
+def test_megatrons_own_validator_accepts_the_determinism_settings(built):
+    code = """
+import json, os, torch
+from megatron.training import determinism
+from imgprobe import gpus, recipes
+from imgprobe.probes import megatron_model, node
+for run in recipes.runs("deterministic", recipes.Setting(gpus.BY_ARCH["10.3"], "B300", te=True)):
+    os.environ.update(run.env)
+    determinism.apply_determinism_to_args(megatron_model.configure(run))
+completed = dict(run.env)
+determinism.apply_determinism_env(completed)
+try:
+    determinism.apply_determinism_env({**run.env, "NCCL_ALGO": "Tree"})
+except AssertionError:
+    print(json.dumps([completed == run.env, node.multiply("cpu").status]))
+"""
+    assert json.loads(python(built[0], code)) == [True, "pass"]

@@ -1,17 +1,14 @@
 """Real child processes that raise, crash and hang."""
 
-import math
 import os
 import sys
 
-import pytest
-
 from helpers import write_files
-from imgprobe import findings, manifest, summary
+from imgprobe import manifest, summary
 from imgprobe import verify as probing
 from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
-from imgprobe.probes.megatron import judge
+from imgprobe.progress import Watcher
 from imgprobe.runner import Runner, Task
 from imgprobe.venvs import Venv
 
@@ -45,7 +42,7 @@ def run(tmp_path, steps, limit=120):
     write_files(tmp_path, {"demo.py": PROBE})
     env = {"PYTHONPATH": str(tmp_path), "STEPS": steps, "PID_FILE": str(tmp_path / "pid")}
     task = Task("demo", "demo", "steps", Venv("/venv", sys.executable, {}, {}), (), env)
-    return Runner(tmp_path, limit, lambda finding: None).run(task)
+    return Runner(tmp_path, limit, Watcher()).run(task)
 
 
 def test_each_way_of_dying_is_a_finding_and_the_next_step_still_runs(tmp_path):
@@ -76,24 +73,10 @@ def test_a_probe_that_cannot_begin_is_one_failure(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("losses", "said"),
-    [
-        ([5, 4, math.nan, 2, 1, 1], "nan at step 3"),
-        ([5, 5, 5, 4.9, 4.9, 4.8], "did not fall"),
-        ([1, 2, math.inf], "inf"),
-    ],
-)
-def test_a_loss_must_be_finite_and_fall(losses, said):
-    outcome = judge(losses, "here")
-    assert (outcome.status, said in outcome.message) == ("fail", True)
-    findings.to_json([Finding("megatron.train", "fail", None, "ran-on-cpu", "", "", "x", outcome.evidence)])
-
-
 def test_a_gpu_that_the_image_was_not_built_for_is_said():
     request = probing.Request((sys.prefix,), probes=("imports",))
     devices = Devices((Device("NVIDIA B300", "10.3", "0"),))
-    found = probing.verify(request, manifest.Manifest("9.0", ()), devices, lambda finding: None)
+    found = probing.verify(request, manifest.Manifest("9.0", ()), devices, Watcher())
     assert "built for 9.0, not for this NVIDIA B300 (10.3)" in " ".join(summary.render(found).split())
 
 

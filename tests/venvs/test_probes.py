@@ -86,18 +86,25 @@ def driver(tmp_path):
     if not shutil.which("gcc") or sys.platform != "linux":
         pytest.skip("the stand-in driver needs gcc on Linux")
 
-    def make(name, major, minor, error=0):
+    def make(name, major, minor, error=0, count=1, version="580.65.06", cuda=13000, mig=0):
         source = f"""
         #include <string.h>
         int cuInit(int flags) {{ return {error}; }}
         int cuGetErrorString(int code, const char **text) {{ *text = "stand-in error"; return 0; }}
-        int cuDeviceGetCount(int *count) {{ *count = 1; return 0; }}
+        int cuDeviceGetCount(int *count) {{ *count = {count}; return 0; }}
         int cuDeviceGet(int *device, int index) {{ *device = index; return 0; }}
         int cuDeviceGetName(char *out, int size, int device) {{ strcpy(out, "{name}"); return 0; }}
+        int cuDeviceGetPCIBusId(char *out, int size, int device) {{ strcpy(out, "0000:01:00.0"); return 0; }}
+        int cuDriverGetVersion(int *version) {{ *version = {cuda}; return 0; }}
+        int nvmlInit_v2(void) {{ return 0; }}
+        int nvmlSystemGetDriverVersion(char *out, unsigned size) {{ strcpy(out, "{version}"); return 0; }}
+        int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **handle) {{ return strcmp(id, "0000:01:00.0"); }}
+        int nvmlDeviceGetMigMode(void *handle, unsigned *now, unsigned *next) {{ *now = {mig}; return 0; }}
         int cuDeviceGetAttribute(int *out, int key, int device) {{ *out = key == 75 ? {major} : {minor}; return 0; }}
         """
         folder = write_files(tmp_path / "driver", {"driver.c": source})
         run("gcc", "-shared", "-fPIC", folder / "driver.c", "-o", folder / "libcuda.so.1", check=True)
+        shutil.copy(folder / "libcuda.so.1", folder / "libnvidia-ml.so.1")
         return {"LD_LIBRARY_PATH": folder}
 
     return make
@@ -118,4 +125,36 @@ def test_a_gpu_that_is_not_a_target_is_named_and_does_not_satisfy_require_gpu(ma
 
 
 def test_require_gpu_gives_the_drivers_own_error(make_venv, driver):
-    verify(make_venv(), "--require-gpu", env=driver("none", 0, 0, error=803)).refused(3, "error 803")
+    verify(make_venv(), "--require-gpu", env=driver("none", 0, 0, error=803)).refused(3, "error 803", "cuda-compat")
+
+
+def test_the_node_is_described_and_its_driver_is_judged_against_the_venv(make_venv, driver):
+    venv = make_venv("nvidia-cuda-runtime==13.2.86")
+
+    def node(*flags, **changes):
+        return verify(venv, "--probe=node", *flags, arch=None, env=driver("NVIDIA B300", 10, 3, **changes))
+
+    good = node(count=8)
+    assert good.finding("node.gpus")["message"] == "8 x NVIDIA B300 (10.3, MIG off), with driver 580.65.06."
+    assert good.finding("node.driver", arch="10.3")["status"] == "pass"
+    assert node(version="575.57.08", cuda=12090).failures() == {("node.driver", "10.3")}
+    assert "compatibility" in node(version="575.57.08").finding("node.driver", status="warn")["message"]
+    assert "MIG on" in node(mig=1).finding("node.gpus", status="warn")["message"]
+    node("--ranks=8", "--require-gpu", count=7).refused(3, "8 GPUs are required", "shows 7")
+    broken = verify(venv, "--probe=node", env=driver("none", 0, 0, error=803))
+    assert "cuda-compat" in broken.finding("node.gpus", status="warn")["remedy"]
+
+
+def test_a_gpu_command_sees_every_gpu_of_its_target_and_no_other_command_sees_any(make_venv, driver, tmp_path):
+    config = """
+    commands.with = { run = 'test "$CUDA_VISIBLE_DEVICES" = 4,6', gpu = true }
+    commands.without.run = 'test -z "$CUDA_VISIBLE_DEVICES"'
+    """
+    env = {**driver("NVIDIA H100", 9, 0, count=2), "CUDA_VISIBLE_DEVICES": "4,6"}
+    folder = write_files(tmp_path, {"imgtool.toml": config})
+    result = verify(make_venv(), "--probe=commands", "-C", folder, arch="9.0,10.3", env=env)
+    assert {(f["id"], f["arch"], f["status"], f["level"]) for f in result.findings() if "commands" in f["id"]} == {
+        ("commands.with", "9.0", "pass", "ran-on-gpu"),
+        ("commands.with", "10.3", "skip", "read"),
+        ("commands.without", None, "pass", "ran-on-cpu"),
+    }

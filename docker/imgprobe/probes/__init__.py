@@ -1,4 +1,4 @@
-"""The probes. Each module has `steps(context)`, and `gpu_steps(context)` if part of it needs a GPU.
+"""The probes. Each module has functions that take a context and give steps, and `schedule` says which to call.
 
 Those modules are imported only by the child process in the venv under test. The audit runs no code of a venv, and has
 a package of its own.
@@ -22,7 +22,6 @@ class Probe:
     """The module that a venv must have for the probe to apply."""
     gpu_id: str = ""
     """The finding that stands for its GPU part."""
-    cpu_is_fallback: bool = False
 
     @property
     def module(self) -> str:
@@ -30,13 +29,18 @@ class Probe:
 
 
 AUDIT = Probe("audit")
+NODE = Probe("node")
+MEGATRON = Probe("megatron", "megatron.core", "megatron.train")
+COMMANDS = Probe("commands")
 PROBES = (
     AUDIT,
+    NODE,
     Probe("imports"),
     Probe("toolchain"),
     Probe("triton", "triton", "triton.run"),
     Probe("te", "transformer_engine", "te.run"),
-    Probe("megatron", "megatron.core", "megatron.train", cpu_is_fallback=True),
+    MEGATRON,
+    COMMANDS,
 )
 NAMES = tuple(probe.name for probe in PROBES)
 

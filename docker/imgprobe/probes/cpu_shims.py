@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +38,15 @@ def for_te() -> None:
     torch.Tensor.is_cuda = property(lambda self: True)
 
 
+class _TorchWithOneDevice:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *args: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
 def for_megatron() -> None:
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer import multi_latent_attention
 
     redirect_tensors()
     # Its optimizer sorts parameters by type name, and knows only the torch.cuda ones.
@@ -48,7 +57,19 @@ def for_megatron() -> None:
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     torch.Tensor.type = type_
+    # Its experts' dispatcher copies token counts to the host on a stream of its own.
+    torch.cuda.Stream = lambda *args, **kwargs: torch.cpu.Stream()
+    torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+    # Its rotary embedding makes a torch.device from the current device's number.
+    rotary_pos_embedding.torch = _TorchWithOneDevice()
+    torch.cuda.is_current_stream_capturing = lambda: False
+    # Its latent attention asks whether a tensor is of a type that only TE has.
+    if getattr(multi_latent_attention, "QuantizedTensor", True) is None:
+        multi_latent_attention.QuantizedTensor = ()
     # It keeps a CUDA random state for each parallel region.
     torch.cuda.manual_seed = torch.default_generator.manual_seed
     torch.cuda.get_rng_state = random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    # Here that is the CPU's state, whose every change it would warn of.
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)

@@ -1,62 +1,128 @@
-"""A small GPT pretrains with Megatron-Core, and its loss falls."""
+"""The recipes train with Megatron-Core. Each run has a fresh process, since libraries read their environment once."""
 
 from __future__ import annotations
 
-import math
-import os
-import sys
-from collections.abc import Iterator, Sequence
+import importlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 
+from imgprobe import curves, ranks, recipes
 from imgprobe.gpus import Gpu
-from imgprobe.probes import reference
-from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step
+from imgprobe.probes import megatron_verdicts as verdicts
+from imgprobe.recipes import PRECISIONS, Run, Setting
+from imgprobe.runner import FRESH_FOLDERS
+from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, Unsupported
 
-# Batches differ, so a model that learns nothing still wanders by a few percent. A healthy run falls by a third.
-_LEAST_FALL = 0.1
-_WINDOW = 3
+_CPU_REMEDY = (
+    "Check the `imports` findings, and that Megatron-Core's dataset helper is built, as it is in the wheel. "
+    "The CPU run is known to work with Megatron-Core 0.21; with another release, verify on a GPU."
+)
+
+
+def _setting(context: Context, gpu: Gpu | None, system: str) -> Setting:
+    mamba = {"mamba-ssm", "causal-conv1d"} <= context.venv.packages.keys()
+    return Setting(gpu, system, bool(gpu) and context.venv.has("transformer_engine"), mamba)
 
 
 def steps(context: Context) -> Iterator[Step]:
-    remedy = (
-        "Check the `imports` findings, and that Megatron-Core's dataset helper is built, as it is in the wheel. "
-        "The CPU run is known to work with Megatron-Core 0.21; with another release, verify on a GPU."
-    )
-    yield Step("megatron.train", None, "ran-on-cpu", "Training on the CPU", remedy, partial(_on_cpu, context))
+    """One recipe, on the GPU if there is one."""
+    gpu, options = context.gpus[0] if context.gpus else None, context.options
+    setting = _setting(context, gpu, options["system"])
+    in_bf16: list[float] = []
+    for run in recipes.runs(options["recipe"], setting):
+        if options["recipe"] == "deterministic":
+            perform = partial(_repeat, context, run)
+        else:
+            perform = partial(_once, context, run, in_bf16)
+        if options.get("only") in (None, run.id):
+            yield _step(context, run, perform)
 
 
-def gpu_steps(context: Context) -> Iterator[Step]:
-    (gpu,) = context.gpus
-    run = partial(_on_gpu, context, gpu)
-    yield Step("megatron.train", gpu, "ran-on-gpu", f"Training on {gpu.sm}", GPU_REMEDY, run)
+def group_steps(context: Context) -> Iterator[Step]:
+    gpu, count = context.gpus[0] if context.gpus else None, context.options["ranks"]
+    run = replace(recipes.runs("dense", _setting(context, gpu, ""))[0], id="megatron.data-parallel")
+    yield _step(context, run, lambda: verdicts.in_step(_train(context, run, count), _how(run)))
 
 
-def _on_cpu(context: Context) -> Outcome:
-    # TE's layers need a GPU. This makes importing it an ImportError, on which Megatron falls back to its own.
-    sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-    # Nothing is gained by compiling fused functions for a CPU, and it takes longer than the training.
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    from imgprobe.probes import cpu_shims, megatron_loop
-
-    cpu_shims.for_megatron()
-    return judge(megatron_loop.train("cpu", False, context.scratch), "on the CPU with Megatron's own layers")
+def _step(context: Context, run: Run, perform: Callable[[], Outcome]) -> Step:
+    gpu = context.gpus[0] if context.gpus else None
+    settings = {"precision": run.precision, "sequence": run.sequence, "micro_batch": run.micro_batch, "env": run.env}
+    evidence = {**settings, "options": run.options, "system": context.options.get("system") or None}
+    if gpu:
+        return Step(run.id, gpu, "ran-on-gpu", f"Training on {gpu.sm}", GPU_REMEDY, perform, evidence)
+    return Step(run.id, None, "ran-on-cpu", "Training on the CPU", _CPU_REMEDY, perform, evidence)
 
 
-def _on_gpu(context: Context, gpu: Gpu) -> Outcome:
-    device = reference.gpu_device(gpu)
-    from imgprobe.probes import megatron_loop
-
-    te = context.venv.has("transformer_engine")
-    layers = "TE's layers" if te else "Megatron's own layers, since TE is not installed"
-    return judge(megatron_loop.train(device, te, context.scratch), f"on {gpu.sm} with {layers}")
+def _how(run: Run) -> str:
+    where = f"on sm_{run.arch.replace('.', '')}" if run.arch else "on the CPU"
+    layers = "TE's layers" if run.te else "Megatron's own layers"
+    return f"in {PRECISIONS[run.precision].title} {where} with {layers}"
 
 
-def judge(losses: Sequence[float], how: str) -> Outcome:
-    evidence = {"losses": [round(loss, 4) if math.isfinite(loss) else None for loss in losses]}
-    for step, loss in enumerate(losses, 1):
-        if not math.isfinite(loss):
-            return Outcome(f"The loss is {loss} at step {step}, training {how}.", "fail", evidence)
-    change = f"{losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} BF16 steps {how}"
-    if sum(losses[-_WINDOW:]) > (1 - _LEAST_FALL) * sum(losses[:_WINDOW]):
-        return Outcome(f"The loss did not fall by {_LEAST_FALL:.0%}: {change}.", "fail", evidence)
-    return Outcome(f"The loss fell from {change}.", evidence=evidence)
+def _train(context: Context, run: Run, count: int = 1, env: dict[str, str] | None = None) -> list[verdicts.Result]:
+    def describe(losses: Sequence[float]) -> str:
+        return f"step {len(losses)} of {recipes.STEPS}, loss {losses[-1]:.2f} {curves.curve(curves.finite(losses))}"
+
+    if run.precision != "bf16" and not run.te:
+        raise Unsupported(f"{PRECISIONS[run.precision].title} needs Transformer Engine, which is not installed.")
+    function = "imgprobe.probes.megatron_rank:train"
+    found = ranks.launch(context, function, asdict(run), count, {**run.env, **(env or {})}, describe)
+    return [verdicts.Result(**each) for each in found]
+
+
+def _once(context: Context, run: Run, in_bf16: list[float]) -> Outcome:
+    (result,) = _train(context, run)
+    outcome = verdicts.learns(result, _how(run))
+    if outcome.status == "pass" and run.precision == "bf16":
+        in_bf16.extend(result.losses)
+    elif outcome.status == "pass":
+        outcome = verdicts.near(outcome, result.losses, in_bf16, PRECISIONS[run.precision])
+    return outcome
+
+
+def _repeat(context: Context, run: Run) -> Outcome:
+    results = []
+    for seed in (run.seed, run.seed, run.seed + 1):
+        # A shared cache would hand the second run the first one's kernels, however those were chosen.
+        with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
+            caches = {name: folder for name in FRESH_FOLDERS if name != "TMPDIR"}
+            results += _train(context, replace(run, seed=seed), env=caches)
+    return verdicts.repeats(results[0], results[1], results[2], _how(run))
+
+
+def config_steps(context: Context) -> Iterator[Step]:
+    """What would run on GPUs that are absent is built with Megatron's own classes, which validate it."""
+    remedy = "See the `imports` findings. If those pass, this Megatron-Core or TE has been changed from its release."
+    for gpu in context.gpus:
+        for recipe in context.options["recipes"]:
+            doing = f"Building the {recipe} recipe's configs for {gpu.sm}"
+            yield Step(f"megatron.{recipe}-config", gpu, "read", doing, remedy, partial(_configs, context, recipe, gpu))
+
+
+def _configs(context: Context, recipe: str, gpu: Gpu) -> Outcome:
+    from imgprobe.probes import megatron_rank
+
+    try:
+        importlib.import_module("torch")
+        if context.venv.has("transformer_engine"):
+            importlib.import_module("transformer_engine.pytorch")
+    except (ImportError, OSError) as error:
+        if "libcuda.so.1: cannot open" not in str(error):
+            raise
+        return Outcome("This torch or TE needs the NVIDIA driver merely to load, and none is present.", "skip")
+    model = megatron_rank.load("megatron_model")
+    valid, reasons = [], {}
+    for system in recipes.systems(gpu):
+        for run in recipes.runs(recipe, _setting(context, gpu, system)):
+            try:
+                model.validate(run)
+                valid.append(f"{run.id} on {system}")
+            except Unsupported as error:
+                reasons[f"{run.id} on {system}"] = str(error)
+    if not reasons:
+        return Outcome(f"Megatron accepts all {len(valid)} configs. None of them ran.", evidence={"valid": valid})
+    lacks = " ".join(dict.fromkeys(reasons.values()))
+    message = f"{len(reasons)} of {len(reasons) + len(valid)} configs cannot be built here: {lacks}"
+    return Outcome(message, "skip", {"valid": valid, "lacks": lacks, "not_built": list(reasons)})

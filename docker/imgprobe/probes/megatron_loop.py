@@ -2,100 +2,142 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
+import hashlib
+import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+import torch.utils.deterministic
+from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.transformer_config import TransformerConfig
 
-STEPS = 20
-_SEQUENCE = 64
-_VOCABULARY = 128
-_BATCH = 4
-_SEED = 1
+from imgprobe.probes import group, megatron_model
+from imgprobe.probes.megatron_model import VOCABULARY, need
+from imgprobe.probes.megatron_verdicts import Result
+from imgprobe.rank import Place
+from imgprobe.recipes import STEPS, Run
+from imgprobe.steps import StepFailed
 
 
-def train(device: str, te_layers: bool, scratch: Path) -> list[float]:
-    """The loss at each step."""
-    # One rank, in a container that may have no interface but loopback.
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    store = torch.distributed.FileStore(str(scratch / "store"), 1)
-    torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl", store=store, rank=0, world_size=1)
-    parallel_state.initialize_model_parallel()
-    torch.manual_seed(_SEED)
-    tensor_parallel.model_parallel_cuda_manual_seed(_SEED)
+def train(run: Run, device: str, place: Place) -> Result:
+    place.mark("building the model")
+    config = megatron_model.configure(run)
+    model, optimizer, left_out = prepare(run, config, device, place)
+    batches = _batches(run, device, place)
+    losses: list[float] = []
+    weights, seconds, graphed = [], [], 0
 
-    model = _model(device, te_layers)
-    settings = OptimizerConfig(optimizer="adam", lr=3e-3, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0)
-    optimizer = get_megatron_optimizer(settings, [model])
-    batches = _batches(device)
-    losses = []
-    for _ in range(STEPS):
+    def exchange_gradients(*args: Any, **kwargs: Any) -> None:
+        place.mark(f"exchanging the gradients of step {len(losses) + 1}")
+        finalize_model_grads(*args, **kwargs)
+
+    config.finalize_model_grads_func = exchange_gradients
+    for step in range(STEPS):
+        if "cuda_graph_impl" in run.options and step == config.cuda_graph_warmup_steps:
+            place.mark("capturing CUDA graphs")
+            graphed = _capture(graph_helper(run, config, model, optimizer))
+        place.mark(f"computing step {step + 1}", losses)
+        began = time.perf_counter()
         model.zero_grad_buffer()
         optimizer.zero_grad()
         (result,) = get_forward_backward_func()(
             forward_step_func=_forward,
             data_iterator=batches,
-            model=model,
+            model=[model],
             num_microbatches=1,
-            seq_length=_SEQUENCE,
-            micro_batch_size=_BATCH,
+            seq_length=run.sequence,
+            micro_batch_size=run.micro_batch,
             forward_only=False,
         )
         optimizer.step()
+        group.wait_for(device)
+        seconds.append(time.perf_counter() - began)
         losses.append(float(result["loss"]))
-    torch.distributed.destroy_process_group()
-    return losses
+        weights.append(_digest(model, optimizer))
+        print(f"step {step + 1}: loss {losses[-1]!r}, weights {weights[-1]}, {seconds[-1]:.4f} s")
+    # No rank may leave while another still needs it. The group is not destroyed: that can hang on live CUDA graphs.
+    place.mark("finishing")
+    torch.distributed.all_reduce(torch.zeros(1, device=device))
+    group.wait_for(device)
+    return Result(losses, weights, seconds, graphed, left_out)
 
 
-def _model(device: str, te_layers: bool) -> Any:
-    config = TransformerConfig(
-        num_layers=2,
-        hidden_size=128,
-        num_attention_heads=2,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        bf16=True,
-        params_dtype=torch.bfloat16,
-        pipeline_dtype=torch.bfloat16,
-        use_cpu_initialization=device == "cpu",
-        transformer_impl="transformer_engine" if te_layers else "local",
-        finalize_model_grads_func=finalize_model_grads,
+def prepare(run: Run, config: Any, device: str, place: Place) -> tuple[Any, Any, list[str]]:
+    """The model, its optimizer, and what was left out of it."""
+    if config.deterministic_mode:
+        # Triton otherwise chooses among a kernel's variants by timing them, and they round differently.
+        need("megatron.core.tuning", "install")(deterministic=True)
+        torch.use_deterministic_algorithms(True)
+        # That also fills new tensors with NaN, which Megatron's own training turns off again.
+        torch.utils.deterministic.fill_uninitialized_memory = False
+    graphs = "cuda_graph_impl" in run.options
+    if graphs:
+        # Capture fails if anything that it touches waits on the default stream.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    parallel_state.initialize_model_parallel()
+    # Capturing CUDA graphs asks it how many micro batches a step has.
+    num_microbatches_calculator.init_num_microbatches_calculator(
+        rank=place.rank,
+        rampup_batch_size=None,
+        global_batch_size=run.micro_batch * place.count,
+        micro_batch_size=run.micro_batch,
+        data_parallel_size=place.count,
     )
-    if te_layers:
-        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
-    else:
-        layer = gpt_layer_specs.get_gpt_layer_local_spec()
-    model = GPTModel(config, layer, vocab_size=_VOCABULARY, max_sequence_length=_SEQUENCE).to(device)
-    return DistributedDataParallel(config, DistributedDataParallelConfig(), Float16Module(config, model))
+    torch.manual_seed(run.seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(run.seed, te_rng_tracker=config.use_te_rng_tracker)
+    bare, left_out = megatron_model.build(run, config)
+    in_bf16 = Float16Module(config, bare.to(device))
+    # For graphs, Megatron's own training gives the gradients' hooks a stream of their own.
+    group.wait_for(device)
+    with torch.cuda.stream(torch.cuda.Stream()) if graphs else contextlib.nullcontext():
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(), in_bf16)
+    group.wait_for(device)
+    settings = OptimizerConfig(optimizer="adam", lr=3e-3, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0)
+    return model, get_megatron_optimizer(settings, [model]), left_out
 
 
-def _batches(device: str) -> Iterator[dict[str, Any]]:
+def graph_helper(run: Run, config: Any, model: Any, optimizer: Any) -> Any:
+    helper = need("megatron.core.transformer.cuda_graphs", "TECudaGraphHelper")
+    return helper([model], config, seq_length=run.sequence, micro_batch_size=run.micro_batch, optimizers=[optimizer])
+
+
+def _capture(helper: Any) -> int:
+    # Megatron would only warn, and train on without graphs.
+    if not helper.flattened_callables:
+        raise StepFailed("Megatron found no layer to capture in a CUDA graph")
+    helper.create_cudagraphs()
+    return len(helper.flattened_callables)
+
+
+def _digest(model: Any, optimizer: Any) -> str:
+    """The optimizer's FP32 copies show a difference many steps before it reaches a BF16 weight."""
+    digest = hashlib.sha256()
+    for weight in (*model.parameters(), *optimizer.get_parameters()):
+        digest.update(weight.detach().cpu().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _batches(run: Run, device: str, place: Place) -> Iterator[dict[str, Any]]:
     config = GPTDatasetConfig(
-        random_seed=_SEED,
-        sequence_length=_SEQUENCE,
+        random_seed=run.seed,
+        sequence_length=run.sequence,
         reset_position_ids=False,
         reset_attention_mask=False,
         eod_mask_loss=False,
-        tokenizer=MegatronTokenizer.from_pretrained(metadata_path={"library": "null-text"}, vocab_size=_VOCABULARY),
+        tokenizer=MegatronTokenizer.from_pretrained(metadata_path={"library": "null-text"}, vocab_size=VOCABULARY),
     )
-    sizes = [STEPS * _BATCH, None, None]
-    dataset = BlendedMegatronDatasetBuilder(MockGPTDataset, sizes, lambda: True, config).build()[0]
-    for batch in torch.utils.data.DataLoader(dataset, batch_size=_BATCH):
-        yield {name: tensor.to(device) for name, tensor in batch.items()}
+    size = STEPS * run.micro_batch * place.count
+    dataset = BlendedMegatronDatasetBuilder(MockGPTDataset, [size, None, None], lambda: True, config).build()[0]
+    loader = torch.utils.data.DataLoader(dataset, run.micro_batch, sampler=range(place.rank, size, place.count))
+    return iter([{name: tensor.to(device) for name, tensor in batch.items()} for batch in loader])
 
 
 def _forward(batches: Iterator[dict[str, Any]], model: Any) -> tuple[Any, Any]:

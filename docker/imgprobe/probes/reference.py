@@ -8,15 +8,15 @@ from imgprobe.gpus import Gpu
 from imgprobe.steps import StepFailed
 
 
-def gpu_device(gpu: Gpu) -> str:
-    """torch's name for the one visible GPU, once it is certain to be the target."""
+def gpu_device(gpu: Gpu, index: int = 0) -> str:
+    """torch's name for a visible GPU, once it is certain to be the target."""
     import torch
 
     torch.cuda.init()
-    major, minor = torch.cuda.get_device_capability(0)
+    major, minor = torch.cuda.get_device_capability(index)
     if f"{major}.{minor}" != gpu.arch:
         raise StepFailed(f"torch sees a {major}.{minor} GPU where the driver reported {gpu.arch}")
-    torch.cuda.set_device(0)
+    torch.cuda.set_device(index)
     return "cuda"
 
 

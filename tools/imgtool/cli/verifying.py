@@ -1,49 +1,139 @@
 """The `verify` command."""
 
-from dataclasses import replace
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe import arch, devices, output, probes
+from imgprobe import arch, commands, devices, masking
 from imgprobe import verify as probing
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgprobe.progress import Watcher
+from imgprobe.reporting import Reporting
 from imgprobe.verify import Request
+from imgtool import resources
 from imgtool.check import waivers
+from imgtool.plan.config import Config
+from imgtool.plan.make import stored_commands
 from imgtool.project import config_file, history
 from imgtool.report import note
 
+_REPORTS_KEPT = 20
+_LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
 
-def verify(image: str | None, folder: Path, request: Request, user: str | None, read_only: bool, as_json: bool) -> int:
-    probes.select(request.probes)
-    if request.arch is not None:
-        request = replace(request, arch=str(arch.parse(request.arch)))
+
+@dataclass(frozen=True)
+class Where:
+    image: str | None
+    user: str | None
+    read_only: bool
+    launcher: str | None
+    launcher_arguments: tuple[str, ...]
+    gpus: int | None
+
+
+def verify(
+    where: Where, folder: Path, request: Request, report: Path | None, baseline: Path | None, as_json: bool
+) -> int:
+    _refuse_conflicts(where, request, report or baseline)
     config, _ = config_file.find(folder)
-    if not request.venvs:
-        found = _in_image(image, folder, request, user, read_only, config.arch)
-    elif image is not None or user or read_only:
-        raise BadInput(
-            "--venv verifies on this machine, with no container.", "Leave out IMAGE, --user and --read-only."
-        )
-    else:
-        found = probing.verify(
-            replace(request, arch=request.arch or config.arch), None, devices.detect(), output.progress
-        )
-    return output.conclude(waivers.apply(found, config.waive), as_json)
+    request = _completed(request, where, folder, config)
+    if where.launcher == "kubernetes":
+        return _print_job(where, request, as_json)
+
+    kept = report or _new_report_folder()
+    reporting = Reporting(kept, baseline)
+    with reporting.watcher as watcher:
+        if where.launcher in ("srun", "apptainer"):
+            found = _launched(where, request, watcher)
+        elif request.venvs:
+            found = probing.verify(request, None, devices.detect(), watcher)
+        else:
+            found = _in_image(where, folder, request, config.arch, watcher)
+    status = reporting.conclude(waivers.apply(found, config.waive), as_json)
+    note(f"The report and the logs are in {kept}")
+    return status
 
 
-def _in_image(
-    name: str | None, folder: Path, request: Request, user: str | None, read_only: bool, configured: str | None
-) -> list[Finding]:
+def _refuse_conflicts(where: Where, request: Request, files: Path | None) -> None:
+    launcher = where.launcher or "docker"
+    if launcher not in _LAUNCHERS:
+        raise BadInput(f"Unknown launcher {launcher!r}.", f"Give --launcher one of: {', '.join(_LAUNCHERS)}.")
+    if request.venvs and (where.image is not None or where.user or where.read_only):
+        raise BadInput("--venv verifies with no container.", "Leave out IMAGE, --user and --read-only.")
+    given = {
+        "--venv": (request.venvs and where.launcher, ("srun",)),
+        "--user": (where.user, ("docker",)),
+        "--read-only": (where.read_only, ("docker",)),
+        "--launcher-arg": (where.launcher_arguments, ("srun", "apptainer")),
+        "--gpus": (where.gpus, ("srun", "kubernetes")),
+        "--report or --baseline": (files, ("docker", "srun", "apptainer")),
+    }
+    for flag, (value, suited) in given.items():
+        if value and launcher not in suited:
+            raise BadInput(f"{flag} does not apply to {launcher}.", f"Leave it out, or use {' or '.join(suited)}.")
+    if launcher != "docker" and not request.venvs and not where.image:
+        raise BadInput(f"{launcher} cannot use the engine's images.", "Name an image in a registry.")
+
+
+def _completed(request: Request, where: Where, folder: Path, config: Config) -> Request:
+    """With what the config and the other flags imply."""
+    targets = None if request.arch is None else str(arch.parse(request.arch))
+    own = tuple(commands.parse(stored_commands(config)))
+    request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
+    if request.venvs:
+        request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))
+    if where.gpus or where.launcher == "kubernetes":
+        request = replace(request, require_gpu=True, ranks=request.ranks or where.gpus)
+    probing.validate(request)
+    if names := [secret.env for secret in config.secrets.values() if secret.env]:
+        os.environ[masking.EXTRA] = ",".join([*names, os.environ.get(masking.EXTRA, "")])
+    return request
+
+
+def _new_report_folder() -> Path:
+    parent = resources.cache_folder("reports")
+    for old in sorted(parent.iterdir())[:-_REPORTS_KEPT]:
+        shutil.rmtree(old, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+
+
+def _in_image(where: Where, folder: Path, request: Request, configured: str | None, watcher: Watcher) -> list[Finding]:
     from imgtool.engine import client
     from imgtool.plan import labels
-    from imgtool.verify import Sandbox, verify_image
+    from imgtool.verify import Sandbox, pull, verify_image
 
     with client.connect() as api:
-        if name is None and not (name := history.last_built(folder)):
+        if (name := where.image) is None and not (name := history.last_built(folder)):
             raise BadInput(
                 f"No image has been built in {folder.resolve()}.", "Name an image or a --venv, or build first."
             )
-        image = client.find_image(api, name)
+        image = pull.find_or_pull(api, name, note)
         note(f"Verifying {name}.")
         request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)
-        return verify_image(api, image, request, Sandbox(user, read_only), note)
+        return verify_image(api, image, request, Sandbox(where.user, where.read_only), watcher)
+
+
+def _launched(where: Where, request: Request, watcher: Watcher) -> list[Finding]:
+    from imgtool.verify.launch import launchers, piped, reference
+
+    image = where.image if not where.image or reference.is_file(where.image) else reference.checked(where.image)
+    note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
+    with tempfile.TemporaryDirectory(prefix="imgtool-") as home:
+        if image and where.launcher == "apptainer":
+            launch = launchers.apptainer(image, where.launcher_arguments, home)
+        else:
+            launch = launchers.srun(image, where.gpus, where.launcher_arguments, request.folder)
+        return piped.run(launch, image, request, watcher)
+
+
+def _print_job(where: Where, request: Request, as_json: bool) -> int:
+    from imgtool.verify.launch import kubernetes, reference
+
+    print(
+        kubernetes.job(reference.checked(where.image or ""), request, where.gpus or request.ranks or 1, as_json), end=""
+    )
+    return 0

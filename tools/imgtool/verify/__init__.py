@@ -8,8 +8,10 @@ from typing import Any
 import docker
 from docker.types import DeviceRequest
 
+from imgprobe import identity
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
+from imgprobe.progress import Watcher
 from imgprobe.verify import Request
 from imgtool.engine.client import Image
 from imgtool.verify import supplied
@@ -26,12 +28,27 @@ STRICT = Sandbox("12345:12345", read_only=True)
 
 
 def verify_image(
-    api: docker.APIClient, image: Image, request: Request, sandbox: Sandbox, on_progress: Callable[[str], None]
+    api: docker.APIClient,
+    image: Image,
+    request: Request,
+    sandbox: Sandbox,
+    on_progress: Callable[[str], None] | Watcher,
 ) -> list[Finding]:
-    arguments = ["verify", "--all", f"--timeout={request.timeout:.0f}", *(f"--probe={name}" for name in request.probes)]
-    arguments += [f"--arch={request.arch}"] * bool(request.arch) + ["--require-gpu"] * request.require_gpu
-    arguments.append(supplied.described(image))
-    host: dict[str, Any] = {"shm_size": "1g"}
+    """A Watcher is also told what is going on between findings, and is given the logs."""
+    found = _in_container(api, image, request, sandbox, on_progress)
+    return [identity.known(image.name, image.digests, image.machine), *found]
+
+
+def _in_container(
+    api: docker.APIClient,
+    image: Image,
+    request: Request,
+    sandbox: Sandbox,
+    on_progress: Callable[[str], None] | Watcher,
+) -> list[Finding]:
+    arguments = ["verify", "--all", "--send", *supplied.flags(request), supplied.described(image)]
+    # NCCL falls back on shared memory between GPUs. Only what is used is taken.
+    host: dict[str, Any] = {"shm_size": "8g"}
     if sandbox.read_only:
         # Triton loads the launcher that it compiles, so the folder must allow that.
         host.update(read_only=True, tmpfs={"/tmp": "rw,exec,mode=1777"})
@@ -50,7 +67,7 @@ def verify_image(
     except supplied.NotStarted as error:
         if sandbox.user and "unable to find" in error.cause:
             raise BadInput(f"The image has no user {sandbox.user!r}.", "Give --user a number.") from error
-        return [supplied.no_python(image, error.cause)]
+        return [supplied.no_python(image.name, error.cause)]
     return [withheld, *found] if withheld else found
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -10,10 +11,12 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgprobe import child, findings
+from imgprobe import child, commands, findings
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
+from imgprobe.progress import Lines, Watcher
+from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.engine import containers
 from imgtool.engine.client import Image
@@ -24,10 +27,7 @@ _NO_PYTHON = 127
 _PYTHONS = (
     "/opt/imgtool/python python3 python /usr/bin/python3 /opt/*/bin/python /opt/*/*/bin/python /*/.venv/bin/python"
 )
-_LAUNCH = (
-    f'for python in {_PYTHONS}; do "$python" -I -B -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null'
-    f' && exec "$python" -I -B -c "$@"; done; exit {_NO_PYTHON}'
-)
+_NO_PYTHON_SAID = "imgprobe found no Python"
 _MAIN = f"import runpy, sys; sys.path.insert(0, '{FOLDER}'); runpy.run_module('imgprobe', run_name='__main__')"
 
 
@@ -36,7 +36,29 @@ class NotStarted(ToolError):
 
 
 def command(arguments: Sequence[str]) -> list[str]:
-    return ["/bin/sh", "-c", _LAUNCH, "sh", _MAIN, *arguments]
+    return in_any_python(_MAIN, arguments)
+
+
+def in_any_python(code: str, arguments: Sequence[str], first: Sequence[str] = ()) -> list[str]:
+    """A command that runs the code in the first Python of 3.10 or later that it finds."""
+    script = (
+        f"for python in {shlex.join(first)} {_PYTHONS}; do"
+        ' "$python" -I -B -c "import sys; sys.exit(sys.version_info < (3, 10))" </dev/null 2>/dev/null'
+        f' && exec "$python" -I -B -c "$@"; done; echo {_NO_PYTHON_SAID} >&2; exit {_NO_PYTHON}'
+    )
+    return ["/bin/sh", "-c", script, "sh", code, *arguments]
+
+
+def flags(request: Request) -> list[str]:
+    """What makes `imgprobe verify` do this request."""
+    repeated = {"venv": request.venvs, "probe": request.probes, "recipe": request.recipes}
+    single = {"arch": request.arch, "ranks": request.ranks, "timeout": f"{request.timeout:.0f}"}
+    return [
+        *(f"--{name}={value}" for name, values in repeated.items() for value in values),
+        *(f"--{name}={value}" for name, value in single.items() if value),
+        *["--require-gpu"] * request.require_gpu,
+        *[f"--commands={commands.to_json(request.commands)}"] * bool(request.commands),
+    ]
 
 
 def described(image: Image) -> str:
@@ -53,7 +75,7 @@ def run(
     api: docker.APIClient,
     image: Image,
     arguments: Sequence[str],
-    on_progress: Callable[[str], None],
+    on_progress: Callable[[str], None] | Watcher,
     user: str | None = None,
     host: Mapping[str, Any] | None = None,
     programs: Mapping[str, bytes] | None = None,
@@ -62,9 +84,11 @@ def run(
     # Where NVIDIA's runtime is the default, it would act on the image's own variable and fail with no GPU.
     environment = {} if host and host.get("device_requests") else {"NVIDIA_VISIBLE_DEVICES": "void"}
     said: deque[str] = deque(maxlen=50)
+    watcher = on_progress if isinstance(on_progress, Watcher) else Lines(on_progress)
 
     def on_stderr(line: str) -> None:
-        (on_progress if re.match(r"  (pass|warn|fail|skip)  ", line) else said.append)(line)
+        if not watcher.receive(line):
+            said.append(line)
 
     try:
         with containers.temporary(
@@ -74,26 +98,29 @@ def run(
             status, stdout = containers.run(api, container, on_stderr)
     except docker.errors.APIError as error:
         raise NotStarted(f"A container of it does not start: {error.explanation}", "It needs /bin/sh.") from error
-    return _conclusion(image, status, stdout, "\n".join(said))
+    if (found := conclusion(image.name, status, stdout, "\n".join(said))) is None:
+        raise ToolError(
+            f"imgprobe ended with status {status} and no report. {child.telling_line(chr(10).join(said))}".strip(),
+            "If the container was killed, give the engine more memory, and try again.",
+        )
+    return found
 
 
-def _conclusion(image: Image, status: int, stdout: bytes, stderr: str) -> list[Finding]:
-    if status == _NO_PYTHON:
-        return [no_python(image, "It has no Python of 3.10 or later that this user can run.")]
-    told = re.search(r"^error: (.*)\n  (.*)\Z", stderr, re.MULTILINE)
+def conclusion(name: str, status: int, stdout: bytes, stderr: str) -> list[Finding] | None:
+    """The report, if there is one. An error that imgprobe told of is raised again."""
+    if status == _NO_PYTHON and _NO_PYTHON_SAID in stderr:
+        return [no_python(name, "It has no Python of 3.10 or later that this user can run.")]
+    told = re.search(r"^error: (.*)\n  (.*)$", stderr, re.MULTILINE)
     for kind in (BadInput, MachineLacks):
         if told and status == kind.status:
             raise kind(told[1], told[2])
     try:
-        # An image's own start-up hooks may have printed first.
-        return findings.from_json(stdout[stdout.find(b'{\n  "schema"') :])
+        # An image's own start-up hooks may have printed first, and a cluster's epilogue last.
+        return findings.from_json(stdout[stdout.index(b'{\n  "schema"') : stdout.rindex(b"]\n}") + 3])
     except ValueError:
-        raise ToolError(
-            f"imgprobe ended with status {status} and no report. {child.telling_line(stderr)}".strip(),
-            "If the container was killed, give the engine more memory, and try again.",
-        ) from None
+        return None
 
 
-def no_python(image: Image, message: str) -> Finding:
+def no_python(name: str, message: str) -> Finding:
     remedy = "The probes need /bin/sh, and Python 3.10 or later on PATH."
-    return Finding("imports.python", "fail", None, "read", image.name, message, remedy)
+    return Finding("imports.python", "fail", None, "read", name, message, remedy)

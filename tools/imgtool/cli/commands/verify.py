@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from imgprobe import recipes
 from imgprobe.probes import DEFAULT_TIMEOUT, NAMES
 from imgtool.cli.options import (
     Arch,
@@ -23,9 +24,32 @@ def verify(
     folder: Folder = Path(),
     arch: Arch = None,
     probe: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"Only these: {', '.join(NAMES)}.")] = None,
+    recipe: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(recipes.NAMES)} or all (default: dense).")
+    ] = None,
+    ranks: Annotated[
+        int | None, typer.Option(metavar="N", help="GPUs to use together (default: all), or CPU ranks with no GPU.")
+    ] = None,
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Exit 3 unless a target GPU is present.")] = False,
     user: Annotated[str | None, typer.Option(metavar="UID[:GID]", help="Run the container as this user.")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Give it a read-only root, and a /tmp.")] = False,
+    launcher: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="docker (default), srun, apptainer, or kubernetes to print a Job."),
+    ] = None,
+    launcher_arg: Annotated[
+        list[str] | None, typer.Option(metavar="ARG", help="For srun or apptainer: --launcher-arg=--partition=gpu.")
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=16, metavar="N", help="Ask Slurm or Kubernetes for these, and require them."),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write JSON, JUnit XML, Markdown and the logs here.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="REPORT", help="Say what has changed since this report.")
+    ] = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
 ) -> None:
@@ -33,5 +57,14 @@ def verify(
     from imgprobe.verify import Request
     from imgtool.cli import verifying
 
-    request = Request(tuple(venv or ()), joined(arch), tuple(probe or ()), require_gpu, timeout)
-    run(lambda: verifying.verify(image, folder, request, user, read_only, as_json))
+    request = Request(
+        tuple(venv or ()),
+        joined(arch),
+        tuple(probe or ()),
+        require_gpu,
+        timeout,
+        recipes=tuple(recipe or ()),
+        ranks=ranks,
+    )
+    where = verifying.Where(image, user, read_only, launcher and launcher.lower(), tuple(launcher_arg or ()), gpus)
+    run(lambda: verifying.verify(where, folder, request, report, baseline, as_json))

@@ -1,0 +1,98 @@
+"""What has changed since an earlier report. A change for the worse is a warning, and none is a failure."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import get_args
+
+from imgprobe import curves, facts
+from imgprobe import findings as reports
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding, Status
+
+_ID = "check.baseline"
+_BEST_FIRST = ("pass", "warn", "skip", "fail")
+_LOSS_CHANGE = 0.02
+"""Of the first loss."""
+_SPEED_CHANGE = 1.25
+
+Key = tuple[str, str | None, str]
+
+
+def read(path: Path) -> list[Finding]:
+    """A report, or the folder that --report wrote."""
+    next_step = "Give --baseline what --json printed, or a folder that --report wrote."
+    try:
+        data = (path / "report.json" if path.is_dir() else path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        found = reports.from_json(data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"The baseline {error.filename} cannot be read: {error.strerror}.", next_step) from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"The baseline {path} is not a report: {error}.", next_step) from error
+    for f in found:
+        texts = all(isinstance(text, str) for text in (f.id, f.subject, f.arch or ""))
+        if not texts or f.status not in get_args(Status) or not isinstance(f.evidence, dict):
+            raise BadInput(f"The baseline {path} is not a report: the finding {f.id!r} is malformed.", next_step)
+    return found
+
+
+def compare(before: Sequence[Finding], now: Sequence[Finding]) -> list[Finding]:
+    changes = [*_facts(before, now), *_findings(_keyed(before), _keyed(now))]
+    return changes or [Finding(_ID, "pass", None, "read", "everything", "Nothing has changed since the baseline.")]
+
+
+def _change(subject: str, what: str, before: object, now: object, worse: bool = False) -> Finding:
+    evidence = {"what": what, "before": before, "now": now}
+    message = f"Its {what} was {before}, and is now {now}."
+    return Finding(_ID, "warn" if worse else "pass", None, "read", subject, message, None, evidence)
+
+
+def _facts(before: Sequence[Finding], now: Sequence[Finding]) -> Iterator[Finding]:
+    """One that only one report has is left to the findings, which say why."""
+    old, new = facts.gather(before), facts.gather(now)
+    return (_change(name, "value", old[name], new[name]) for name in old if new.get(name, old[name]) != old[name])
+
+
+def _keyed(findings: Sequence[Finding]) -> dict[Key, Finding]:
+    ranked = sorted(findings, key=lambda finding: _BEST_FIRST.index(finding.status))
+    return {(f.id, f.arch, f.subject): f for f in ranked if f.id not in (_ID, "check.image", "check.build")}
+
+
+def _findings(before: dict[Key, Finding], now: dict[Key, Finding]) -> Iterator[Finding]:
+    for key, new in now.items():
+        name = f"{new.id}{f' for {new.arch}' if new.arch else ''} in {new.subject}"
+        if not (old := before.get(key)):
+            if new.status in ("warn", "fail"):
+                yield _change(name, "status", "absent", new.status, worse=True)
+        elif old.status != new.status:
+            worse = _BEST_FIRST.index(new.status) > _BEST_FIRST.index(old.status)
+            yield _change(name, "status", old.status, new.status, worse)
+        elif new.status == "pass":
+            yield from _figures(name, old, new)
+    if gone := [f for key, f in before.items() if key not in now and f.status == "pass"]:
+        ids = sorted({finding.id for finding in gone})
+        message = f"{len(gone)} finding(s) that passed in the baseline are not in this report: {', '.join(ids)}."
+        remedy = "If that was not meant, use the baseline's targets, probes and recipes."
+        yield Finding(_ID, "warn", None, "read", "what ran", message, remedy, {"what": "absent", "ids": ids})
+
+
+def _figures(name: str, old: Finding, new: Finding) -> Iterator[Finding]:
+    losses, later = curves.numbers(old.evidence, "losses"), curves.numbers(new.evidence, "losses")
+    if losses and later and losses[0] and losses[-1] and later[-1]:
+        rise = (later[-1] - losses[-1]) / losses[0]
+        if abs(rise) > _LOSS_CHANGE:
+            yield _change(name, "last loss", losses[-1], later[-1], worse=rise > 0)
+    digests = [each[0] for f in (old, new) if isinstance(each := f.evidence.get("weights"), list) and each]
+    if len(digests) == 2 and digests[0] != digests[1]:
+        yield _change(name, "digest of the final weights", *digests)
+    # On the CPU the probes share their cores, so their times say nothing.
+    if new.level == "ran-on-gpu":
+        was, now = curves.step_seconds(old.evidence), curves.step_seconds(new.evidence)
+        if was and now and max(was / now, now / was) > _SPEED_CHANGE:
+            yield _change(name, "step time", f"{was * 1000:.1f} ms", f"{now * 1000:.1f} ms", worse=now > was)
+        was, now = (finding.evidence.get("bus_gb_per_second") for finding in (old, new))
+        if isinstance(was, int | float) and was and now and max(was / now, now / was) > _SPEED_CHANGE:
+            yield _change(name, "bus bandwidth", f"{was:g} GB/s", f"{now:g} GB/s", worse=now < was)

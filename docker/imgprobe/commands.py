@@ -1,0 +1,45 @@
+"""A project's own commands, in the form in which its image stores them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from imgprobe.errors import BadInput
+from imgprobe.manifest import COMMANDS_PATH
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: tuple[str, ...]
+    gpu: bool
+    env: dict[str, str]
+
+
+def parse(text: str, source: str = "The list of commands") -> list[Command]:
+    try:
+        found = [
+            Command(name, tuple(each["run"]), bool(each.get("gpu")), dict(each.get("env") or {}))
+            for name, each in json.loads(text)["commands"].items()
+        ]
+        for command in found:
+            if not command.run or not all(isinstance(word, str) for word in (*command.run, *command.env.values())):
+                raise ValueError(f"{command.name} is not a list of words with variables of text")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BadInput(f"{source} cannot be read: {error!r}.", "Build the image again with this imgtool.") from error
+    return found
+
+
+def stored(path: Path = Path(COMMANDS_PATH)) -> list[Command]:
+    try:
+        return parse(path.read_text(encoding="utf-8", errors="replace"), str(path))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.", "Make it readable by all.") from error
+
+
+def to_json(commands: tuple[Command, ...]) -> str:
+    return json.dumps({"schema": 1, "commands": {c.name: {"run": c.run, "gpu": c.gpu, "env": c.env} for c in commands}})

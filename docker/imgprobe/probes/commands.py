@@ -1,0 +1,33 @@
+"""The project's own command passes if it exits with 0."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator
+from functools import partial
+
+from imgprobe import child
+from imgprobe.masking import mask
+from imgprobe.steps import Context, Outcome, Step, StepFailed
+
+
+def steps(context: Context) -> Iterator[Step]:
+    gpu, name = context.gpus[0] if context.gpus else None, context.options["name"]
+    remedy = f"See the end of the log in the evidence. The command is `commands.{name}` in the project's config."
+    run = partial(_run, context.options["run"], context.options["folder"], context.options["env"])
+    yield Step(f"commands.{name}", gpu, "ran-on-gpu" if gpu else "ran-on-cpu", f"Running {name}", remedy, run)
+
+
+def _run(words: list[str], folder: str, own: dict[str, str]) -> Outcome:
+    env = {**os.environ, **own}
+    began = os.fstat(1).st_size
+    try:
+        status = subprocess.run(words, cwd=folder, env=env, stdin=subprocess.DEVNULL).returncode
+    except OSError as error:
+        raise StepFailed(f"{error.filename or words[0]} cannot be run: {error.strerror}") from None
+    if not status:
+        return Outcome("It exited with 0.")
+    start = max(began, os.fstat(1).st_size - (1 << 16))
+    said = child.telling_line(mask(os.pread(1, 1 << 16, start).decode(errors="replace"), env))
+    return Outcome(f"It ended with {child.ending(status)}: {said or 'it printed nothing'}", "fail")

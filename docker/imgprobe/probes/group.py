@@ -1,0 +1,37 @@
+"""A rank's way into its process group: NCCL on GPUs, and gloo on the CPU."""
+
+from __future__ import annotations
+
+import datetime
+import os
+
+from imgprobe.gpus import BY_ARCH
+from imgprobe.probes import reference
+from imgprobe.rank import Place
+
+
+def join(place: Place, arch: str | None) -> str:
+    """torch's name for this rank's device."""
+    # Every rank is on this node, in a container that may have no interface but loopback.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    import torch
+
+    torch.set_num_threads(1)
+    device = reference.gpu_device(BY_ARCH[arch], place.rank) if arch else "cpu"
+    place.mark("joining the other ranks")
+    torch.distributed.init_process_group(
+        "nccl" if arch else "gloo",
+        store=torch.distributed.FileStore(os.path.join(place.shared, "store"), place.count),
+        rank=place.rank,
+        world_size=place.count,
+        # The supervisor keeps the time. torch's own limit would blame a rank that was only waiting.
+        timeout=datetime.timedelta(days=1),
+    )
+    return device
+
+
+def wait_for(device: str) -> None:
+    import torch
+
+    if device != "cpu":
+        torch.cuda.synchronize()

@@ -1,0 +1,55 @@
+"""Readies a fresh process for one training run. Some of that must come before Megatron is imported."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from imgprobe import recipes, versions
+from imgprobe.probes import group
+from imgprobe.rank import Place
+from imgprobe.recipes import Run
+from imgprobe.steps import Unsupported
+from imgprobe.venvs import LIBRARIES
+
+
+def train(place: Place, fields: dict[str, Any]) -> dict[str, Any]:
+    run = Run(**fields)
+    place.mark("importing")
+    if not run.arch:
+        # TE's layers need a GPU. This makes importing it an ImportError, on which Megatron falls back to its own.
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        # Nothing is gained by compiling fused functions for a CPU, and it takes longer than the training.
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    device = group.join(place, run.arch)
+    if not run.arch:
+        load("cpu_shims").for_megatron()
+    return asdict(load("megatron_loop").train(run, device, place))
+
+
+def release(library: str) -> str:
+    try:
+        return importlib.metadata.version(LIBRARIES[library][0])
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"
+
+
+def is_familiar(library: str) -> bool:
+    return versions.parse(release(library))[:2] == recipes.WRITTEN_FOR[library]
+
+
+def load(name: str) -> Any:
+    """One of the modules that import from Megatron, whose names move between releases."""
+    importlib.import_module("torch")
+    importlib.import_module("megatron.core")
+    try:
+        return importlib.import_module(f"imgprobe.probes.{name}")
+    except ImportError as error:
+        if is_familiar("megatron.core") or not (error.name or "").startswith("megatron"):
+            raise
+        said = error.msg.partition(" (")[0]
+        raise Unsupported(f"Megatron-Core {release('megatron.core')} is laid out otherwise: {said}.") from error

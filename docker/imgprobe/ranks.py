@@ -1,0 +1,137 @@
+"""Runs a function in fresh processes, one for each rank, and names the rank that raises, dies or hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from imgprobe import child
+from imgprobe.masking import mask
+from imgprobe.steps import Context, StepFailed, Unsupported
+
+_POLL = 0.1
+
+
+@dataclass
+class _Rank:
+    number: int
+    process: subprocess.Popen[bytes]
+    folder: Path
+    events: list[dict[str, Any]] = field(default_factory=list)
+
+    def read(self) -> None:
+        self.events = list(map(json.loads, (self.folder / "events").read_text().split("\n")[:-1]))
+
+    def last(self, key: str, default: Any = None) -> Any:
+        return next((event[key] for event in reversed(self.events) if key in event), default)
+
+    def log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
+
+
+def launch(
+    context: Context,
+    function: str,
+    argument: object,
+    count: int = 1,
+    env: Mapping[str, str] | None = None,
+    describe: Callable[[Any], str] = str,
+) -> list[Any]:
+    """What `module:function(place, argument)` returned in each rank. `describe` words rank 0's latest figures."""
+    with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
+        ranks: list[_Rank] = []
+        blamed: Sequence[_Rank] = ()
+        try:
+            ranks.extend(_start(function, argument, number, count, Path(folder), env or {}) for number in range(count))
+            blamed, error = _watch(ranks, context, describe)
+        finally:
+            for rank in ranks:
+                rank.process.kill()
+                rank.process.wait()
+            # A finding quotes the end of the log.
+            for rank in sorted(ranks, key=lambda each: each in blamed):
+                print(f"-- rank {rank.number} of {count}\n{rank.log()}", flush=True)
+        if error:
+            raise error
+        return [rank.last("result") for rank in ranks]
+
+
+def _start(function: str, argument: object, number: int, count: int, parent: Path, env: Mapping[str, str]) -> _Rank:
+    folder = parent / str(number)
+    folder.mkdir()
+    (folder / "events").touch()
+    place = {"rank": number, "count": count, "shared": str(parent), "folder": str(folder)}
+    request = {"function": function, "argument": argument, "place": place}
+    with open(folder / "log", "wb") as log:
+        process = subprocess.Popen(
+            child.command(sys.executable, "imgprobe.rank", request),
+            env={**os.environ, **env},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    return _Rank(number, process, folder)
+
+
+def _watch(
+    ranks: Sequence[_Rank], context: Context, describe: Callable[[Any], str]
+) -> tuple[Sequence[_Rank], Exception | None]:
+    seen, moved = 0, time.monotonic()
+    while True:
+        ended = [rank for rank in ranks if rank.process.poll() is not None]
+        for rank in ranks:
+            rank.read()
+        if failed := [rank for rank in ended if rank.process.returncode or rank.last("result") is None]:
+            # The others fail too, on losing their peer. One that died without a word was first.
+            failed += [rank for rank in ranks if rank.last("error") or rank.process.poll()]
+            first = min(failed, key=lambda rank: rank.last("failed_at", 0))
+            return [first], _death(first, len(ranks))
+        if len(ended) == len(ranks):
+            return [], None
+        if seen != (seen := sum(len(rank.events) for rank in ranks)):
+            moved = time.monotonic()
+        elif time.monotonic() - moved > context.time_limit:
+            return _hang([rank for rank in ranks if rank not in ended], len(ranks), context.time_limit)
+        figures = ranks[0].last("figures")
+        context.report(describe(figures) if figures else ranks[0].last("doing", "starting"))
+        time.sleep(_POLL)
+
+
+def _death(rank: _Rank, count: int) -> Exception:
+    if lacks := rank.last("unsupported"):
+        return Unsupported(lacks)
+    doing = rank.last("doing", "starting")
+    if error := rank.last("error"):
+        return StepFailed(f"rank {rank.number} of {count}, while {doing}: {error}" if count > 1 else error)
+    said = child.telling_line(mask(rank.log(), os.environ).partition("Fatal Python error")[0][-1000:])
+    ending = child.ending(rank.process.returncode)
+    return StepFailed(f"{_who([rank], count)} died ({ending}) while {doing}." + f" It last said: {said}" * bool(said))
+
+
+def _hang(running: Sequence[_Rank], count: int, limit: float) -> tuple[Sequence[_Rank], Exception]:
+    """Ranks wait for the slowest, so the one that got least far is holding up the rest."""
+    least = min(len(rank.events) for rank in running)
+    behind = [rank for rank in running if len(rank.events) == least]
+    for rank in running:
+        with contextlib.suppress(ProcessLookupError):
+            rank.process.send_signal(signal.SIGUSR1)  # it writes its stack to its log
+    time.sleep(0.5)
+    said = f"{_who(behind, count)} hung while {behind[0].last('doing', 'starting')}, and was killed after {limit:g} s"
+    remedy = "The log has each rank's stack. On a slow machine, raise --timeout."
+    return behind, StepFailed(said, remedy)
+
+
+def _who(ranks: Sequence[_Rank], count: int) -> str:
+    if len(ranks) == count:
+        return "its process" if count == 1 else f"every rank of {count}"
+    return f"{' and '.join(f'rank {rank.number}' for rank in ranks)} of {count}"

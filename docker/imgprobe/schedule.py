@@ -1,0 +1,120 @@
+"""Decides what runs in which venv and on which GPUs, and what must be skipped for want of one."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from imgprobe import probes, recipes
+from imgprobe.commands import Command
+from imgprobe.devices import Device, Devices
+from imgprobe.findings import Finding
+from imgprobe.gpus import Gpu
+from imgprobe.probes import Probe
+from imgprobe.recipes import Setting
+from imgprobe.runner import Task
+from imgprobe.venvs import Venv
+
+
+@dataclass
+class Schedule:
+    gpus: tuple[Gpu, ...]
+    devices: Devices
+    ranks: int | None
+    on_cpu: list[Task] = field(default_factory=list)
+    """These run side by side."""
+    alone: list[Task] = field(default_factory=list)
+    """These run one at a time: a GPU in exclusive mode takes a single process, and ranks are timed."""
+    skipped: list[Finding] = field(default_factory=list)
+
+    def having(self, gpu: Gpu) -> list[Device]:
+        return [device for device in self.devices.present if device.arch == gpu.arch]
+
+    @property
+    def present(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if self.having(gpu)]
+
+    @property
+    def absent(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if not self.having(gpu)]
+
+    def add_probe(self, probe: Probe, venv: Venv) -> None:
+        self.on_cpu.append(_task(probe, "steps", venv, self.gpus))
+        for gpu in self.present if probe.gpu_id else ():
+            self.alone.append(_task(probe, "gpu_steps", venv, (gpu,), self.having(gpu)[:1]))
+        for gpu in self.absent if probe.gpu_id else ():
+            self._skip(probe.gpu_id, venv.root, gpu)
+
+    def add_node(self, venv: Venv) -> None:
+        for gpu in self.present:
+            selectors = [device.selector for device in self.having(gpu)]
+            self.alone.append(_task(probes.NODE, "touch_steps", venv, (gpu,), self.having(gpu), selectors=selectors))
+        self._add_group(probes.NODE, "node.all-reduce", venv)
+
+    def add_recipes(self, names: Sequence[str], venv: Venv) -> None:
+        probe = probes.MEGATRON
+        if self.absent:
+            self.on_cpu.append(_task(probe, "config_steps", venv, tuple(self.absent), part="configs", recipes=names))
+        for name in names:
+            for gpu in self.present:
+                first = self.having(gpu)[:1]
+                system = recipes.system_of(gpu, first[0].name)
+                self.alone.append(_task(probe, "steps", venv, (gpu,), first, name, recipe=name, system=system))
+            for run in [] if self.present else recipes.runs(name, Setting()):
+                part = run.id.partition(".")[2]
+                self.on_cpu.append(_task(probe, "steps", venv, (), (), part, recipe=name, system="", only=run.id))
+            for gpu in self.absent:
+                for run in recipes.runs(name, Setting(gpu, recipes.systems(gpu)[0])):
+                    self._skip(run.id, venv.root, gpu)
+        if "dense" in names:
+            self._add_group(probe, "megatron.data-parallel", venv)
+
+    def add_command(self, command: Command, folder: str, venv: Venv | None) -> None:
+        """With no venv, it has the environment as it is."""
+        env = command.env
+        if venv:
+            path = os.pathsep.join([os.path.dirname(venv.python), *os.get_exec_path()])
+            env = {"PATH": path, "VIRTUAL_ENV": venv.root, **env}
+        where = venv or Venv(folder, sys.executable, {}, {})
+        options: dict[str, Any] = {"name": command.name, "run": command.run, "folder": folder, "env": env}
+        if not command.gpu:
+            self.on_cpu.append(_task(probes.COMMANDS, "steps", where, (), (), command.name, **options))
+            return
+        for gpu in self.present:
+            self.alone.append(_task(probes.COMMANDS, "steps", where, (gpu,), self.having(gpu), command.name, **options))
+        for gpu in self.absent:
+            self._skip(f"commands.{command.name}", where.root, gpu)
+
+    def _add_group(self, probe: Probe, id: str, venv: Venv) -> None:
+        if not self.present and (self.ranks or 1) > 1:
+            self.alone.append(_task(probe, "group_steps", venv, (), (), "ranks", ranks=self.ranks))
+        for gpu in self.present:
+            whole = [device for device in self.having(gpu) if not device.mig][: self.ranks]
+            if len(whole) > 1:
+                self.alone.append(_task(probe, "group_steps", venv, (gpu,), whole, "ranks", ranks=len(whole)))
+            else:
+                message = f"It needs two or more whole GPUs, and has {len(whole)}."
+                self.skipped.append(Finding(id, "skip", gpu.arch, "read", venv.root, message, None, {"lacks": message}))
+
+    def _skip(self, id: str, subject: str, gpu: Gpu) -> None:
+        names = sorted({device.name for device in self.devices.present})
+        reason = self.devices.why_none or f"this machine has {', '.join(names)}"
+        message = f"Running on {gpu.sm} needs such a GPU ({', '.join(gpu.names)}), and {reason}."
+        self.skipped.append(Finding(id, "skip", gpu.arch, "read", subject, message, None, {"needs_gpu": True}))
+
+
+def _task(
+    probe: Probe,
+    function: str,
+    venv: Venv,
+    gpus: tuple[Gpu, ...],
+    devices: Sequence[Device] = (),
+    part: str = "",
+    **options: Any,
+) -> Task:
+    # What needs no GPU sees none, so that it takes the same path on every machine.
+    env = {"CUDA_VISIBLE_DEVICES": ",".join(device.selector for device in devices), "TRITON_INTERPRET": "0"}
+    return Task(probe.name, probe.module, function, venv, gpus, env, options, part)

@@ -1,0 +1,109 @@
+"""The launchers' command lines. Stand-ins record them and run the command here; real Slurm is in the engine tests."""
+
+import json
+import sys
+
+import pytest
+import yaml
+
+from helpers import imgtool, run, write_files
+from imgtool.verify.launch import reference
+
+DIGEST = "sha256:" + "ab" * 32
+IMAGE = f"registry.example.com/team/train@{DIGEST}"
+STAND_IN = f"""#!{sys.executable}
+import json, os, sys
+start = sys.argv.index("/bin/sh")
+json.dump([sys.argv[1:start], os.environ.get("APPTAINERENV_CUDA_VISIBLE_DEVICES")], open(sys.argv[0] + ".json", "w"))
+print("the cluster's prologue", flush=True)
+if os.environ.get("REFUSE"):
+    sys.exit("srun: error: invalid partition specified: " + os.environ["REFUSE"])
+os.execv("/bin/sh", sys.argv[start:])
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    config = """commands.text = { run = ["/usr/bin/test", "a 'b' $(c) $$", "=", "a 'b' $(c) $$"] }"""
+    write_files(tmp_path, {"srun": STAND_IN, "apptainer": STAND_IN, "imgtool.toml": config})
+    for name in ("srun", "apptainer"):
+        (tmp_path / name).chmod(0o755)
+
+    def start(launcher, *flags, **env):
+        arguments = [f"--launcher={launcher}", "--arch=b300", "--probe=commands", "--json", *flags]
+        return imgtool("verify", *arguments, cwd=tmp_path, env={"PATH": f"{tmp_path}:{sys.prefix}/bin", **env})
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("name", "pyxis", "apptainer"),
+    [
+        ("train", "train:latest", "train:latest"),
+        ("docker.io/team/train:v1", "team/train:v1", "docker.io/team/train:v1"),
+        ("localhost:5000/train", "localhost:5000#train:latest", "localhost:5000/train:latest"),
+        ("docker://r.example.com#a/b:v1", "r.example.com#a/b:v1", "r.example.com/a/b:v1"),
+        (f"r.example.com/a:v1@{DIGEST}", f"r.example.com#a:{DIGEST}", f"r.example.com/a@{DIGEST}"),
+    ],
+)
+def test_each_launcher_gets_the_name_in_its_own_form(name, pyxis, apptainer):
+    assert reference.for_pyxis(reference.checked(name)) == pyxis
+    assert reference.for_apptainer(reference.checked(name)) == f"docker://{apptainer}"
+
+
+def test_srun_is_given_the_image_for_pyxis_and_the_report_is_tied_to_it(launch, tmp_path):
+    result = launch("srun", IMAGE, "--launcher-arg=--comment=a b; c")
+    assert json.loads((tmp_path / "srun.json").read_text())[0] == [
+        "--nodes=1",
+        "--ntasks=1",
+        "--job-name=imgtool-verify",
+        f"--container-image=registry.example.com#team/train:{DIGEST}",
+        "--no-container-mount-home",
+        "--comment=a b; c",
+    ]
+    assert result.finding("check.image", status="pass")["evidence"]["digests"] == [DIGEST]
+    assert result.finding("commands.text")["status"] == "pass"
+
+
+def test_apptainer_keeps_the_schedulers_gpus_and_a_file_has_no_digest(launch, tmp_path):
+    result = launch("apptainer", "train.sif", CUDA_VISIBLE_DEVICES="2,3")
+    words, visible = json.loads((tmp_path / "apptainer.json").read_text())
+    assert (words[:3], words[-1], visible) == (["exec", "--nv", "--cleanenv"], str(tmp_path / "train.sif"), "2,3")
+    assert (result.status, result.finding("check.image")["status"]) == (0, "skip")
+
+
+def test_a_launcher_that_is_absent_or_refuses_is_explained(launch):
+    launch("srun", IMAGE, REFUSE="nowhere").refused(3, "invalid partition specified: nowhere", "--launcher-arg")
+    launch("apptainer", IMAGE, PATH=sys.prefix).refused(3, "no `apptainer`")
+
+
+def test_the_kubernetes_job_asks_for_gpus_and_its_arguments_are_imgprobes(launch):
+    job = yaml.safe_load(launch("kubernetes", IMAGE, "--gpus=8").stdout)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert (job["kind"], container["image"]) == ("Job", IMAGE)
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": 8}}
+    assert {"--require-gpu", "--ranks=8"} <= set(container["args"])
+    assert "$$(c) $$$$" in " ".join(container["args"])
+    arguments = [word.replace("$$", "$") for word in container["args"] if word != "--require-gpu"]
+    result = run(sys.executable, "-m", *container["command"], *arguments)
+    assert (result.status, result.stderr, result.finding("commands.text")["status"]) == (0, "", "pass")
+    assert result.finding("check.image")["evidence"]["digests"] == [DIGEST]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["slurm", IMAGE], "Unknown launcher"),
+        (["srun"], "Name an image"),
+        (["srun", "me:hunter2@registry.example.com/train"], "not an image's name"),
+        (["srun", IMAGE, "--user=1"], "--user does not apply"),
+        (["apptainer", "--venv=."], "--venv does not apply"),
+        (["apptainer", IMAGE, "--gpus=1"], "--gpus does not apply"),
+        (["kubernetes", "/images/train.sqsh"], "not an image's name"),
+        (["kubernetes", IMAGE, "--report=out"], "--report"),
+    ],
+)
+def test_what_a_launcher_cannot_do_is_refused(launch, flags, said):
+    result = launch(*flags)
+    result.refused(2, said)
+    assert "hunter2" not in result.stderr

@@ -1,0 +1,1 @@
+"""Verifies where there is no Docker: under Slurm, under Apptainer, or as a Kubernetes Job."""

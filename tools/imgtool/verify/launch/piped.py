@@ -1,0 +1,103 @@
+"""Starts imgprobe through a launcher. Its code goes in on standard input, so no file system need be shared."""
+
+import contextlib
+import io
+import os
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+from imgprobe import child
+from imgprobe.audit.tree import SCRATCH_PREFIX
+from imgprobe.errors import MachineLacks
+from imgprobe.findings import Finding
+from imgprobe.masking import mask
+from imgprobe.progress import Watcher
+from imgprobe.verify import Request
+from imgtool import resources
+from imgtool.verify import supplied
+
+_UNPACK = f"""
+import io, os, runpy, sys, tempfile, zipfile
+parent = next(filter(lambda path: os.access(path, os.W_OK), [os.getenv("TMPDIR", "/tmp"), "/tmp"]), "/dev/shm")
+with tempfile.TemporaryDirectory(prefix="{SCRATCH_PREFIX}", dir=parent) as folder:
+    zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read())).extractall(folder)
+    sys.path.insert(0, folder)
+    runpy.run_module("imgprobe", run_name="__main__")
+"""
+_GRACE = 30
+
+
+@dataclass(frozen=True)
+class Launch:
+    words: list[str]
+    """What goes before the command."""
+    remedy: str
+    """For when it starts nothing."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: str | None = None
+
+
+def run(launch: Launch, image: str | None, request: Request, watcher: Watcher) -> list[Finding]:
+    program = launch.words[0]
+    if not shutil.which(program):
+        raise MachineLacks(f"There is no `{program}` here.", "Run this where the cluster has it, or load its module.")
+    arguments = ["verify", "--json", "--send", *supplied.flags(request), *[f"--image={image}"] * bool(image)]
+    inner = supplied.in_any_python(_UNPACK, arguments, [f"{venv}/bin/python" for venv in request.venvs])
+    said: deque[str] = deque(maxlen=50)
+    with _archive() as source, tempfile.TemporaryFile() as stdout:
+        process = subprocess.Popen(
+            [*launch.words, *inner],
+            cwd=launch.folder,
+            env={**os.environ, **launch.env},
+            stdin=source,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            # srun takes one Ctrl-C as a request for its status, so it gets a SIGTERM from here instead.
+            start_new_session=True,
+        )
+        try:
+            for raw in process.stderr or ():
+                if not watcher.receive(line := raw.decode(errors="replace").rstrip("\r\n")):
+                    said.append(line := mask(line, os.environ))
+                    watcher.log("launcher.log", line + "\n")
+                    # Such as that the job is queued, or that an image is being fetched.
+                    if line.startswith(("srun: job", "pyxis: import", "INFO:")):
+                        watcher.line(line)
+            status = process.wait()
+        finally:
+            _stop(process)
+        stdout.seek(0)
+        found = supplied.conclusion(image or ", ".join(request.venvs), status, stdout.read(), "\n".join(said))
+    if found is None:
+        raise MachineLacks(f"{program} ended with {child.ending(status)} and no report: {_cause(said)}", launch.remedy)
+    return found
+
+
+def _cause(said: Sequence[str]) -> str:
+    lines = [line for line in said if line.strip() and not line.startswith(("INFO:", "WARNING:"))]
+    return "\n  | ".join(["", *lines[-6:]]) if lines else "it printed nothing."
+
+
+def _archive() -> IO[bytes]:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in resources.probe_sources().items():
+            archive.writestr(name, content)
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(packed.getvalue())
+    file.seek(0)
+    return file
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=_GRACE)
+    process.kill()
+    process.wait()

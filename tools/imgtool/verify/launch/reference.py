@@ -1,0 +1,55 @@
+"""An image's name, as Docker writes it and as each launcher wants it."""
+
+import os
+
+from pydantic import TypeAdapter, ValidationError
+
+from imgprobe import identity
+from imgprobe.errors import BadInput
+from imgtool.plan.config import Base
+
+
+def registry_of(name: str) -> str | None:
+    first, slash, _ = name.partition("/")
+    return first if slash and ("." in first or ":" in first or first == "localhost") else None
+
+
+def is_file(name: str) -> bool:
+    """An image that was already imported. It need only exist on the node."""
+    return name.startswith(("/", "./", "../")) or name.endswith((".sqsh", ".squashfs", ".sif"))
+
+
+def checked(name: str) -> str:
+    """Without a scheme. The name is not repeated in the error, since people put logins in them."""
+    try:
+        return str(TypeAdapter(Base).validate_python(name.removeprefix("docker://").replace("#", "/", 1)))
+    except ValidationError:
+        raise BadInput(
+            "That is not an image's name.",
+            "Give one such as registry.example.com/team/train@sha256:DIGEST. Logins go in the launcher's settings.",
+        ) from None
+
+
+def _parts(name: str) -> tuple[str, str]:
+    """The repository, and the digest or else the tag. Older launchers refuse a name that has both."""
+    repository, colon, tag = name.partition("@")[0].rpartition(":")
+    if not colon or "/" in tag:
+        repository, tag = name.partition("@")[0], "latest"
+    return repository, identity.digest_in(name) or tag
+
+
+def for_pyxis(name: str) -> str:
+    """enroot's own form, REGISTRY#IMAGE:TAG, in which a digest is a tag. Only its latest releases take Docker's."""
+    if is_file(name):
+        return os.path.abspath(name)
+    repository, version = _parts(name)
+    registry = registry_of(repository)
+    path = repository.partition("/")[2] if registry else repository
+    return f"{path}:{version}" if registry in (None, "docker.io") else f"{registry}#{path}:{version}"
+
+
+def for_apptainer(name: str) -> str:
+    if is_file(name):
+        return os.path.abspath(name)
+    repository, version = _parts(name)
+    return f"docker://{repository}{'@' if identity.digest_in(name) else ':'}{version}"
