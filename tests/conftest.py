@@ -26,11 +26,9 @@ def _own_settings(tmp_path_factory):
     """Nothing of the user's settings reaches a test, apart from how tools/dev reaches the engine."""
     with pytest.MonkeyPatch.context() as patch:
         kept = ("IMGTOOL_BASE", "IMGTOOL_NETWORK", "IMGTOOL_CA_BUNDLE", "IMGTOOL_DEV_HOME")
+        dropped = ("IMGTOOL_", "TRITON_", "CUDA_HOME", "CUDA_PATH", "GITHUB_", "CI_")
         for name in list(os.environ):
-            if (
-                name.startswith(("IMGTOOL_", "TRITON_", "CUDA_HOME", "CUDA_PATH", "GITHUB_", "CI_"))
-                and name not in kept
-            ):
+            if name.startswith(dropped) and name not in kept:
                 patch.delenv(name)
         patch.setenv("IMGTOOL_CACHE_DIR", str(tmp_path_factory.mktemp("imgtool-cache")))
         patch.chdir(tmp_path_factory.mktemp("cwd"))

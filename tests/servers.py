@@ -22,10 +22,6 @@ _HTPASSWD = "tester:$2b$04$ACSjeFwFP508oKkhHbxrxOGki67ZOduYUZg05mjMNm68R73N5Hu6u
 _TYPES = ("oci.image.index.v1", "oci.image.manifest.v1", "docker.distribution.manifest.v2")
 
 
-def lacking(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
 @contextlib.contextmanager
 def engine(data, containerd_store=True):
     """Yields its address."""

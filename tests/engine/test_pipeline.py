@@ -11,6 +11,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 import servers
 from helpers import (
+    CHECKOUT,
     IMGTOOL,
     build_log,
     docker,
@@ -109,11 +110,8 @@ def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_s
 
 
 def test_a_cell_that_fails_hides_no_other(project, registry):
-    script = (
-        'case $TORCH_CUDA_ARCH_LIST in 9.0) echo "no Hopper today"; exit 1 ;; 10.0) rm /usr/bin/cc /usr/bin/gcc ;; esac'
-    )
+    script = 'case $TORCH_CUDA_ARCH_LIST in 9.0) echo "no Hopper today"; exit 1 ;; 10.0) chmod 700 /opt/venv ;; esac'
     config = (project / "imgtool.toml").read_text() + '\n[matrix]\narch = ["9.0", "10.0", "10.3"]'
-    config += '\n[commands.compiler]\nrun = ["gcc", "--version"]'
     write_files(project, {"imgtool.toml": config, "setup.sh": script})
     repository, summary = place(registry), project.parent / "summary.md"
     actions = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": summary}
@@ -173,7 +171,7 @@ def test_a_folder_is_a_cache_and_wheel_layers_are_the_same_without_one(second_en
 def test_a_remote_builder_publishes_exactly_what_was_verified(second_engine, project, registry):
     tag = place(registry) + ":v1"
     with servers.buildkit_of(second_engine) as endpoint:
-        docker("buildx", "create", "--name=far", "--driver=remote", endpoint)
+        run(CHECKOUT / "buildkit/remote.sh", "far", endpoint, check=True)
         result = push(project, tag, "--builder=far")
         digest = published(result)
         assert manifest(tag)[0] == digest == result.finding("check.build")["evidence"]["image"]

@@ -12,7 +12,7 @@ from imgprobe.audit import known, rule
 from imgprobe.audit.binary import Binary
 from imgprobe.audit.rule import Verdict
 from imgprobe.audit.survey import Library, Owner, Survey
-from imgprobe.elf import EM_CUDA
+from imgprobe.elf import EM_CUDA, MACHINES
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version, show
@@ -111,6 +111,7 @@ def _finding(
         # nvcc's default, which is what a build falls back on when it ignores the targets.
         verdict = replace(verdict, status="fail")
     evidence = {
+        "cpu": MACHINES.get(library.binary.machine),
         "package": owner.name if owner else None,
         "version": owner.version if owner else None,
         "verdict": verdict.name,

@@ -34,4 +34,6 @@ def remove(api: docker.APIClient, ids: Collection[str]) -> int:
     """Returns the bytes freed. A record that another still builds on stays."""
     if not ids:
         return 0
-    return int(api.prune_builds(filters={"id": f"^({'|'.join(ids)})$"}, all=True)["SpaceReclaimed"])
+    # The engine takes one id, and reads it as a pattern.
+    filters: Any = {"id": f"^({'|'.join(ids)})$"}
+    return int(api.prune_builds(filters=filters, all=True)["SpaceReclaimed"])

@@ -1,0 +1,190 @@
+"""Times imgtool against a fair hand-written Dockerfile, on the megatron stack's wheels.
+
+    tools/dev python benchmarks/build.py [imgtool] [baseline] [baseline-zstd]
+
+It starts an engine and a registry of its own, so it needs root, about 35 GB, and half an hour. The base already has
+g++ and Python, which both sides would install alike. Nothing is compiled or verified in a timed build.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import tomlkit
+import tomllib
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import servers
+from helpers import ALL, CHECKOUT, build_log, docker, imgtool, lock, steps_that_ran, write_files
+
+BASELINE = """\
+FROM {base}
+ENV UV_PROJECT_ENVIRONMENT=/opt/venv UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy PATH=/opt/venv/bin:$PATH
+WORKDIR /opt/project
+COPY pyproject.toml uv.lock ./
+RUN --mount=type=cache,target=/root/.cache/uv --mount=type=secret,id=ca \\
+    [ ! -s /run/secrets/ca ] || export SSL_CERT_FILE=/run/secrets/ca; uv sync --frozen --no-install-project
+COPY . .
+RUN --mount=type=cache,target=/root/.cache/uv --mount=type=secret,id=ca \\
+    [ ! -s /run/secrets/ca ] || export SSL_CERT_FILE=/run/secrets/ca; uv sync --frozen
+"""
+ZSTD = ",compression=zstd,compression-level=1,oci-mediatypes=true"
+SMALL = ("six==1.16.0", "six==1.17.0")
+NETWORK, CA = os.environ.get("IMGTOOL_NETWORK"), os.environ.get("SSL_CERT_FILE")
+REACH = [f"--network={NETWORK}"] * bool(NETWORK) + [f"--secret=id=ca,src={CA}"] * bool(CA)
+
+
+def write_project(folder, small):
+    """The stack as a team's package, with what Transformer Engine's extension needs in place of the extension."""
+    stack = CHECKOUT / "docker/stacks/megatron"
+    document = tomllib.loads((stack / "pyproject.toml").read_text())
+    (extension,) = document["tool"]["uv"].pop("dependency-metadata")
+    wheels = [each for each in document["project"]["dependencies"] if not each.startswith(extension["name"])]
+    document["project"].update(name="trainer", dependencies=[*wheels, *extension["requires-dist"], small])
+    pins = re.findall(r"^[\w.-]+==\S+", (stack / "requirements.txt").read_text(), re.MULTILINE)
+    document["tool"]["uv"]["constraint-dependencies"] = [each for each in pins if not each.startswith("six==")]
+    document["build-system"] = {"requires": ["hatchling"], "build-backend": "hatchling.build"}
+    del document["dependency-groups"]
+    lock(write_files(folder, {"pyproject.toml": tomlkit.dumps(document), "src/trainer/__init__.py": ""}))
+
+
+def show(side, measure, figure):
+    print(f"{side:14} {measure:44} {figure}", flush=True)
+
+
+def timed(side, measure, work):
+    os.sync()
+    started = time.monotonic()
+    result = work()
+    show(side, measure, f"{time.monotonic() - started:.1f} s")
+    return result
+
+
+@contextlib.contextmanager
+def peak_disk(side, folder):
+    before, done, used = shutil.disk_usage(folder).used, threading.Event(), []
+
+    def sample():
+        while not done.wait(0.5):
+            used.append(shutil.disk_usage(folder).used)
+
+    threading.Thread(target=sample, daemon=True).start()
+    yield
+    done.set()
+    show(side, "peak disk in the cold build", f"{(max(used) - before) / 1e9:.1f} GB")
+
+
+def blobs(tag):
+    docker("push", tag)
+    found = servers.manifest(tag)[1]
+    image = servers.images(tag)["amd64"] if "manifests" in found else found
+    return {layer["digest"]: layer["size"] for layer in image["layers"]}
+
+
+def wipe(base):
+    docker("system", "prune", "--all", "--force")
+    docker("buildx", "prune", "--all", "--force")
+    docker("pull", base)
+
+
+def compare(side, build, folder, base, tag):
+    """What every side is measured on. Returns the cold build's result."""
+    write_project(folder, SMALL[0])
+    wipe(base)
+    with peak_disk(side, folder):
+        cold = timed(side, "cold build", build)
+    first = blobs(tag)
+    size = int(docker("run", "--rm", "--network=none", tag, "du", "-sxB1", "/").split()[0])
+    show(side, "the image", f"{size / 1e9:.1f} GB, {sum(first.values()) / 1e9:.2f} GB in {len(first)} layers")
+    write_project(folder, SMALL[1])
+    timed(side, "one small package changed", build)
+    pushed = sum(size for digest, size in blobs(tag).items() if digest not in first)
+    show(side, "pushed after that", f"{pushed / 1e6:.1f} MB")
+    write_files(folder, {"src/trainer/__init__.py": "EDITED = True\n"})
+    timed(side, "the source edited", build)
+    timed(side, "nothing changed", build)
+    return cold
+
+
+def baseline(side, folder, base, tag):
+    write_files(folder, {"Dockerfile": BASELINE.format(base=base)})
+    output = "type=docker" + ZSTD * side.endswith("zstd")
+    compare(side, lambda: docker("buildx", "build", *REACH, "--output", output, "-t", tag, folder), folder, base, tag)
+
+
+def ours(side, folder, base, tag):
+    def build(*flags, arch=ALL):
+        return imgtool("build", "-C", folder, "--arch", arch, "--base", base, "-t", tag, "--json", *flags)
+
+    def unverified(arch=ALL):
+        result = build("--no-verify", arch=arch)
+        assert result.status == 0, result
+        return result
+
+    def layers():
+        return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", tag))
+
+    log = build_log(compare(side, unverified, folder, base, tag))
+    for phase in ("exporting layers", "unpacking to"):
+        show(side, f"of the cold build, {phase}", re.findall(rf"{phase}.*? ([\d.]+)s done", log)[-1] + " s")
+    other = timed(side, "other targets", lambda: unverified("9.0"))
+    show(side, "wheel layers rebuilt for them", sum("install_wheels" in step for step in steps_that_ran(other)))
+
+    before = layers()
+    wipe(base)
+    rebuilt = timed(side, "cold build, again", lambda: unverified("9.0"))
+    wheels = sum("[wheel-" in step or "[bucket-" in step for step in steps_that_ran(rebuilt))
+    shared = len(json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", base)))
+    same = len(set(before[shared:]) & set(layers()))
+    show(side, "layers with the same digest as before", f"{same}, with {wheels} wheel layers")
+
+    # The stack itself has the same wheels, and the extension besides.
+    compiled = build_log(build("--stack=megatron", "--no-verify"))
+    step = re.findall(r"^(#\d+) \[compile-.*build_wheel", compiled, re.MULTILINE)[0]
+    show(side, "Transformer Engine's extension", re.findall(rf"{step} DONE ([\d.]+)s", compiled)[-1] + " s")
+    timed(side, "verify, with no GPU", lambda: imgtool("verify", tag, check=True))
+    build("--stack=megatron")
+    reused = timed(side, "nothing changed, with verification reused", lambda: build("--stack=megatron"))
+    assert reused.finding("check.build", status="pass")["evidence"]["reused"]
+
+
+def main():
+    sides = sys.argv[1:] or ["imgtool", "baseline", "baseline-zstd"]
+    scratch = Path(tempfile.mkdtemp(prefix="imgtool-benchmark-", dir=Path.home() / ".cache"))
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch)
+        os.environ["IMGTOOL_CACHE_DIR"] = str(scratch / "cache")
+        imgtool("render", "--stack=triton", "--arch=9.0", "-o", scratch / "base", check=True)
+        with (scratch / "base/Dockerfile").open("a") as file:
+            file.write("FROM system AS registry\nRUN apt-get update && apt-get install --yes docker-registry\n")
+        build = ["buildx", "build", *REACH, "--provenance=false", "--load", scratch / "base"]
+        os.environ["REGISTRY_IMAGE"] = docker(*build, "--quiet", "--target=registry")
+        outer = {"DOCKER_HOST": os.environ.get("DOCKER_HOST")}
+        own = stack.enter_context(servers.engine(scratch))
+        for side in sides:
+            # A registry for each side, so that the disk need hold only one's pushes.
+            with servers.registry() as (address, _), contextlib.ExitStack() as inner:
+                base = f"{address}/base:1"
+                docker(*build, "--target=python", "--tag", base)
+                docker("push", base)
+                docker("rmi", base)
+                inner.callback(use, outer["DOCKER_HOST"])
+                use(own)
+                (ours if side == "imgtool" else baseline)(side, scratch / side, base, f"{address}/{side}:1")
+    timed("imgtool", "--help", lambda: imgtool("--help"))
+
+
+def use(host):
+    os.environ.pop("DOCKER_HOST", None)
+    os.environ.update({"DOCKER_HOST": host} if host else {})
+
+
+if __name__ == "__main__":
+    main()
