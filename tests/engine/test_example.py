@@ -98,6 +98,11 @@ def test_only_a_change_to_its_own_source_recompiles_the_extension(built, copy, b
         source.write(f"// {tmp_path} {tag}\n")
     assert compiled_stages(build(copy, "--no-verify")[1]) == {"saxpy"}
 
+    (copy / "src/trainer/new.py").write_text("print('edited')")
+    tag, result = build(copy, "--no-verify")
+    assert compiled_stages(result) == set()
+    assert inside(tag, "python -m trainer.new").stdout == "edited\n"
+
 
 def test_a_second_venv_with_the_same_wheels_adds_under_two_percent(triton_image, build, tmp_path):
     (tmp_path / "imgtool.toml").write_text('stack = "triton"\narch = "9.0,10.0,10.3"\n[venvs.a]\n[venvs.b]')

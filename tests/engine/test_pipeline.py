@@ -135,7 +135,7 @@ def test_an_empty_runner_with_a_warm_cache_installs_and_compiles_nothing(second_
     def build(branch):
         flags = ["--cache-from", cache, "--cache-to", cache, "--no-verify", "--tag=app:1", "--json"]
         result = imgtool("build", "-C", folder, *flags, env={**second_engine, "GITHUB_REF_NAME": branch}, check=True)
-        return result, result.finding("check.build")["evidence"]["image"]
+        return result, docker("inspect", "--format={{.RootFS.Layers}}", "app:1", env=second_engine)
 
     cold, first = build("main")
     assert any("build_wheel" in step for step in steps_that_ran(cold))
