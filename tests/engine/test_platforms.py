@@ -13,14 +13,17 @@ from servers import images, manifest
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(platform.machine() != "x86_64", reason="arm64 is native here")]
 
 # dpkg runs on this CPU and installs into a folder, which takes a fraction of the time that emulating it would.
+# Python's package cannot be installed that way, so it is only unpacked.
 ARM_BASE = """
 FROM --platform=linux/amd64 {base} AS maker
 RUN apt-get update && apt-get install --yes --no-install-recommends mmdebstrap qemu-user
 RUN --mount=type=secret,id=ca,mode=0444 \\
     mirror=$(apt-get indextargets --format '$(REPO_URI)' | head -n 1) \\
     && {{ [ ! -s /run/secrets/ca ] || echo 'Acquire::https::CaInfo "/run/secrets/ca";'; }} >/tmp/apt.conf \\
-    && mmdebstrap --mode=chrootless --skip=check/chrootless --arch=arm64 --variant=apt --aptopt=/tmp/apt.conf \\
-        --include=ca-certificates,curl,g++,unzip,python3.13,python3.13-dev trixie /rootfs "$mirror"
+    && make="mmdebstrap --mode=chrootless --skip=check/chrootless --arch=arm64 --aptopt=/tmp/apt.conf" \\
+    && $make --variant=apt --include=ca-certificates,curl,g++,unzip trixie /rootfs "$mirror" \\
+    && $make --variant=extract --include=python3.13,python3.13-dev trixie /python "$mirror" \\
+    && cp -a --update=none /python/usr /python/etc /rootfs/
 FROM scratch AS emulator
 COPY --from=maker /usr/bin/qemu-aarch64 /
 FROM scratch
