@@ -197,8 +197,8 @@ def test_each_fault_in_training_is_its_own_finding_and_the_rest_still_report(bui
         "megatron.train": "The loss is nan at step 8",
         "megatron.moe-bf16": "did not fall",
         "megatron.deterministic-moe": "first differ at step 7",
-        "megatron.deterministic-latent": "died (SIGSEGV) while exchanging the gradients of step 7",
-        "megatron.deterministic-gdn": "hung while exchanging the gradients of step 7, and was killed after 60 s",
+        "megatron.deterministic-latent": "died (SIGSEGV) while updating the weights in step 7",
+        "megatron.deterministic-gdn": "hung while updating the weights in step 7, and was killed after 60 s",
         "megatron.data-parallel": "rank 1 of 2 died (SIGKILL)",
         "node.all-reduce": "1 of 1048576 sums are wrong",
     }

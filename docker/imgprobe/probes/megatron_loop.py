@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from megatron.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
-from megatron.core.tokenizers import MegatronTokenizer
 from megatron.core.transformer.module import Float16Module
 
 from imgprobe.probes import group, megatron_model
@@ -25,6 +25,11 @@ from imgprobe.probes.megatron_verdicts import Result
 from imgprobe.rank import Place
 from imgprobe.recipes import STEPS, Run
 from imgprobe.steps import StepFailed
+
+# At three times this the experts' loss is chaotic: simulated FP8 strays from BF16 by 19%, where here it is 0.4%.
+_LEARNING_RATE = 1e-3
+# All that mock data asks of a tokenizer. Megatron's own null one is made differently in each release.
+_TOKENIZER = SimpleNamespace(vocab_size=VOCABULARY, eod=VOCABULARY - 1, unique_identifiers={})
 
 
 def train(run: Run, device: str, place: Place) -> Result:
@@ -57,6 +62,7 @@ def train(run: Run, device: str, place: Place) -> Result:
             micro_batch_size=run.micro_batch,
             forward_only=False,
         )
+        place.mark(f"updating the weights in step {step + 1}")
         optimizer.step()
         group.wait_for(device)
         seconds.append(time.perf_counter() - began)
@@ -100,7 +106,9 @@ def prepare(run: Run, config: Any, device: str, place: Place) -> tuple[Any, Any,
     with torch.cuda.stream(torch.cuda.Stream()) if graphs else contextlib.nullcontext():
         model = DistributedDataParallel(config, DistributedDataParallelConfig(), in_bf16)
     group.wait_for(device)
-    settings = OptimizerConfig(optimizer="adam", lr=3e-3, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0)
+    settings = OptimizerConfig(
+        optimizer="adam", lr=_LEARNING_RATE, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0
+    )
     return model, get_megatron_optimizer(settings, [model]), left_out
 
 
@@ -132,7 +140,7 @@ def _batches(run: Run, device: str, place: Place) -> Iterator[dict[str, Any]]:
         reset_position_ids=False,
         reset_attention_mask=False,
         eod_mask_loss=False,
-        tokenizer=MegatronTokenizer.from_pretrained(metadata_path={"library": "null-text"}, vocab_size=VOCABULARY),
+        tokenizer=_TOKENIZER,
     )
     size = STEPS * run.micro_batch * place.count
     dataset = BlendedMegatronDatasetBuilder(MockGPTDataset, [size, None, None], lambda: True, config).build()[0]

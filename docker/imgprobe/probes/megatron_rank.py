@@ -13,7 +13,7 @@ from imgprobe import recipes, versions
 from imgprobe.probes import group
 from imgprobe.rank import Place
 from imgprobe.recipes import Run
-from imgprobe.steps import Unsupported
+from imgprobe.steps import Unsupported, cause_of
 from imgprobe.venvs import LIBRARIES
 
 
@@ -28,7 +28,14 @@ def train(place: Place, fields: dict[str, Any]) -> dict[str, Any]:
     device = group.join(place, run.arch)
     if not run.arch:
         load("cpu_shims").for_megatron()
-    return asdict(load("megatron_loop").train(run, device, place))
+    try:
+        return asdict(load("megatron_loop").train(run, device, place))
+    except (NameError, AttributeError, TypeError) as error:
+        # No release means its experts to run without TE or a GPU, and some trip over the absence.
+        if run.arch or "num_moe_experts" not in run.options or is_familiar("megatron.core"):
+            raise
+        said = f"Megatron-Core {release('megatron.core')} cannot run this model on a CPU ({cause_of(error)})."
+        raise Unsupported(said) from error
 
 
 def release(library: str) -> str:
