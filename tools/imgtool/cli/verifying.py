@@ -54,7 +54,8 @@ def verify(
         else:
             found = _in_image(where, folder, request, config.arch, watcher)
     status = reporting.conclude(waivers.apply(found, config.waive), as_json)
-    note(f"The report and the logs are in {kept}")
+    if kept:
+        note(f"The report and the logs are in {kept}")
     return status
 
 
@@ -94,11 +95,16 @@ def _completed(request: Request, where: Where, folder: Path, config: Config) -> 
     return request
 
 
-def _new_report_folder() -> Path:
-    parent = resources.cache_folder("reports")
-    for old in sorted(parent.iterdir())[:-_REPORTS_KEPT]:
-        shutil.rmtree(old, ignore_errors=True)
-    return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+def _new_report_folder() -> Path | None:
+    """None if the home folder is read-only, which is no reason not to verify."""
+    try:
+        parent = resources.cache_folder("reports")
+        for old in sorted(parent.iterdir())[: 1 - _REPORTS_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+    except OSError as error:
+        note(f"No logs are kept, since --report was not given and the cache cannot be written to: {error}")
+        return None
 
 
 def _in_image(where: Where, folder: Path, request: Request, configured: str | None, watcher: Watcher) -> list[Finding]:

@@ -18,6 +18,7 @@ from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.masking import mask
 from imgprobe.progress import Watcher
+from imgprobe.summary import printable
 from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.verify import supplied
@@ -64,7 +65,7 @@ def run(launch: Launch, image: str | None, request: Request, watcher: Watcher) -
         try:
             for raw in process.stderr or ():
                 if not watcher.receive(line := raw.decode(errors="replace").rstrip("\r\n")):
-                    said.append(line := mask(line, os.environ))
+                    said.append(line := printable(mask(line, os.environ)))
                     watcher.log("launcher.log", line + "\n")
                     # Such as that the job is queued, or that an image is being fetched.
                     if line.startswith(("srun: job", "pyxis: import", "INFO:")):

@@ -1,0 +1,119 @@
+"""Verifying under a real Slurm, and verifying an image that must first be pulled."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from helpers import CHECKOUT, docker, imgtool, inside, inspect, run, uv, write_files
+
+pytestmark = pytest.mark.engine
+
+IMGTOOL = "env PYTHONPATH=/work/tool python3 -m imgtool verify --launcher srun --venv /work/venv --arch 9.0 -C /work"
+CONFIG = """
+commands.job.run = 'echo "job $SLURM_JOB_NAME in $PWD"'
+commands.slow.run = 'if [ -n "$SLOW" ]; then touch /tmp/started; sleep 1000; fi'
+"""
+
+
+def until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
+
+
+@pytest.fixture(scope="module")
+def with_python(base, derive):
+    return derive(base, "RUN apt-get update && apt-get install --yes --no-install-recommends python3")
+
+
+@pytest.fixture(scope="module")
+def login_node(with_python, derive, tmp_path_factory):
+    """Runs a script on a one-node cluster that has imgtool and a venv with Triton."""
+    packages = "iproute2 munge slurm-client slurmctld slurmd"
+    image = derive(with_python, f"RUN apt-get install --yes --no-install-recommends {packages}")
+    version = inside(image, "python3 -V").stdout.split()[1].rpartition(".")[0]
+    files = {"imgtool.toml": CONFIG, "slurm.sh": Path(__file__).with_name("slurm.sh").read_text()}
+    work = write_files(tmp_path_factory.mktemp("cluster"), files)
+    for target, package in (("tool", CHECKOUT), (f"venv/lib/python{version}/site-packages", "triton==3.5.1")):
+        uv(
+            "pip",
+            "install",
+            f"--python-version={version}",
+            "--reinstall-package=gpu-imgtool",
+            "--target",
+            work / target,
+            package,
+        )
+    flags = [
+        "--detach",
+        "--init",
+        "--network=none",
+        "--cap-add=NET_ADMIN",
+        "--hostname=localhost",
+        f"--volume={work}:/work",
+    ]
+    container = docker("run", *flags, "--env=PYTHONDONTWRITEBYTECODE=1", image, "sh", "/work/slurm.sh")
+
+    def on_it(script):
+        return run("docker", "exec", container, "sh", "-ec", script)
+
+    try:
+        assert on_it("python3 -m venv --without-pip /work/venv").status == 0
+        until(lambda: on_it("sinfo --noheader --format=%t").stdout.strip() == "idle")
+        yield on_it
+    finally:
+        docker("rm", "--force", container)
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def test_a_venv_is_verified_in_a_slurm_job_and_its_logs_come_back(login_node):
+    result = login_node(f"{IMGTOOL} --probe triton --probe commands --report /tmp/out --json")
+    assert result.status == 0, result
+    assert result.finding("triton.matmul", status="pass")["level"] == "compiled"
+    assert "pass  triton.matmul" in result.stderr
+    log = result.finding("commands.job")["evidence"]["log_name"]
+    assert "job imgtool-verify in /work" in login_node(f"cat /tmp/out/logs/{log}").stdout
+    assert json.loads(login_node("cat /tmp/out/report.json").stdout) == result.report
+
+
+def test_a_failure_in_the_job_is_a_finding(login_node):
+    result = login_node(f"{IMGTOOL} --probe triton --arch 10.3 --json")
+    assert (result.status, ("triton.matmul", "10.3") in result.failures()) == (1, True), result
+
+
+def test_what_slurm_or_the_node_refuses_is_explained(login_node):
+    login_node(f"{IMGTOOL} --launcher-arg=--partition=absent").refused(3, "srun ended", "partition")
+    login_node(f"{IMGTOOL} --gpus 2").refused(3, "srun ended", "configuration is not available")
+    login_node(f"{IMGTOOL} --gpus 1").refused(3, "A GPU is required", "no NVIDIA driver")
+    login_node(IMGTOOL.replace("--venv /work/venv", "localhost/train:v1")).refused(3, "--container-image", "pyxis")
+
+
+def test_an_interrupt_gives_the_allocation_back(login_node):
+    started = f"SLOW=1 {IMGTOOL} --probe commands & until [ -e /tmp/started ]; do kill -0 $!; sleep 0.2; done"
+    login_node(f"{started}; kill $!; wait $!").refused(130, "Interrupted")
+    until(lambda: not login_node("squeue --noheader").stdout)
+    until(lambda: "1000" not in login_node("cat /proc/[0-9]*/cmdline").stdout)
+
+
+def test_an_image_named_by_digest_is_pulled_and_runs_its_own_commands(with_python, derive, registry, tmp_path):
+    stored = {"schema": 1, "commands": {name: {"run": ["false"]} for name in ("stored", "both")}}
+    image = derive(with_python, f"RUN mkdir /etc/imgtool && echo '{json.dumps(stored)}' >/etc/imgtool/commands.json")
+    name = f"{registry}/pulled:v1"
+    docker("tag", image, name)
+    docker("push", name)
+    (exact,) = (each for each in inspect(name)["RepoDigests"] if each.startswith(registry))
+    docker("rmi", name, image)
+    flags = ["-C", write_files(tmp_path, {"imgtool.toml": "commands.both.run = 'true'"}), "--arch=9.0", "--json"]
+    imgtool("verify", name, *flags).refused(2, "no image")
+    imgtool("verify", f"{registry}/pulled@sha256:{'0' * 64}", *flags).refused(3, "could not be pulled")
+    try:
+        result = imgtool("verify", exact, "--probe=commands", *flags)
+    finally:
+        run("docker", "rmi", exact)
+    assert f"Pulling {exact}" in result.stderr
+    assert exact.partition("@")[2] in result.finding("check.image", status="pass")["evidence"]["digests"]
+    assert (result.failures(), result.finding("commands.both")["status"]) == ({("commands.stored", None)}, "pass")
