@@ -1,6 +1,8 @@
 """The connection to the engine, and its images."""
 
 import contextlib
+import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,7 +37,7 @@ class Image:
 def connect(context: str | None = None) -> Iterator[docker.APIClient]:
     """A context's engine, or the one that the `docker` command uses. Its failures inside the block become messages."""
     try:
-        api = docker.from_env(timeout=20, use_ssh_client=True, environment=command.environment(context)).api
+        api = docker.from_env(timeout=20, use_ssh_client=True, environment=_address(context)).api
         api.ping()
     except (docker.errors.DockerException, OSError) as error:
         denied = "PermissionError" in repr(error) or "Permission denied" in str(error)
@@ -56,6 +58,22 @@ def connect(context: str | None = None) -> Iterator[docker.APIClient]:
         raise MachineLacks("The engine stopped answering.", "Restart it, and run the command again.") from error
     finally:
         api.close()
+
+
+def _address(context: str | None) -> dict[str, str]:
+    """The SDK finds contexts only where there is a config.json, and otherwise takes the default engine in silence."""
+    context = context or (None if os.environ.get("DOCKER_HOST") else os.environ.get("DOCKER_CONTEXT"))
+    if not context:
+        return dict(os.environ)
+    done = command.docker("context", "inspect", context)
+    if done.returncode:
+        raise BadInput(f"There is no Docker context {context!r}.", "See `docker context ls`.")
+    found = json.loads(done.stdout)[0]
+    address = {"DOCKER_HOST": found["Endpoints"]["docker"]["Host"]}
+    if (found.get("TLSMaterial") or {}).get("docker"):
+        address["DOCKER_CERT_PATH"] = os.path.join(found["Storage"]["TLSPath"], "docker")
+        address["DOCKER_TLS_VERIFY"] = "" if found["Endpoints"]["docker"]["SkipTLSVerify"] else "1"
+    return address
 
 
 def find_image(api: docker.APIClient, name: str) -> Image:
