@@ -11,6 +11,7 @@ import tempfile
 import threading
 import urllib.error
 import urllib.request
+import uuid
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,8 @@ def engine(data, containerd_store=True):
     path = f"{programs}/sbin:{programs}/bin:{os.environ['PATH']}"
     if os.geteuid() or not (dockerd := shutil.which("dockerd", path=path)):
         pytest.skip("a second engine needs root, and dockerd")
-    # A socket's path must be short.
-    state = Path(tempfile.mkdtemp(prefix="imgtool-test-", dir="/run"))
+    # A socket's path must be short, and containerd is strict about a namespace's name.
+    (state := Path(f"/run/imgtool-test-{uuid.uuid4().hex[:8]}")).mkdir(0o700)
     host = f"unix://{state}/docker.sock"
     (state / "daemon.json").write_text(json.dumps({"features": {"containerd-snapshotter": containerd_store}}))
     command = [dockerd, f"--host={host}", f"--config-file={state}/daemon.json", f"--data-root={data}/data"]
@@ -41,7 +42,7 @@ def engine(data, containerd_store=True):
         process = subprocess.Popen(command, env=environment({"PATH": path}), stdout=log, stderr=log)
     try:
         wait_until(lambda: process.poll() is not None or run("docker", f"--host={host}", "version").status == 0)
-        assert process.poll() is None, (state / "log").read_text()
+        assert process.poll() is None, (state / "log").read_text()[-2000:]
         yield host
     finally:
         process.terminate()
