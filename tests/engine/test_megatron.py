@@ -173,6 +173,26 @@ def test_every_recipe_passes_with_no_gpu_and_none_claims_one(built, tmp_path):
     assert not [f for f in result.findings("check.baseline") if "megatron.train" in f["subject"]]
 
 
+@without_a_gpu
+def test_gpus_that_cannot_be_used_fail_every_step_that_is_given_them(built):
+    code = """
+from imgprobe import findings, verify
+from imgprobe.devices import Device, Devices
+from imgprobe.progress import Watcher
+devices = Devices(tuple(Device("NVIDIA H100", "9.0", selector, False) for selector in "01"), "", "580.65.06", "13.0")
+request = verify.Request(("/opt/venv",), probes=("node", "megatron"), recipes=("all",))
+print(findings.to_json(verify.verify(request, None, devices, Watcher())))
+"""
+    result = inside(built[0], f"python -c {shlex.quote(code)}")
+    assert {f["id"] for f in result.findings() if f["status"] != "fail"} == {"node.gpus", "node.driver"}
+    failed = result.findings(status="fail", arch="9.0", level="ran-on-gpu")
+    assert " ".join(f["id"].partition(".")[2] for f in failed) == (
+        "all-reduce compute compute train dense-fp8 moe-bf16 moe-fp8 "
+        "deterministic-moe deterministic-latent deterministic-gdn data-parallel"
+    )
+    assert all("NVIDIA driver" in f["message"] for f in failed), result
+
+
 def with_faults(image, faults, *flags):
     """`faults` maps part of a run's command line to what goes wrong in it."""
     code = f"FAULTS = {faults!r}\n{beside_this('training_faults.py')}"

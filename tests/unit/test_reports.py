@@ -26,7 +26,8 @@ def test_a_command_that_fails_crashes_or_hangs_is_one_finding(tmp_path):
     config = """
     commands.fine = { run = 'test -f imgtool.toml; test "$A" = "$(echo a b)"', env = { A = "a b" } }
     commands.words.run = ["python", "-c", "import os, sys; sys.exit(sys.prefix != os.environ['VIRTUAL_ENV'])", "$(x)"]
-    commands.fails.run = "echo early; echo the cause; exit 3"
+    commands.fails.run = "echo early; echo the cause >/dev/stderr; exit 3"
+    commands.detaches.run = "sleep 1000 &"
     commands.crashes.run = ["python", "-c", "import ctypes; ctypes.string_at(0)"]
     commands.hangs.run = "sleep 1000"
     commands.absent.run = ["no-such-program"]
@@ -34,6 +35,7 @@ def test_a_command_that_fails_crashes_or_hangs_is_one_finding(tmp_path):
     result = verify(tmp_path, config, "--json", "--timeout=8")
     assert {f["id"]: f["message"] for f in result.findings() if f["id"].startswith("commands.")} == {
         "commands.fine": "It exited with 0.",
+        "commands.detaches": "It exited with 0.",
         "commands.words": "It exited with 0.",
         "commands.fails": "It ended with exit status 3: the cause",
         "commands.crashes": "It ended with SIGSEGV: it printed nothing",

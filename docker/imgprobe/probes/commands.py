@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import subprocess
+import threading
 from collections.abc import Iterator
 from functools import partial
 
 from imgprobe import child
 from imgprobe.masking import mask
 from imgprobe.steps import Context, Outcome, Step, StepFailed
+
+_DRAIN = 2
 
 
 def steps(context: Context) -> Iterator[Step]:
@@ -21,13 +24,26 @@ def steps(context: Context) -> Iterator[Step]:
 
 def _run(words: list[str], folder: str, own: dict[str, str]) -> Outcome:
     env = {**os.environ, **own}
-    began = os.fstat(1).st_size
     try:
-        status = subprocess.run(words, cwd=folder, env=env, stdin=subprocess.DEVNULL).returncode
+        # A pipe, since a script that writes to /dev/stderr would empty a file.
+        process = subprocess.Popen(
+            words, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
     except OSError as error:
         raise StepFailed(f"{error.filename or words[0]} cannot be run: {error.strerror}") from None
+    began = os.fstat(1).st_size
+    copier = threading.Thread(target=_copy, args=(process,), daemon=True)
+    copier.start()
+    status = process.wait()
+    # Whatever it left running may hold the pipe open.
+    copier.join(_DRAIN)
     if not status:
         return Outcome("It exited with 0.")
     start = max(began, os.fstat(1).st_size - (1 << 16))
     said = child.telling_line(mask(os.pread(1, 1 << 16, start).decode(errors="replace"), env))
     return Outcome(f"It ended with {child.ending(status)}: {said or 'it printed nothing'}", "fail")
+
+
+def _copy(process: subprocess.Popen[bytes]) -> None:
+    while process.stdout and (data := os.read(process.stdout.fileno(), 1 << 16)):
+        os.write(1, data)
