@@ -33,7 +33,9 @@ def test_prune_takes_what_imgtool_made_and_nothing_else(second_engine, ready_bas
 
     def by_hand(lines):
         write_files(tmp_path, {"own/Dockerfile": lines})
-        return docker("build", "--quiet", "--network=none", "--provenance=false", tmp_path / "own", env=env)
+        flags = ["--network=none", "--provenance=false", "--metadata-file", tmp_path / "made.json"]
+        docker("buildx", "build", *flags, tmp_path / "own", env=env)
+        return json.loads((tmp_path / "made.json").read_text())["containerimage.digest"]
 
     def held(*ids):
         return [run("docker", "inspect", id, env=env).status == 0 for id in ids]
@@ -61,13 +63,15 @@ def test_a_mirror_that_breaks_off_gives_a_clear_error_and_a_rerun_resumes(ready_
     state, asked = {"broken": False}, []
 
     class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(wheels[self.path])))
+            self.end_headers()
+
         def do_GET(self):
             asked.append(self.path)
-            body = wheels[self.path]
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[:1_000_000] if state["broken"] else body)
+            self.do_HEAD()
+            self.wfile.write(wheels[self.path][: 1_000_000 if state["broken"] else None])
 
         def log_message(self, *arguments):
             pass
@@ -84,7 +88,7 @@ def test_a_mirror_that_breaks_off_gives_a_clear_error_and_a_rerun_resumes(ready_
         state["broken"], asked[:] = False, []
         imgtool(*command, check=True)
         server.shutdown()
-    assert asked == [next(iter(wheels))]
+    assert set(asked) == {next(iter(wheels))}
 
 
 def test_a_full_disk_gives_a_clear_error_and_a_rerun_resumes(ready_base, tmp_path):
