@@ -15,7 +15,9 @@ _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)
 _SEEN = {"read": "read", "compiled": "compiled", "ran-on-cpu": "ran on CPU", "ran-on-gpu": "ran on GPU"}
 _WIDTH = 110
-_NOT_PREDICTIONS = ("check.build", "check.gpu", "check.image", "check.baseline")
+# What is about the image's making or handling, and says nothing of any target.
+_OUTCOMES = ("check.build", "check.cache", "check.push")
+_NOT_PREDICTIONS = (*_OUTCOMES, "check.gpu", "check.image", "check.baseline", "check.report")
 
 
 def printable(text: str) -> str:
@@ -167,8 +169,7 @@ def _details(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
 def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     head, findings = f"{gpu.arch} ({', '.join(gpu.names)}):", about(findings, gpu)
     failed = [f.probe if f.probe in probes.NAMES else f.id for f in findings if f.status == "fail"]
-    # The build's own finding fails with any target's, and says nothing of this one.
-    if failed := [name for name in dict.fromkeys(failed) if name != "check.build"]:
+    if failed := [name for name in dict.fromkeys(failed) if name not in _OUTCOMES]:
         return f"{head} not ready, since {_listed(failed)} failed."
     if not any(finding.probe in probes.NAMES for finding in findings):
         return f"{head} nothing in the lock rules it out. Nothing has been compiled or run."

@@ -109,7 +109,7 @@ def test_an_image_named_by_digest_is_pulled_and_runs_its_own_commands(with_pytho
     docker("rmi", name, image)
     flags = ["-C", write_files(tmp_path, {"imgtool.toml": "commands.both.run = 'true'"}), "--arch=9.0", "--json"]
     imgtool("verify", name, *flags).refused(2, "no image")
-    imgtool("verify", f"{registry}/pulled@sha256:{'0' * 64}", *flags).refused(3, "could not be pulled")
+    imgtool("verify", f"{registry}/pulled@sha256:{'0' * 64}", *flags).refused(3, "has no", "digest")
     try:
         result = imgtool("verify", exact, "--probe=commands", *flags)
     finally:

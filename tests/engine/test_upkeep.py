@@ -58,7 +58,7 @@ def test_prune_takes_what_imgtool_made_and_nothing_else(second_engine, ready_bas
 def test_a_mirror_that_breaks_off_gives_a_clear_error_and_a_rerun_resumes(ready_base, new_tag, tmp_path):
     noise = {"noise.txt": os.urandom(1_500_000).hex()}
     wheels = {
-        "/" + x.name: x.read_bytes() for x in (tiny_wheel(tmp_path, "big", files=noise), tiny_wheel(tmp_path, "tiny"))
+        "/" + x.name: x.read_bytes() for x in (tiny_wheel(tmp_path, "big", files=noise), tiny_wheel(tmp_path, "small"))
     }
     state, asked = {"broken": False}, []
 
@@ -78,11 +78,11 @@ def test_a_mirror_that_breaks_off_gives_a_clear_error_and_a_rerun_resumes(ready_
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        big, tiny = (f"{path[1:].partition('-')[0]} @ http://127.0.0.1:{server.server_port}{path}" for path in wheels)
+        big, small = (f"{path[1:].partition('-')[0]} @ http://127.0.0.1:{server.server_port}{path}" for path in wheels)
         command = ["build", "-C", tmp_path / "project", "--base", ready_base, "--no-verify", "-t", new_tag(), "--json"]
-        uv_project(tmp_path / "project", tiny, config=CONFIG)
+        uv_project(tmp_path / "project", small, config=CONFIG)
         imgtool(*command, check=True)
-        uv_project(tmp_path / "project", big, tiny, config=CONFIG)
+        uv_project(tmp_path / "project", big, small, config=CONFIG)
         state["broken"] = True
         assert "A download broke off" in imgtool(*command).finding("check.build", status="fail")["remedy"]
         state["broken"], asked[:] = False, []

@@ -147,6 +147,7 @@ RAN = finding("triton.run", arch="10.3", level="ran-on-gpu")
         ([TIE, finding("check.image", digests=["sha256:b"]), RAN], ["fail", "fail"]),
         ([TIE, RAN, finding("te.run", "fail")], ["fail", "fail"]),
         ([TIE, finding("triton.matmul", arch="10.3", level="compiled")], ["fail", "warn"]),
+        ([TIE, finding("node.compute", arch="10.3", level="ran-on-gpu")], ["fail", "warn"]),
         ([TIE, finding("triton.run", arch="10.0", level="ran-on-gpu")], ["fail", "warn"]),
     ],
 )

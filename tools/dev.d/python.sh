@@ -2,7 +2,8 @@
 # The Python environment: one venv per checkout, made from the hashed requirements.
 
 provide_uv() {
-  UV=$(command -v uv) && return
+  # One from these venvs may be about to be replaced.
+  UV=$(command -v uv) && [[ $UV != "$DEV_HOME"/venvs/* ]] && return
   UV=$DEV_HOME/uv/bin/uv
   [ -x "$UV" ] && return
   say "installing uv"

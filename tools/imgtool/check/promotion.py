@@ -20,11 +20,7 @@ def judge(
             sound[name] = report
 
     for gpu in gpus:
-        ran = {
-            name: sorted(ids)
-            for name, report in sound.items()
-            if (ids := {f.id for f in report if (f.status, f.level, f.arch) == ("pass", "ran-on-gpu", gpu.arch)})
-        }
+        ran = {name: ids for name, report in sound.items() if (ids := _ran_on(gpu, report))}
         if ran:
             message = f"{', '.join(ran)} shows it passing on {gpu.sm}."
             yield Finding("check.report", "pass", gpu.arch, "read", reference, message, None, {"reports": ran})
@@ -37,8 +33,14 @@ def judge(
         yield Finding("check.report", "warn", None, "read", reference, f"No report is from {', '.join(unseen)}.", rerun)
 
 
+def _ran_on(gpu: Gpu, report: Sequence[Finding]) -> list[str]:
+    """The node's own checks show that the GPU works, and not that the image's kernels do."""
+    passed = (f for f in report if (f.status, f.level, f.arch) == ("pass", "ran-on-gpu", gpu.arch))
+    return sorted({f.id for f in passed if f.probe != "node"})
+
+
 def _ties(report: Sequence[Finding]) -> list[Finding]:
-    return [each for each in report if each.id == "check.image" and isinstance(each.evidence, dict)]
+    return [f for f in report if (f.id, f.status) == ("check.image", "pass") and isinstance(f.evidence, dict)]
 
 
 def _flaw(report: Sequence[Finding], digest: str) -> str | None:

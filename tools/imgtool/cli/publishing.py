@@ -43,7 +43,7 @@ def require_access(cells: Sequence[Cell]) -> None:
             pass
         except registry.Refused as error:
             # Some registries refuse to speak of a repository that a first push would make.
-            if "no basic auth" in error.cause:
+            if not registry.has_login(tag):
                 raise
             note(f"The push may fail. {error}")
 

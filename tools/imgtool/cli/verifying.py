@@ -19,7 +19,7 @@ from imgtool.check import waivers
 from imgtool.plan.config import Config
 from imgtool.plan.make import stored_commands
 from imgtool.project import config_file, history
-from imgtool.report import note
+from imgtool.report import github, note
 
 _REPORTS_KEPT = 20
 _LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
@@ -53,7 +53,9 @@ def verify(
             found = probing.verify(request, None, devices.detect(), watcher)
         else:
             found = _in_image(where, folder, request, config.arch, watcher)
-    status = reporting.conclude(waivers.apply(found, config.waive), as_json)
+    found = waivers.apply(found, config.waive)
+    github.publish("", found)
+    status = reporting.conclude(found, as_json)
     if kept:
         note(f"The report and the logs are in {kept}")
     return status

@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import docker.auth
+import docker.errors
+
 from imgprobe.errors import MachineLacks
 from imgtool.engine import command
 from imgtool.plan import references
@@ -40,6 +43,13 @@ def is_passing(said: str) -> bool:
     return bool(_PASSING.search(said)) and not _REFUSED.search(said)
 
 
+def has_login(reference: str) -> bool:
+    try:
+        return bool(docker.auth.load_config().resolve_authconfig(references.registry(reference)))
+    except docker.errors.DockerException:
+        return True  # a credential helper that only the `docker` command can find
+
+
 class Registry:
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
@@ -49,8 +59,9 @@ class Registry:
         said = self._ask(tag, "push", tag, context=context)
         return str(re.findall(r"digest: (sha256:[0-9a-f]{64})", said)[-1])
 
-    def pull(self, reference: str, platform: Platform) -> None:
-        self._ask(reference, "pull", "--quiet", f"--platform={platform.docker}", reference)
+    def pull(self, reference: str, platform: Platform | None = None) -> None:
+        chosen = [f"--platform={platform.docker}"] if platform else []
+        self._ask(reference, "pull", "--quiet", *chosen, "--", reference)
 
     def manifest(self, reference: str) -> tuple[str, dict[str, Any]]:
         """With its digest."""

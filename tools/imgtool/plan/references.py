@@ -17,9 +17,13 @@ def repository(reference: str) -> str:
     return split(reference)[0]
 
 
-def registry(reference: str) -> str:
+def named_registry(reference: str) -> str | None:
     first, slash, _ = reference.partition("/")
-    return first if slash and (first == "localhost" or re.search(r"[.:]", first)) else "docker.io"
+    return first if slash and (first == "localhost" or re.search(r"[.:]", first)) else None
+
+
+def registry(reference: str) -> str:
+    return named_registry(reference) or "docker.io"
 
 
 def suffixed(reference: str, suffix: str) -> str:

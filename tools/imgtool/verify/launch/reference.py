@@ -6,12 +6,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from imgprobe import identity
 from imgprobe.errors import BadInput
+from imgtool.plan import references
 from imgtool.plan.config import Base
-
-
-def registry_of(name: str) -> str | None:
-    first, slash, _ = name.partition("/")
-    return first if slash and ("." in first or ":" in first or first == "localhost") else None
 
 
 def is_file(name: str) -> bool:
@@ -32,10 +28,8 @@ def checked(name: str) -> str:
 
 def _parts(name: str) -> tuple[str, str]:
     """The repository, and the digest or else the tag. Older launchers refuse a name that has both."""
-    repository, colon, tag = name.partition("@")[0].rpartition(":")
-    if not colon or "/" in tag:
-        repository, tag = name.partition("@")[0], "latest"
-    return repository, identity.digest_in(name) or tag
+    repository, tag = references.split(name)
+    return repository, identity.digest_in(name) or tag or "latest"
 
 
 def for_pyxis(name: str) -> str:
@@ -43,7 +37,7 @@ def for_pyxis(name: str) -> str:
     if is_file(name):
         return os.path.abspath(name)
     repository, version = _parts(name)
-    registry = registry_of(repository)
+    registry = references.named_registry(repository)
     path = repository.partition("/")[2] if registry else repository
     return f"{path}:{version}" if registry in (None, "docker.io") else f"{registry}#{path}:{version}"
 
