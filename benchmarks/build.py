@@ -165,7 +165,9 @@ def main():
         with (scratch / "base/Dockerfile").open("a") as file:
             file.write("FROM system AS registry\nRUN apt-get update && apt-get install --yes docker-registry\n")
         build = ["buildx", "build", *REACH, "--provenance=false", "--load", scratch / "base"]
-        os.environ["REGISTRY_IMAGE"] = docker(*build, "--quiet", "--target=registry")
+        os.environ["REGISTRY_IMAGE"] = "imgtool-benchmark-registry"
+        docker(*build, "--target=registry", "--tag", os.environ["REGISTRY_IMAGE"])
+        stack.callback(docker, "rmi", os.environ["REGISTRY_IMAGE"])
         outer = {"DOCKER_HOST": os.environ.get("DOCKER_HOST")}
         own = stack.enter_context(servers.engine(scratch))
         for side in sides:
