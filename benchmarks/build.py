@@ -164,7 +164,7 @@ def main():
         imgtool("render", "--stack=triton", "--arch=9.0", "-o", scratch / "base", check=True)
         with (scratch / "base/Dockerfile").open("a") as file:
             file.write("FROM system AS registry\nRUN apt-get update && apt-get install --yes docker-registry\n")
-        build = ["buildx", "build", *REACH, "--provenance=false", "--load", scratch / "base"]
+        build = ["buildx", "build", *REACH, "--provenance=false", f"--output=type=docker{ZSTD}", scratch / "base"]
         os.environ["REGISTRY_IMAGE"] = "imgtool-benchmark-registry"
         docker(*build, "--target=registry", "--tag", os.environ["REGISTRY_IMAGE"])
         stack.callback(docker, "rmi", os.environ["REGISTRY_IMAGE"])

@@ -20,6 +20,7 @@ def render(flags: planning.Flags, output: Path, network: str | None) -> int:
         note(f"The context cannot be built until these are checked out, and it is rendered again: {', '.join(absent)}.")
 
     options = bakefile.Options(
+        compression=project.config.compression,
         network=network,
         ca_bundle=project.access.ca_bundle,
         secrets=secrets.sources(project.folder, project.config),

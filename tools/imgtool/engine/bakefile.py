@@ -48,7 +48,9 @@ class Options:
     def layer_format(self) -> str:
         # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
         chosen = f",compression={self.compression},force-compression=true" if self.compression else ""
-        return chosen + ",compression-level=1,oci-mediatypes=true" * (self.compression == "zstd")
+        # Under Docker's media types, a zstd layer can be pushed, and then no engine can pull it.
+        types = ",oci-mediatypes=true" * (self.compression != "gzip")
+        return chosen + ",compression-level=1" * (self.compression == "zstd") + types
 
     @property
     def output(self) -> str:
@@ -75,7 +77,8 @@ class Target:
 def arguments(target: Target) -> list[str]:
     """What `docker buildx build` needs in order to build the context on this machine, index credentials apart."""
     options = target.options
-    found = [f"--network={options.network}"] * bool(options.network) + ["--ssh=default"] * options.ssh
+    found = [f"--output={options.output}"]
+    found += [f"--network={options.network}"] * bool(options.network) + ["--ssh=default"] * options.ssh
     found += [f"--secret={each}" for each in options.secret_mounts]
     found += [f"--build-arg={NEWLINE}=\n"] * target.needs_newline
     found += [f"--build-arg={name}" for name in _PROXIES if os.environ.get(name)]
