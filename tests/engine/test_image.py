@@ -131,5 +131,4 @@ def test_another_architecture_set_shares_every_wheel_layer(triton_image, new_tag
     tag = new_tag()
     imgtool("build", "--stack=triton", "--arch=9.0", "--ptxas-mode=bundled", "--tag", tag, "--no-verify", check=True)
     first, second = (inspect(each)["RootFS"]["Layers"] for each in (triton_image, tag))
-    assert first[:-1] == second[:-1]
-    assert first != second
+    assert sum(a != b for a, b in zip(first, second, strict=True)) == 1

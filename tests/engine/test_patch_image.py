@@ -2,7 +2,8 @@
 
 import pytest
 
-from helpers import ALL, imgtool, inside, inspect, run
+from helpers import ALL, docker, imgtool, inside, inspect, run
+from servers import manifest
 
 pytestmark = pytest.mark.engine
 
@@ -51,6 +52,13 @@ def test_triton_351_in_two_symlinked_venvs_fails_for_b300_and_passes_once_patche
     env = set(new["Config"]["Env"])
     assert {"TORCH_CUDA_ARCH_LIST=9.0 10.0 10.3", "TRITON_PTXAS_PATH=/opt/imgtool/cuda-12.9/bin/ptxas"} <= env
     assert "V12.8.93" in inside(tag, "$(find /var/uv -name ptxas) --version").stdout
+
+
+def test_a_patched_image_with_zstd_layers_is_pushed_under_media_types_that_allow_them(triton_image, registry, new_tag):
+    tag = new_tag(f"{registry}/patched")
+    imgtool("patch", triton_image, "--tag", tag, "--arch=10.3", "--no-verify", check=True)
+    docker("push", tag)
+    assert not [x for x in manifest(tag)[1]["layers"] if "docker" in x["mediaType"] and "zstd" in x["mediaType"]]
 
 
 def test_an_inherited_pin_that_would_break_a_target_is_undone(foreign, new_tag):

@@ -152,7 +152,7 @@ def test_every_package_is_in_exactly_one_layer(specs):
 
 def test_a_large_lock_stays_well_under_the_limit_on_layers():
     packages = [wheel(f"p{n}", megabytes=n) for n in range(560)] + [replace(TE, name=f"s{n}") for n in range(40)]
-    assert len(plan(*(venv(f"v{n}", *packages[n:]) for n in range(12))).stacking) <= 52
+    assert len(plan(*(venv(f"v{n}", *packages[n:]) for n in range(12))).stacking) <= 54
 
 
 @pytest.mark.parametrize(

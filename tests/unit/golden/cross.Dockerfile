@@ -70,19 +70,19 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/wheel-triton-3.9.0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
 
-FROM tools AS bucket-small-0
+FROM tools AS bucket-cuda-0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-small-0,target=/locks \
+    --mount=type=bind,source=locks/bucket-cuda-0,target=/locks \
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+
+FROM tools AS bucket-cuda-1
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=bind,source=locks/bucket-cuda-1,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
 
 FROM tools AS bucket-small-1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/bucket-small-1,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
-
-FROM tools AS bucket-small-2
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/bucket-small-2,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
 
 FROM tools AS bucket-small-3
@@ -138,10 +138,8 @@ RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/pyt
 COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
 COPY --link --from=wheel-triton-3.9.0 /imgtool-layer/ /
 COPY --link --from=built-transformer-engine-torch /imgtool-layer/ /
-COPY --link --from=bucket-small-0 /imgtool-layer/ /
-COPY --link --from=bucket-small-1 /imgtool-layer/ /
-COPY --link --from=bucket-small-2 /imgtool-layer/ /
-COPY --link --from=bucket-small-3 /imgtool-layer/ /
+COPY --link --from=bucket-cuda-0 /imgtool-layer/ /
+COPY --link --from=bucket-cuda-1 /imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \
@@ -163,6 +161,10 @@ ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
 # Measures each Triton, and links in a better assembler where there is one.
 RUN /opt/imgtool/python -m compileall -q /opt/imgtool/lib \
     && imgprobe patch --arch=9.0,10.0,10.3 --ptxas-mode=auto --all --venv=/opt/venv --record
+
+# No step above reads these, so a change to one runs none of them again.
+COPY --link --from=bucket-small-1 /imgtool-layer/ /
+COPY --link --from=bucket-small-3 /imgtool-layer/ /
 
 LABEL org.opencontainers.image.title="demo" \
       org.opencontainers.image.description="GPU training image for sm_90, sm_100, sm_103" \

@@ -11,10 +11,13 @@ LARGE = 30 * 2**20
 SMALL = 2 * 2**20
 BUCKETS = 8
 SMALL_BUCKETS = 4
+CUDA_BUCKETS = 2
 # Overlay file systems stop at about 125 layers, and the base and the other stages need some.
 MOST_LARGE_LAYERS = 32
 # For an index that does not give sizes.
 _USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
+# What linking the toolkit and measuring Triton read, besides Triton's own requirements.
+_OF_CUDA = re.compile(r"nvidia-.*|cuda-toolkit|torch")
 
 
 def size(package: Package) -> int:
@@ -34,17 +37,21 @@ def cut(venvs: Sequence[Venv]) -> tuple[Layer, ...]:
 
     contents: dict[tuple[int, str], dict[int, list[Package]]] = {}
     for index, venv in enumerate(venvs):
+        of_triton = {each.name for each in venv.with_requirements(["triton", "pytorch-triton"])}
         for package in (each for each in venv.packages if each.wheels):
+            number = zlib.crc32(package.name.encode())
             if (package.name, package.version) in large:
                 # NVIDIA's libraries change less often than what is built on them.
                 key = (0 if package.name.startswith("nvidia-") else 1, f"wheel-{package.name}-{package.version}")
+            elif package.name in of_triton or _OF_CUDA.fullmatch(package.name):
+                key = (2, f"bucket-cuda-{number % CUDA_BUCKETS}")
             elif sizes[package.name, package.version] >= SMALL:
-                key = (2, f"bucket-{zlib.crc32(package.name.encode()) % BUCKETS}")
+                key = (3, f"bucket-{number % BUCKETS}")
             else:
                 # Most changes are to these, and then there is little to push, or to unpack above them.
-                key = (3, f"bucket-small-{zlib.crc32(package.name.encode()) % SMALL_BUCKETS}")
+                key = (4, f"bucket-small-{number % SMALL_BUCKETS}")
             contents.setdefault(key, {}).setdefault(index, []).append(package)
     return tuple(
-        Layer(stage_name(name), tuple(Part(venvs[i], tuple(held)) for i, held in parts.items()), large=rank < 2)
+        Layer(stage_name(name), tuple(Part(venvs[i], tuple(held)) for i, held in parts.items()), rank < 2, rank > 2)
         for (rank, name), parts in sorted(contents.items())
     )

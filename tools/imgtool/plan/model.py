@@ -64,6 +64,8 @@ class Layer:
     name: str
     parts: tuple[Part, ...]
     large: bool
+    unread: bool
+    """None of imgtool's own steps reads its files."""
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -162,6 +164,11 @@ class Plan:
         single = [f"built-{build.name}" for build in self.builds if not build.package.editable]
         built = [name for name in self.bundles if name != "editable"] or single
         return (*large, *built, *(layer.name for layer in self.layers if not layer.large))
+
+    @property
+    def late(self) -> tuple[str, ...]:
+        """Those that go above every RUN, so that a change to one runs nothing. A setup script may read any."""
+        return () if self.setup else tuple(layer.name for layer in self.layers if layer.unread)
 
     @property
     def locks(self) -> tuple[tuple[str, Part], ...]:

@@ -105,7 +105,8 @@ def _goes_by_names(folder: Path, names: Sequence[str]) -> bool:
     """Whether an editable build reads no module's text. It then need not run again when a module is edited."""
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     system, tools = pyproject.get("build-system", {}), pyproject.get("tool", {})
-    settings = str([system, *(tools.get(name) for name in ("hatch", "setuptools", "flit", "uv"))])
+    of_uv = {key: value for key, value in tools.get("uv", {}).items() if key.startswith(("build-backend", "config-"))}
+    settings = str([system, of_uv, *(tools.get(name) for name in ("hatch", "setuptools", "flit"))])
     return (
         system.get("build-backend") in _PLAIN_BACKENDS
         and len(system.get("requires", ())) <= 1
