@@ -29,7 +29,7 @@ def test_axes_multiply_and_exclude_and_include_take_names_or_any_spelling():
     made = cells("""
     [matrix]
     platform = ["x86_64", "linux/arm64"]
-    arch = { hopper = "h100", blackwell = [10.0, 10.3] }
+    arch = { hopper = 90, blackwell = [100, 10.3] }
     exclude = [{ arch = "sm_90", platform = "aarch64" }]
     include = [{ arch = "hopper", python = "3.12" }, { arch = "gb300", name = "grace", tag = "a/b:{platform}" }]
     """)

@@ -130,7 +130,7 @@ class Waiver(_Table):
     subject: Line | None = Field(default=None, description="The venv, file or package. * matches anything.")
 
 
-_AxisValue = str | float | list[str | float]
+_AxisValue = str | int | float | list[str | int | float]
 _Axis = Annotated[list[_AxisValue] | dict[str, _AxisValue], Field(min_length=1)]
 
 

@@ -72,6 +72,7 @@ def flag_of(key: str) -> str:
 def _key(problem: ErrorDetails) -> str:
     # pydantic also lists which member of a union it tried.
     parts = [part for part in problem["loc"] if isinstance(part, int) or "[" not in part]
+    parts = parts[:-1] if parts[:1] == ["matrix"] and parts[-1] == "str" else parts
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
 
 
@@ -90,7 +91,7 @@ def _explained(problem: ErrorDetails, where: str) -> BadInput:
     *table, key = problem["loc"]
     known, name = _keys_of(table), str(key).lower().replace("_", "-")
     close = [_ALIASES[name]] if _ALIASES.get(name) in known else difflib.get_close_matches(name, known, n=1)
-    if table and name in _keys_of([]):
+    if table and name in _keys_of([]) and name.removesuffix("s") not in known:
         return BadInput(f"{where} is not a key here.", f"Move `{name}` above the first [table].")
     return BadInput(f"{where} is not a key.", f"Did you mean `{close[0]}`?" if close else f"Use {', '.join(known)}.")
 
