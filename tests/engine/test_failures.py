@@ -94,7 +94,8 @@ def interrupt(arguments, ready, number):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_verification(triton_image, taken_tag, number):
-    interrupt([*BUILD, "--tag", taken_tag], lambda: docker("ps", "-q", "--filter=label=imgtool.temporary"), number)
+    command = [*BUILD, "--reverify", "--tag", taken_tag]
+    interrupt(command, lambda: docker("ps", "-q", "--filter=label=imgtool.temporary"), number)
 
 
 def test_interrupted_build_stops_its_step(base, derive, taken_tag):
