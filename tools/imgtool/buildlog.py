@@ -22,6 +22,10 @@ class BuildStep:
         return self.title[1:].partition("]")[0].split() if self.title.startswith("[") else []
 
     @property
+    def stage(self) -> str | None:
+        return self.scope[-2] if len(self.scope) > 1 and re.fullmatch(r"\d+/\d+", self.scope[-1]) else None
+
+    @property
     def is_optional(self) -> bool:
         """A cache that is not there yet, or cannot be written, stops no build."""
         return bool(re.match(r"(\[\S+\] )?(importing|exporting) cache", self.title))

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -58,6 +58,9 @@ def build(builder: Builder, orders: Mapping[str, Order], redact: Callable[[str],
                     note(f"The registry failed, so trying again in {pauses[0]} s.")
                     time.sleep(pauses.pop(0))
                     runs.insert(0, targets)
+                elif (stage := failure.damaged_stage) and stage not in targets[0].options.afresh:
+                    note(f"A cancelled build damaged BuildKit's cache, so running the stage {stage} again.")
+                    runs.insert(0, [_afresh(target, stage) for target in targets])
                 elif failure.target is None:
                     runs += [[target] for target in targets]
                 else:
@@ -102,6 +105,10 @@ def _target(name: str, order: Order, scratch: Path) -> Target:
     folder = scratch / f"imgtool-{references.repository(order.tag).rpartition('/')[2]}-{name}"
     context.write(order.files, folder)
     return Target(name, folder, order.options)
+
+
+def _afresh(target: Target, stage: str) -> Target:
+    return replace(target, options=replace(target.options, afresh=(*target.options.afresh, stage)))
 
 
 def _bake(

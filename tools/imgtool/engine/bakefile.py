@@ -35,6 +35,8 @@ class Options:
     tags: Sequence[str] = ()
     cache_from: Sequence[str] = ()
     cache_to: Sequence[str] = ()
+    afresh: Sequence[str] = ()
+    """Stages to run again, whatever the cache holds."""
 
     @property
     def secret_mounts(self) -> list[str]:
@@ -110,6 +112,7 @@ def _definition(target: Target, proxies: Sequence[str]) -> dict[str, Any]:
         "tags": options.tags,
         "secret": options.secret_mounts + [f"id=netrc,env={target.netrc_variable}"] * bool(options.netrc),
         "ssh": ["default"] * options.ssh,
+        "no-cache-filter": options.afresh,
         "cache-from": options.cache_from,
         # In the image's own format, the cache is the same blobs, and nothing is compressed twice.
         "cache-to": [each + options.layer_format * ("compression=" not in each) for each in options.cache_to],

@@ -14,8 +14,12 @@ from imgtool.engine import bakefile, builders, command
 from imgtool.engine.bakefile import Target
 from imgtool.engine.builders import Builder
 
+# A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
+# then fails on it, and no prune removes it while the engine runs.
+_LOST = r"during finalize: .*snapshot \w+ does not exist"
 _HINTS = (
     (r"No space left on device|no space left", "Free some disk, with `imgtool prune`, and build again."),
+    (_LOST, "BuildKit's cache is damaged. Restart the engine or builder, run `docker buildx prune`, and build again."),
     (r"failed to push|push access denied", "Check the registry, and `docker login`. The build itself is cached."),
     (
         r"[Cc]ache export is not supported|Attestation is not supported",
@@ -58,6 +62,8 @@ class BuildFailed(Exception):
         named = [name for name in targets if len(targets) == 1 or (step and step.scope[:1] == [name])]
         self.target = named[0] if named else None
         """The one that it is known to have stopped. bake cancels the others."""
+        self.damaged_stage = ((step and step.stage) or "image") if re.search(_LOST, self.tail) else None
+        """The stage that met a damaged record. Running it afresh makes a newer record, which BuildKit prefers."""
 
 
 def bake(

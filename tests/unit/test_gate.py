@@ -1,0 +1,36 @@
+"""What a build does about a damaged cache record, which a real engine makes only in a rare race."""
+
+import json
+
+import pytest
+
+from imgtool.cli import gate
+from imgtool.engine import bakefile, buildx
+from imgtool.engine.builders import Builder
+
+# As Docker 26.1 printed it.
+DAMAGED = """#36 [a image 7/9] RUN imgprobe patch
+#36 ERROR: failed to commit 9vm984dx3m3i95hjkfb2ni9sk to nu4jbqk7y18n26anix616egcv during finalize: failed to stat \
+active key during commit: snapshot 9vm984dx3m3i95hjkfb2ni9sk does not exist: not found"""
+
+
+@pytest.mark.parametrize("heals", [True, False])
+def test_a_stage_that_meets_a_damaged_record_is_run_afresh_once(monkeypatch, heals):
+    asked = []
+
+    def bake(builder, targets, progress, on_line):
+        asked.append(json.loads(bakefile.text(targets))["target"]["a"].get("no-cache-filter"))
+        if heals and asked[-1]:
+            return {"a": ["sha256:1"]}
+        for line in DAMAGED.splitlines():
+            on_line(line)
+        raise buildx.BuildFailed(progress, ["a"])
+
+    monkeypatch.setattr(buildx, "bake", bake)
+    order = gate.Order("app:1", {"Dockerfile": (b"FROM scratch", False)}, bakefile.Options())
+    outcome = gate.build(Builder("default", ()), {"a": order}, str)["a"]
+    assert asked == [None, ["image"]]
+    if heals:
+        assert (outcome.ids, outcome.problem) == (["sha256:1"], None)
+    else:
+        assert "Restart the engine" in outcome.problem.remedy
