@@ -11,6 +11,7 @@ import pytest
 
 import servers
 from helpers import ALL, docker, free_port, imgtool, run
+from imgtool.engine import buildcache, client
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -88,6 +89,24 @@ def triton_build(build, tmp_path_factory):
 @pytest.fixture(scope="session")
 def triton_image(triton_build):
     return triton_build[0]
+
+
+@pytest.fixture(scope="module")
+def frees_its_disk(triton_image):
+    """Drops the images and the build cache that a module adds. The image that all modules share is made first."""
+
+    def held():
+        tags = docker("images", "imgtool-test", "--format={{.Repository}}:{{.Tag}}").split()
+        with client.connect() as api:
+            return set(tags), {each["ID"] for each in api.df().get("BuildCache") or []}
+
+    old_tags, old_records = held()
+    yield
+    tags, records = held()
+    if tags - old_tags:
+        docker("rmi", *(tags - old_tags))
+    with client.connect() as api:
+        buildcache.remove(api, records - old_records)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import ALL, imgtool, inside, uv_project, write_files
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("frees_its_disk")]
 
 APT = "apt-get update && apt-get install --yes --no-install-recommends"
 # uv comes from an image that imgtool built.

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import CHECKOUT, inside, inspect, lock, uv
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("frees_its_disk")]
 
 CUBINS = """
 dump=$(ls /opt/venv/lib/*/site-packages/triton/backends/nvidia/bin/cuobjdump)
