@@ -2,7 +2,7 @@
 
     tools/dev python benchmarks/build.py [imgtool] [baseline] [baseline-zstd]
 
-It starts an engine and a registry of its own, so it needs root, about 35 GB, and half an hour. The base already has
+It starts an engine and a registry of its own, so it needs root, about 35 GB, and 50 minutes. The base already has
 g++ and Python, which both sides would install alike. Nothing is compiled or verified in a timed build.
 """
 
