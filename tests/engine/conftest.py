@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import servers
-from helpers import ALL, docker, free_port, imgtool, run
+from helpers import ALL, docker, free_port, imgtool, inspect, run
 from imgtool.engine import buildcache, client
 
 
@@ -89,6 +89,13 @@ def triton_build(build, tmp_path_factory):
 @pytest.fixture(scope="session")
 def triton_image(triton_build):
     return triton_build[0]
+
+
+@pytest.fixture
+def triton_layers(build, tmp_path_factory):
+    """As a build gives them now. After any prune, BuildKit may run a step again, and only wheels' layers repeat."""
+    tag, _ = build(tmp_path_factory.mktemp("triton-now"), "--stack=triton", "--arch", ALL, "--no-verify")
+    return inspect(tag)["RootFS"]["Layers"]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from helpers import CHECKOUT, docker, imgtool, inside, inspect, run, uv, write_f
 
 pytestmark = pytest.mark.engine
 
-IMGTOOL = "env PYTHONPATH=/work/tool python3 -m imgtool verify --launcher srun --venv /work/venv --arch 9.0 -C /work"
+IMGTOOL = "env PYTHONPATH=/site/tool python3 -m imgtool verify --launcher srun --venv /site/venv --arch 9.0 -C /site"
 CONFIG = """
 commands.job.run = 'echo "job $SLURM_JOB_NAME in $PWD"'
 commands.slow.run = 'if [ -n "$SLOW" ]; then touch /tmp/started; sleep 1000; fi'
@@ -54,15 +54,15 @@ def login_node(with_python, derive, tmp_path_factory):
         "--network=none",
         "--cap-add=NET_ADMIN",
         "--hostname=localhost",
-        f"--volume={work}:/work",
+        f"--volume={work}:/site",
     ]
-    container = docker("run", *flags, "--env=PYTHONDONTWRITEBYTECODE=1", image, "sh", "/work/slurm.sh")
+    container = docker("run", *flags, "--env=PYTHONDONTWRITEBYTECODE=1", image, "sh", "/site/slurm.sh")
 
     def on_it(script):
         return run("docker", "exec", container, "sh", "-ec", script)
 
     try:
-        assert on_it("python3 -m venv --without-pip /work/venv").status == 0
+        assert on_it("python3 -m venv --without-pip /site/venv").status == 0
         until(lambda: on_it("sinfo --noheader --format=%t").stdout.strip() == "idle")
         yield on_it
     finally:
@@ -76,7 +76,7 @@ def test_a_venv_is_verified_in_a_slurm_job_and_its_logs_come_back(login_node):
     assert result.finding("triton.matmul", status="pass")["level"] == "compiled"
     assert "pass  triton.matmul" in result.stderr
     log = result.finding("commands.job")["evidence"]["log_name"]
-    assert "job imgtool-verify in /work" in login_node(f"cat /tmp/out/logs/{log}").stdout
+    assert "job imgtool-verify in /site" in login_node(f"cat /tmp/out/logs/{log}").stdout
     assert json.loads(login_node("cat /tmp/out/report.json").stdout) == result.report
 
 
@@ -89,7 +89,7 @@ def test_what_slurm_or_the_node_refuses_is_explained(login_node):
     login_node(f"{IMGTOOL} --launcher-arg=--partition=absent").refused(3, "srun ended", "partition")
     login_node(f"{IMGTOOL} --gpus 2").refused(3, "srun ended", "configuration is not available")
     login_node(f"{IMGTOOL} --gpus 1").refused(3, "A GPU is required", "no NVIDIA driver")
-    login_node(IMGTOOL.replace("--venv /work/venv", "localhost/train:v1")).refused(3, "--container-image", "pyxis")
+    login_node(IMGTOOL.replace("--venv /site/venv", "localhost/train:v1")).refused(3, "--container-image", "pyxis")
 
 
 def test_an_interrupt_gives_the_allocation_back(login_node):

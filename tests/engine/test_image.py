@@ -127,8 +127,7 @@ def test_a_registry_gets_the_layers_in_the_compression_asked_for(triton_image, r
     assert {layer["mediaType"][-4:] for layer in layers} == {compression}
 
 
-def test_another_architecture_set_shares_every_wheel_layer(triton_image, new_tag):
+def test_another_architecture_set_shares_every_wheel_layer(triton_layers, new_tag):
     tag = new_tag()
     imgtool("build", "--stack=triton", "--arch=9.0", "--ptxas-mode=bundled", "--tag", tag, "--no-verify", check=True)
-    first, second = (inspect(each)["RootFS"]["Layers"] for each in (triton_image, tag))
-    assert sum(a != b for a, b in zip(first, second, strict=True)) == 1
+    assert sum(a != b for a, b in zip(triton_layers, inspect(tag)["RootFS"]["Layers"], strict=True)) == 1

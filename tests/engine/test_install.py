@@ -12,7 +12,7 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_imgtool_builds_the_triton_stack(source, triton_image, new_tag, tmp_path):
+def test_an_installed_imgtool_builds_the_triton_stack(source, triton_layers, new_tag, tmp_path):
     copy = tmp_path / "checkout"
     shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".git", ".*_cache", ".venv", "__pycache__"))
     if source == "wheel":
@@ -29,4 +29,4 @@ def test_an_installed_imgtool_builds_the_triton_stack(source, triton_image, new_
     result = run(*command, cwd=tmp_path, env={"IMGTOOL_CACHE_DIR": tmp_path / "cache", "VIRTUAL_ENV": None})
     assert result.status == 0, result
     assert len(result.findings("triton.matmul", status="pass")) == 3
-    assert inspect(tag)["RootFS"] == inspect(triton_image)["RootFS"]
+    assert inspect(tag)["RootFS"]["Layers"] == triton_layers
