@@ -7,7 +7,19 @@ import json
 import sys
 from pathlib import Path
 
-from imgprobe import __version__, arch, commands, devices, drivers, identity, manifest, output, probes, recipes
+from imgprobe import (
+    __version__,
+    arch,
+    commands,
+    declarations,
+    devices,
+    drivers,
+    identity,
+    manifest,
+    output,
+    probes,
+    recipes,
+)
 from imgprobe.assembler import patch, rule
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
@@ -51,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (verifying, auditing):
         command.add_argument("--image-config", type=json.loads, help=argparse.SUPPRESS)
     verifying.add_argument("--commands", help=argparse.SUPPRESS)
+    verifying.add_argument("--imports", default="{}", help=argparse.SUPPRESS)
     verifying.add_argument("--send", action="store_true", help=argparse.SUPPRESS)
     patching.add_argument("--spare", help=argparse.SUPPRESS)
     patching.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
@@ -85,6 +98,7 @@ def _verify(args: argparse.Namespace, targets: str | None) -> int:
         recipes=tuple(args.recipe or ()),
         ranks=args.ranks,
         commands=tuple({command.name: command for command in own}.values()),
+        declarations=declarations.stored().extended(declarations.parse(args.imports)),
     )
     validate(request)
     reporting = Reporting(args.report, args.baseline, args.quiet)

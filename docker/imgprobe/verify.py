@@ -8,13 +8,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from imgprobe import arch, child, known_errors, node, probes, recipes, venvs
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.commands import Command
+from imgprobe.declarations import Declarations
 from imgprobe.devices import Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
@@ -47,6 +48,7 @@ class Request:
     commands: tuple[Command, ...] = ()
     folder: str = "."
     """Where the commands run."""
+    declarations: Declarations = field(default_factory=Declarations)
 
 
 def validate(request: Request) -> None:

@@ -123,6 +123,15 @@ class Command(_Table):
     env: dict[Variable, Value] = {}
 
 
+class Imports(_Table):
+    also: list[Annotated[str, _like(r"[^\W\d]\w*(\.\w+)*", "a module's name, such as vllm.engine")]] = Field(
+        default=[], description="Further modules that must import."
+    )
+    skip: list[Annotated[str, _like(r"[\w.*-]+", "the name of a module or a package")]] = Field(
+        default=[], description="Modules or packages not to import. * matches anything."
+    )
+
+
 class Waiver(_Table):
     id: Line = Field(description="A finding's id, such as check.nvrtc.")
     reason: Annotated[str, _like(r"(?s).*\S.*", "a reason")]
@@ -207,6 +216,8 @@ class Config(_Table):
     )
     packages: dict[Name, PackageConfig] = Field(default={}, description="How to build a package from source.")
     commands: dict[Name, Command] = Field(default={}, description="Your own checks, which `verify` runs as a probe.")
+    imports: Imports = Field(default=Imports(), description="Changes to what the `imports` probe imports.")
+    advisories: list[Line] = Field(default=[], description="Files of known bad combinations, beside imgtool's own.")
     waive: list[Waiver] = []
     max_layer_gb: Annotated[float, Field(gt=0)] = Field(default=10, description="A larger layer is not pushed.")
     matrix: Matrix | None = None

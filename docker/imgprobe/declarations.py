@@ -1,0 +1,54 @@
+"""What a project declares about its packages, which cannot be read from the venv that it is installed in."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from imgprobe.errors import BadInput
+
+PATH = "/etc/imgtool/imports.json"
+
+
+@dataclass(frozen=True)
+class Declarations:
+    direct: tuple[str, ...] | None = None
+    """The project's own packages and their direct dependencies, by normalised name. None if no project is known."""
+    overridden: tuple[str, ...] = ()
+    """The packages that the project overrides or excludes, whatever other packages require of them."""
+    also: tuple[str, ...] = ()
+    """Further modules to import."""
+    skip: tuple[str, ...] = ()
+    """Modules or packages to leave out. `*` matches anything."""
+
+    def extended(self, newer: Declarations) -> Declarations:
+        """An image's own declarations, with those of the config that it is verified with."""
+        return Declarations(
+            self.direct if newer.direct is None else newer.direct,
+            tuple(dict.fromkeys(self.overridden + newer.overridden)),
+            tuple(dict.fromkeys(self.also + newer.also)),
+            tuple(dict.fromkeys(self.skip + newer.skip)),
+        )
+
+
+def to_json(declarations: Declarations) -> str:
+    return json.dumps({"schema": 1, **asdict(declarations)})
+
+
+def parse(text: str, source: str = "The list of imports") -> Declarations:
+    try:
+        data = json.loads(text)
+        given = [each.name for each in fields(Declarations) if data.get(each.name) is not None]
+        return Declarations(**{name: tuple(map(str, data[name])) for name in given})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise BadInput(f"{source} cannot be read: {error!r}.", "Build the image again with this imgtool.") from error
+
+
+def stored(path: Path = Path(PATH)) -> Declarations:
+    try:
+        return parse(path.read_text(encoding="utf-8", errors="replace"), str(path))
+    except FileNotFoundError:
+        return Declarations()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.", "Make it readable by all.") from error
