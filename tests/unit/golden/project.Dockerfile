@@ -156,6 +156,9 @@ RUN --mount=type=bind,from=spare,source=/spare,target=/spare \
         --venv=/opt/venvs/new --spare=/spare/ptxas --record
 
 WORKDIR "/opt/project"
+
+# No step above reads these, so a change to one runs none of them again.
+COPY --link declarations/ /
 COPY --link --from=editable /imgtool-layer/ /
 COPY --link project/ /
 

@@ -139,6 +139,7 @@ RUN /opt/imgtool/python -m compileall -q /opt/imgtool/lib \
 # No step above reads these, so a change to one runs none of them again.
 COPY --link --from=bucket-small-1 /imgtool-layer/ /
 COPY --link --from=bucket-small-3 /imgtool-layer/ /
+COPY --link declarations/ /
 
 LABEL org.opencontainers.image.title="demo" \
       org.opencontainers.image.description="GPU training image for sm_90, sm_100, sm_103" \

@@ -54,7 +54,7 @@ def finish(built: Sequence[Built], flags: Finish) -> dict[str, list[Finding]]:
             ]
             continue
         if flags.verify:
-            proof = proving.prove(each.place.api, part.image, cell.arch, flags.timeout, flags.reverify)
+            proof = proving.prove(each.place.api, part.image, each.plan, flags.timeout, flags.reverify)
         else:
             proof = proving.unproven(each.place.api, part.image)
         found[each.job.name] += waivers.apply(proof.findings, cell.project.config.waive)

@@ -19,7 +19,7 @@ from imgtool.plan import platforms
 from imgtool.plan.config import Config
 from imgtool.plan.patching import make_patch
 from imgtool.plan.target import Target
-from imgtool.project import indexes, stacks
+from imgtool.project import declarations, indexes, stacks
 from imgtool.project.context import Item
 from imgtool.render import render_patch
 from imgtool.report import note
@@ -55,7 +55,8 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         patched = gate.find_built(api, outcome.ids)
         if verify:
             note("Verifying.")
-            found += waivers.apply(verify_image(api, patched, Request(timeout=timeout), Sandbox(), note), config.waive)
+            request = Request(timeout=timeout, declarations=declarations.of_config(config))
+            found += waivers.apply(verify_image(api, patched, request, Sandbox(), note), config.waive)
         return conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verify)], as_json)
 
 

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgprobe import arch
@@ -60,9 +60,14 @@ def context_of(
 ) -> tuple[Plan, dict[str, Item], list[str]]:
     """The plan, the files of its context, and the local packages that have nothing to build from."""
     from imgtool.plan.make import make_plan
-    from imgtool.project import hints, source
+    from imgtool.project import declarations, hints, source
     from imgtool.render import render
 
     files = source.Source(project)
     plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files), cross)
+    plan = replace(
+        plan,
+        declarations=declarations.of_project(project, resolved),
+        base_torch=declarations.venvs_that_need_base_torch(project, resolved),
+    )
     return plan, {**render(plan, source.templates(project)), **files.files(plan)}, files.absent(plan)

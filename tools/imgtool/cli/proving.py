@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import docker
 
-from imgprobe import findings, manifest, probes
-from imgprobe.arch import ArchSet
+from imgprobe import declarations, findings, manifest, probes
 from imgprobe.findings import Finding
 from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.engine import containers
 from imgtool.engine.client import Image
+from imgtool.plan.model import Plan
 from imgtool.project import history
 from imgtool.report import github, note
 from imgtool.verify import STRICT, verify_image
@@ -32,10 +32,12 @@ def unproven(api: docker.APIClient, image: Image) -> Proof:
     return Proof(findings.from_json(report) if report else [], probed=False)
 
 
-def prove(api: docker.APIClient, image: Image, arch: ArchSet, timeout: int, again: bool) -> Proof:
+def prove(api: docker.APIClient, image: Image, plan: Plan, timeout: int, again: bool) -> Proof:
     native = image.machine == api.version()["Arch"]
     sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
-    conditions = (sources, api.info().get("ID"), os.path.exists("/dev/nvidiactl"))
+    # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
+    declared = declarations.to_json(plan.declarations)
+    conditions = (sources, api.info().get("ID"), os.path.exists("/dev/nvidiactl"), declared)
     if not again and (kept := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         return Proof(kept, native, reused=True)
@@ -44,10 +46,10 @@ def prove(api: docker.APIClient, image: Image, arch: ArchSet, timeout: int, agai
     with github.fold("Verify"):
         if native:
             note("Verifying, as an unknown user with a read-only root and no network.")
-            found += verify_image(api, image, Request(timeout=timeout), STRICT, note)
+            found += verify_image(api, image, Request(timeout=timeout, declarations=plan.declarations), STRICT, note)
         else:
             note(f"Auditing. The other probes need an engine on {image.machine}.")
-            found += audit_image(api, image, arch, None, note)
+            found += audit_image(api, image, plan.arch, None, note)
             message = f"The image is for {image.machine}, and this engine is not. `imgtool verify` on one runs it."
             others = (name for name in probes.NAMES if name != "audit")
             found += [Finding(f"{name}.platform", "skip", None, "read", image.id, message) for name in others]

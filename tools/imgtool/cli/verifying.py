@@ -18,7 +18,7 @@ from imgtool import resources
 from imgtool.check import waivers
 from imgtool.plan.config import Config
 from imgtool.plan.make import stored_commands
-from imgtool.project import config_file, history
+from imgtool.project import config_file, declarations, history
 from imgtool.report import github, note
 
 _REPORTS_KEPT = 20
@@ -89,6 +89,9 @@ def _completed(request: Request, where: Where, folder: Path, config: Config) -> 
     request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
     if request.venvs:
         request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))
+        request = replace(request, declarations=declarations.of_venvs(folder, config, request.venvs))
+    else:
+        request = replace(request, declarations=declarations.of_config(config))
     if where.gpus or where.launcher == "kubernetes":
         request = replace(request, require_gpu=True, ranks=request.ranks or where.gpus)
     probing.validate(request)

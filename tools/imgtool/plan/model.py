@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from imgprobe.arch import ArchSet
+from imgprobe.declarations import Declarations
 from imgtool.plan.packages import File, Git, Package
 from imgtool.plan.platforms import Platform
 
@@ -136,6 +137,10 @@ class Plan:
     commands: str | None
     """The config's own checks, as the image stores them."""
     labels: Pairs
+    declarations: Declarations = field(default_factory=Declarations)
+    """What the project uses directly, as the image stores it for the `imports` probe."""
+    base_torch: tuple[str, ...] = ()
+    """The paths of the venvs that must get torch from the base image."""
 
     @property
     def cross_arguments(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from imgprobe import manifest
+from imgprobe import declarations, manifest
 from imgprobe.errors import BadInput
 from imgtool import resources
 from imgtool.plan import packages
@@ -42,6 +42,7 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     if plan.commands:
         in_image[manifest.COMMANDS_PATH] = plan.commands.encode()
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
+    files[f"declarations{declarations.PATH}"] = ContextFile(declarations.to_json(plan.declarations).encode())
     for venv in plan.venvs:
         if venv.system_site_packages and "torch" not in venv.versions:
             files[f"root{venv.path}/bin/torchrun"] = ContextFile(_TORCHRUN, executable=True)

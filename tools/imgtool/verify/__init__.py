@@ -46,7 +46,14 @@ def _in_container(
     sandbox: Sandbox,
     on_progress: Callable[[str], None] | Watcher,
 ) -> list[Finding]:
-    arguments = ["verify", "--all", "--send", *supplied.flags(request), supplied.described(image)]
+    arguments = [
+        "verify",
+        "--all",
+        "--send",
+        *supplied.flags(request),
+        supplied.declared(request),
+        supplied.described(image),
+    ]
     # NCCL falls back on shared memory between GPUs. Only what is used is taken.
     host: dict[str, Any] = {"shm_size": "8g"}
     if sandbox.read_only:

@@ -11,7 +11,7 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgprobe import child, commands, findings
+from imgprobe import child, commands, declarations, findings
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
@@ -59,6 +59,11 @@ def flags(request: Request) -> list[str]:
         *["--require-gpu"] * request.require_gpu,
         *[f"--commands={commands.to_json(request.commands)}"] * bool(request.commands),
     ]
+
+
+def declared(request: Request) -> str:
+    """Return the argument that passes on the declarations. An older image's own imgprobe does not accept it."""
+    return "--imports=" + declarations.to_json(request.declarations)
 
 
 def described(image: Image) -> str:

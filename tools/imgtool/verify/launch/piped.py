@@ -48,7 +48,14 @@ def run(launch: Launch, image: str | None, request: Request, watcher: Watcher) -
     program = launch.words[0]
     if not shutil.which(program):
         raise MachineLacks(f"There is no `{program}` here.", "Run this where the cluster has it, or load its module.")
-    arguments = ["verify", "--json", "--send", *supplied.flags(request), *[f"--image={image}"] * bool(image)]
+    arguments = [
+        "verify",
+        "--json",
+        "--send",
+        *supplied.flags(request),
+        supplied.declared(request),
+        *[f"--image={image}"] * bool(image),
+    ]
     inner = supplied.in_any_python(_UNPACK, arguments, [f"{venv}/bin/python" for venv in request.venvs])
     said: deque[str] = deque(maxlen=50)
     with _archive() as source, tempfile.TemporaryFile() as stdout:

@@ -1,0 +1,136 @@
+"""Reads what a project uses directly and what it overrides, which an installed venv does not record."""
+
+import importlib.metadata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from imgprobe import venvs
+from imgprobe.declarations import Declarations
+from imgtool.plan.config import Config, VenvConfig
+from imgtool.plan.inputs import Resolved
+from imgtool.plan.model import Venv
+from imgtool.project import config_file, manifests
+from imgtool.project.lookup import Project
+from imgtool.project.resolve import inferred_venvs
+
+
+def of_config(config: Config) -> Declarations:
+    return Declarations(also=tuple(config.imports.also), skip=tuple(config.imports.skip))
+
+
+def of_project(project: Project, resolved: Resolved) -> Declarations:
+    """Return the declarations that an image built from the project stores."""
+    configs = project.config.venvs or inferred_venvs(project)
+    direct: set[str] = set()
+    for config, venv in zip(configs.values(), resolved.venvs, strict=True):
+        direct |= _direct_in(venv, config, project)
+    declared = Declarations(tuple(sorted(direct)), _overridden(_uv_settings(project.lock.folder)))
+    return declared.extended(of_config(project.config))
+
+
+def of_venvs(folder: Path, config: Config, venv_folders: Sequence[str]) -> Declarations:
+    """Return the declarations for venvs of this machine. They need no lock, and may belong to another project."""
+    direct = _direct_in_venvs(folder, [Path(root) for root in venvs.find(venv_folders)])
+    return Declarations(direct, _overridden(_uv_settings(folder))).extended(of_config(config))
+
+
+def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
+    """Return the paths of the venvs that must get torch from the base image, because the project removes it."""
+    settings = _uv_settings(project.lock.folder)
+    overrides = [each for each in _requirements(settings.get("override-dependencies", ())) if _name(each) == "torch"]
+    still_applies = any(not each.marker or resolved.target.holds(str(each.marker)) for each in overrides)
+    excluded = "torch" in map(_name, _requirements(settings.get("exclude-dependencies", ())))
+    if not excluded and (still_applies or not overrides):
+        return ()
+    if any("torch" in venv.versions for venv in resolved.venvs):
+        return ()
+    if shared := [venv.path for venv in resolved.venvs if venv.system_site_packages]:
+        return tuple(shared)
+    if any(config.system_site_packages is False for config in project.config.venvs.values()):
+        return ()
+    return (resolved.venvs[0].path,)
+
+
+def _direct_in(venv: Venv, config: VenvConfig, project: Project) -> set[str]:
+    manifest = project.lock.data.get("manifest", {})
+    root = canonicalize_name(project.pyproject.get("project", {}).get("name", ""))
+    members = {root, *manifest.get("members", ())}
+    direct = set(members)
+    for member in members:
+        direct |= venv.requires.get(member, frozenset())
+
+    # `uv export` does not say which packages a dependency group asked for, so the lock is read for those.
+    chosen = config.groups
+    if chosen is None:
+        chosen = project.uv_settings.get("default-groups", ["dev"])
+    owners = {root, canonicalize_name(config.package or root)}
+    tables = [entry.get("dev-dependencies", {}) for entry in project.lock.entries if entry["name"] in owners]
+    for table in [*tables, manifest.get("dependency-groups", {})]:
+        for group, dependencies in table.items():
+            if isinstance(chosen, str) or group in map(canonicalize_name, chosen):
+                direct.update(each["name"] for each in dependencies)
+    return direct & venv.versions.keys()
+
+
+def _direct_in_venvs(folder: Path, roots: Sequence[Path]) -> tuple[str, ...] | None:
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    if manifests.is_imgtool(pyproject):
+        return None
+    members = [pyproject, *_workspace_members(folder)]
+    projects = [member["project"] for member in members if "project" in member]
+    if any("dependencies" in project.get("dynamic", ()) for project in projects):
+        return None
+    own = {canonicalize_name(project.get("name", "")) for project in projects}
+    declared = {_name(each) for member in members for each in _requirements(manifests.requirements(member))}
+
+    direct: set[str] = set()
+    for root in roots:
+        installed = _installed(root)
+        if not root.resolve().is_relative_to(folder.resolve()) and not own & installed:
+            return None
+        direct |= (own | declared) & installed
+    return tuple(sorted(direct)) or None
+
+
+def _workspace_members(folder: Path) -> Iterator[dict[str, Any]]:
+    workspace = _uv_settings(folder).get("workspace", {})
+
+    def matching(key: str) -> set[Path]:
+        patterns = [each for each in workspace.get(key, ()) if not Path(each).is_absolute()]
+        return {path for pattern in patterns for path in folder.glob(f"{pattern}/pyproject.toml")}
+
+    return map(config_file.read_toml, sorted(matching("members") - matching("exclude")))
+
+
+def _installed(root: Path) -> set[str]:
+    folders = [str(path) for path in root.glob("lib/python*/site-packages")]
+    return {canonicalize_name(each.name or "") for each in importlib.metadata.distributions(path=folders)}
+
+
+def _uv_settings(folder: Path) -> dict[str, Any]:
+    in_pyproject = config_file.read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {})
+    return {**in_pyproject, **config_file.read_toml(folder / "uv.toml")}
+
+
+def _overridden(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    entries: list[str] = []
+    for entry in [*settings.get("override-dependencies", ()), *settings.get("exclude-dependencies", ())]:
+        # An entry that applies to one package's dependencies only is a table.
+        entries += entry.get("dependencies", ()) if isinstance(entry, dict) else [entry]
+    return tuple(sorted({_name(each) for each in _requirements(entries)}))
+
+
+def _requirements(entries: Iterable[object]) -> Iterator[Requirement]:
+    for entry in entries:
+        try:
+            yield Requirement(str(entry))
+        except InvalidRequirement:
+            continue
+
+
+def _name(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)

@@ -1,0 +1,112 @@
+"""Recognises a folder's own project in formats that imgtool cannot read, and says how to convert each to uv."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from imgtool.project import config_file
+
+# A lock lists every package, so a GPU project has one of these in it.
+_GPU_PACKAGE = re.compile(
+    r"(py)?torch.*|.*triton.*|jax.*|tensorflow.*|paddlepaddle.*|nvidia-.*|.*cuda.*|cupy.*|.*-cu1[0-9]|.*-gpu|warp-lang"
+)
+# Without a lock, any other package may depend on torch.
+_TOOLING = re.compile(
+    r"gpu-imgtool|uv|pip|setuptools|wheel|build|twine|pytest.*|coverage|tox|nox|ruff|black|isort|flake8.*|pylint|mypy"
+    r"|pre-commit|sphinx.*|mkdocs.*|requests|httpx|click|typer|rich|pyyaml|six|flask|django|fastapi|numpy|pandas"
+)
+_REQUIREMENTS_FILES = ("requirements.txt", "*requirements*.txt", "*requirements*.in", "requirements/*.txt")
+_MIGRATE = "Convert it with `uvx migrate-to-uv`"
+_FREEZE = "pip list --format=freeze > requirements.txt"
+# For each format: its files, and the command that writes its packages to requirements.txt.
+_EXPORTS = (
+    (("pixi.toml", "pixi.lock"), f"pixi run {_FREEZE}"),
+    (("environment*.y*ml", "env.y*ml", "conda*.y*ml", "conda*.lock"), f"conda run -n ENVIRONMENT {_FREEZE}"),
+    (("pylock.toml", "pylock.*.toml"), "uv venv && uv pip sync {file} && uv pip freeze > requirements.txt"),
+    (("setup.py",), "uv pip compile setup.py -o requirements.txt"),
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    file: str
+    conversion: str
+    """How to make a locked uv project of it, as a sentence with no full stop."""
+
+
+def is_imgtool(pyproject: Mapping[str, Any]) -> bool:
+    return bool(pyproject.get("project", {}).get("name") == "gpu-imgtool")
+
+
+def names_gpu_package(names: Iterable[str]) -> bool:
+    return any(_GPU_PACKAGE.fullmatch(name) for name in names)
+
+
+def requirements(pyproject: Mapping[str, Any]) -> list[str]:
+    """Return the requirements of the project, of its extras and of its dependency groups."""
+    project = pyproject.get("project", {})
+    lists = [
+        project.get("dependencies", ()),
+        *project.get("optional-dependencies", {}).values(),
+        *pyproject.get("dependency-groups", {}).values(),
+        pyproject.get("tool", {}).get("uv", {}).get("dev-dependencies", ()),
+    ]
+    return [each for entries in lists for each in entries if isinstance(each, str)]
+
+
+def name_in(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
+
+
+def find(folder: Path) -> Manifest | None:
+    """Return the file that declares the folder's packages, if they may be those of a GPU project."""
+    return next(_manifests(folder, config_file.read_toml(folder / "pyproject.toml")), None)
+
+
+def _manifests(folder: Path, pyproject: Mapping[str, Any]) -> Iterator[Manifest]:
+    tools = pyproject.get("tool", {})
+    if "poetry" in tools:
+        yield Manifest("pyproject.toml", _MIGRATE)
+    if "pixi" in tools:
+        yield Manifest("pyproject.toml", _conversion(pyproject, "requirements.txt", f"pixi run {_FREEZE}"))
+    dynamic = "dependencies" in pyproject.get("project", {}).get("dynamic", ())
+    declares = dynamic or "workspace" in tools.get("uv", {}) or _may_need_gpu(requirements(pyproject))
+    if declares and not (folder / "uv.lock").is_file():
+        yield Manifest("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
+    for name in _files(folder, ("poetry.lock", "Pipfile", "Pipfile.lock")):
+        yield Manifest(name, _MIGRATE)
+    for name in _files(folder, _REQUIREMENTS_FILES):
+        if _may_need_gpu(config_file.read_text(folder / name).splitlines()):
+            yield Manifest(name, _conversion(pyproject, name))
+    for patterns, export in _EXPORTS:
+        for name in _files(folder, patterns):
+            yield Manifest(name, _conversion(pyproject, "requirements.txt", export.format(file=shlex.quote(name))))
+    for name in _files(folder, ("setup.cfg",)):
+        if "install_requires" in config_file.read_text(folder / name):
+            export = "uv pip compile setup.cfg -o requirements.txt"
+            yield Manifest(name, _conversion(pyproject, "requirements.txt", export))
+
+
+def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
+    paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def _may_need_gpu(lines: Iterable[str]) -> bool:
+    entries = [line for line in map(str.strip, lines) if line and not line.startswith(("#", "--hash"))]
+    return any(not _TOOLING.fullmatch(name_in(entry)) for entry in entries)
+
+
+def _conversion(pyproject: Mapping[str, Any], requirements_file: str, export: str | None = None) -> str:
+    commands = [export] if export else []
+    if not pyproject:
+        commands.append("uv init --bare")
+    commands.append(f"uv add -r {shlex.quote(requirements_file)}")
+    if pyproject and "project" not in pyproject:
+        return f"Give pyproject.toml a [project] table with a name and a version, and run `{' && '.join(commands)}`"
+    return f"Convert it with `{' && '.join(commands)}`"
