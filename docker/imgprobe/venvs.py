@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgprobe import child
@@ -31,6 +31,8 @@ class Venv:
     packages: dict[str, str]
     folders: dict[str, str]
     """Where each module of interest lives."""
+    tritons: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The folder, distribution and version of each module that bundles a ptxas as Triton does."""
 
     def version(self, library: str) -> str | None:
         return next((self.packages[name] for name in LIBRARIES[library] if name in self.packages), None)
@@ -93,7 +95,7 @@ def inspect_all(
             ):
                 on_broken(root, str(error))
             continue
-        if root in named or any(map(venv.has, LIBRARIES)):
+        if root in named or venv.tritons or any(map(venv.has, LIBRARIES)):
             found.append(venv)
     return found
 

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from imgprobe.assembler import ptxas, releases
+from imgprobe.assembler import installations, ptxas
+from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler, Slot
 from imgprobe.gpus import Gpu
 from imgprobe.venvs import Venv
@@ -24,13 +25,13 @@ _BIN = "backends/nvidia/bin"
 
 
 class Entry:
-    def __init__(self, venv: Venv, name: str) -> None:
-        self._package = Path(venv.folders["triton"])
-        self._triton = venv.version("triton") or "unknown"
+    def __init__(self, venv: Venv, name: str, triton: Installation | None = None) -> None:
+        self._triton = triton or installations.default(venv)
         self.name = name
-        self.path = self._package / _BIN / name
+        self.path = Path(self._triton.folder, _BIN, name)
         # Beside the package: a stray file in it would outlive an uninstall as an empty, importable `triton`.
-        self._kept = self._package.parent / ".imgtool" / f"triton-{self._triton}" / name
+        release = f"{self._triton.module}-{self._triton.version or 'unknown'}"
+        self._kept = self._triton.site_packages / ".imgtool" / release / name
         self._root = Path(venv.root)
 
     @property
@@ -44,7 +45,7 @@ class Entry:
         stand_in = self.path.parent / os.readlink(self.path) if self.path.is_symlink() else self.path
         linked = None if original == self.path else ptxas.measure(stand_in)
         # Some builds of Triton bundle no assembler, whatever the release on PyPI does.
-        release = releases.lookup(self._triton) if self._recorded or os.path.lexists(self.path) else None
+        release = self._triton.release if self._recorded or os.path.lexists(self.path) else None
         known = release.bundled.get(self.name, ()) if release else ()
         return Slot(targets, bundled.version if bundled else known, bundled, linked)
 
@@ -64,10 +65,11 @@ class Entry:
     @cached_property
     def _recorded(self) -> list[str] | None:
         """The entry's row in the wheel's RECORD: its path, hash and size."""
-        for record in self._package.parent.glob(f"*triton-{self._triton}.dist-info/RECORD"):
+        site = self._triton.site_packages
+        for record in site.glob(f"*-{self._triton.version}.dist-info/RECORD"):
             with record.open(newline="", encoding="utf-8") as rows:
                 for row in csv.reader(rows):
-                    if row[:1] == [f"triton/{_BIN}/{self.name}"] and row[1].startswith("sha256="):
+                    if row[:1] == [str(self.path.relative_to(site))] and row[1].startswith("sha256="):
                         return row
         return None
 

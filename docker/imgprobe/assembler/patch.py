@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from imgprobe import child, venvs
-from imgprobe.assembler import ptxas, releases, rule, verdict
+from imgprobe.assembler import ask_triton, installations, ptxas, releases, rule, verdict
 from imgprobe.assembler.entry import Entry
+from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, Status
@@ -74,21 +75,43 @@ def _about(subject: str, status: Status, message: str, remedy: str | None = None
 def _patch_venv(
     venv: Venv, gpus: Sequence[Gpu], mode: Mode, given: Assembler | None, spare: Assembler | None
 ) -> Iterator[Finding]:
-    if not venv.has("triton"):
+    if not venv.has("triton") and not installations.forks(venv):
         yield _about(venv.root, "skip", "Triton is not installed.")
         return
-    if "triton" not in venv.folders:
+    if venv.has("triton") and "triton" not in venv.folders:
         raise child.ChildFailed("its metadata is installed, but its files are not")
     toolkits = [given] if given else ptxas.discover(venv)
     if mode == "toolkit" and not toolkits:
         yield _about(venv.root, "fail", "No CUDA toolkit's assembler was found.", "Name one with --ptxas.")
         return
 
-    entries = {name: Entry(venv, name) for name in releases.VARIABLES}
+    if venv.has("triton"):
+        yield from _patch_triton(venv, installations.default(venv), gpus, mode, toolkits, spare)
+    for fork in installations.forks(venv):
+        try:
+            yield from _patch_triton(venv, fork, gpus, mode, toolkits, spare)
+        except child.ChildFailed as error:
+            message = f"{fork.title} is a fork of Triton that does not run, so its ptxas was left as it was: {error}"
+            remedy = f"If you use {fork.module}, fix that error and patch again."
+            evidence = {"package": fork.distribution}
+            yield Finding("patch.assembler", "warn", None, "read", fork.subject(venv), message, remedy, evidence)
+
+
+def _patch_triton(
+    venv: Venv,
+    triton: Installation,
+    gpus: Sequence[Gpu],
+    mode: Mode,
+    toolkits: Sequence[Assembler],
+    spare: Assembler | None,
+) -> Iterator[Finding]:
+    subject = triton.subject(venv)
+    entries = {name: Entry(venv, name, triton) for name in releases.VARIABLES}
     slots = {name: entry.measure(()) for name, entry in entries.items()}
-    names, accepted = _ask(venv, gpus, [a for a in (*toolkits, spare, *(slot.linked for slot in slots.values())) if a])
+    offered = [each.version for each in (*toolkits, spare, *(slot.linked for slot in slots.values())) if each]
+    names, accepted = ask_triton.ask(venv.python, triton.module, gpus, offered)
     for name in dict.fromkeys([*entries, *names]):
-        entry = entries.get(name) or Entry(venv, name)
+        entry = entries.get(name) or Entry(venv, name, triton)
         targets = tuple(gpu for gpu, used in zip(gpus, names, strict=True) if used == name)
         if not targets and (mode == "auto" or not os.path.lexists(entry.path)):
             continue
@@ -106,22 +129,15 @@ def _patch_venv(
             continue
         changed = bool(choice and entry.point_at(choice))
         for gpu in targets or (None,):
-            yield _decision(venv, entry, slot, gpu, mode, choice, changed, toolkits, accepted)
+            yield _decision(venv, triton, entry, slot, gpu, mode, choice, changed, toolkits, accepted)
         if choice and targets and (problem := verdict.overridden(name, choice)):
             message = f"{name} should be {show(choice.version)}, but {problem.message}"
-            yield Finding("patch.variable", problem.status, None, "read", venv.root, message, problem.remedy)
-
-
-def _ask(venv: Venv, gpus: Sequence[Gpu], assemblers: Sequence[Assembler]) -> tuple[list[str], set[Version]]:
-    """Which entry Triton uses for each GPU, and which of the assemblers' versions it accepts."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_PTXAS")}
-    request = {"capabilities": [gpu.capability for gpu in gpus], "assemblers": [a.version for a in assemblers]}
-    said = child.ask(venv.python, "imgprobe.assembler.ask_triton", request, env)
-    return said["slots"], {tuple(version) for version in said["accepted"]}
+            yield Finding("patch.variable", problem.status, None, "read", subject, message, problem.remedy)
 
 
 def _decision(
     venv: Venv,
+    triton: Installation,
     entry: Entry,
     slot: Slot,
     gpu: Gpu | None,
@@ -131,7 +147,6 @@ def _decision(
     toolkits: Sequence[Assembler],
     accepted: set[Version],
 ) -> Finding:
-    triton = venv.version("triton") or "of unknown version"
     came_with = show(slot.came_with) or "an unknown version"
     if choice is None:
         action = "is left as it was"
@@ -139,25 +154,29 @@ def _decision(
         action = f"{'goes back to' if changed else 'keeps'} it"
     else:
         action = f"{'now uses' if changed else 'already uses'} {show(choice.version)} from {choice.path}"
-    message = f"Triton {triton} came with {entry.name} {came_with} and {action}."
+    message = f"{triton.title} came with {entry.name} {came_with} and {action}."
     if mode != "bundled" and (choice is None or choice == slot.bundled):
         message += "".join(
             f" The toolkit's {show(a.version)} {_why_not(a, slot, a.version in accepted)}." for a in toolkits[:1]
         )
 
-    problem = verdict.judge(venv, gpu, choice, slot.came_with) if choice else verdict.nothing_to_give(mode, slot)
-    if choice and gpu and (not problem or problem.status != "fail"):
-        problem = verdict.known_abort(triton, gpu) or problem
+    if choice:
+        problem = verdict.judge(venv, gpu, choice, slot.came_with, triton)
+    else:
+        problem = verdict.nothing_to_give(mode, slot, verdict.reinstall(triton))
+    if choice and gpu and triton.is_upstream and (not problem or problem.status != "fail"):
+        problem = verdict.known_abort(triton.version, gpu) or problem
     return Finding(
         "patch.assembler",
         problem.status if problem else "pass",
         gpu.arch if gpu else None,
         "read",
-        venv.root,
+        triton.subject(venv),
         f"{message} {problem.message}" if problem else message,
         problem.remedy if problem else None,
         {
-            "triton_version": triton,
+            "package": triton.distribution,
+            "triton_version": triton.version or "of unknown version",
             "entry": str(entry.path),
             "mode": mode,
             "changed": changed,

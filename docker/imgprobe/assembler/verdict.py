@@ -6,7 +6,8 @@ import os
 import shlex
 from dataclasses import dataclass
 
-from imgprobe.assembler import ptxas, releases
+from imgprobe.assembler import installations, ptxas, releases
+from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
@@ -23,14 +24,27 @@ class Problem:
     remedy: str
 
 
-def judge(venv: Venv, gpu: Gpu | None, assembler: Assembler, came_with: Version) -> Problem | None:
+def reinstall(triton: Installation) -> str:
+    if triton.is_upstream:
+        return REINSTALL
+    name = triton.distribution
+    return (
+        f"Reinstall {name}: uv pip install --reinstall-package {name} --no-cache {name}=={triton.version or 'VERSION'}."
+    )
+
+
+def judge(
+    venv: Venv, gpu: Gpu | None, assembler: Assembler, came_with: Version, triton: Installation | None = None
+) -> Problem | None:
     if gpu and gpu not in assembler.knows:
-        return Problem("fail", f"{show(assembler.version)} does not know {gpu.sm}.", _get_one(venv, gpu))
+        remedy = _get_one(venv, triton or installations.default(venv), gpu)
+        return Problem("fail", f"{show(assembler.version)} does not know {gpu.sm}.", remedy)
     if assembler.version < came_with:
         return Problem(
             "warn",
             f"That is a downgrade from {show(came_with)}: it compiles, but lacks the newer assembler's fixes.",
-            "Use the ptxas mode `auto`, and unset any TRITON_PTXAS variable that names the older one.",
+            "Use the ptxas mode `auto`, and unset any TRITON_PTXAS variable that names the older one. "
+            f"An image can do that by setting it to {releases.PER_VENV}, under [env] in the config.",
         )
     return None
 
@@ -48,11 +62,11 @@ def known_abort(triton: str, gpu: Gpu) -> Problem | None:
     return Problem("warn", f"This release aborts on tensor-core code for {gpu.sm}.", remedy) if remedy else None
 
 
-def nothing_to_give(mode: Mode, slot: Slot) -> Problem:
+def nothing_to_give(mode: Mode, slot: Slot, remedy: str = REINSTALL) -> Problem:
     if mode == "toolkit":
         return Problem("fail", "It would not work.", "Name another assembler with --ptxas, or use the mode `auto`.")
     since = f" of version {show(slot.came_with)} or later" if slot.came_with and mode == "auto" else ""
-    return Problem("fail", f"The bundled file is gone, and there is nothing{since} to put in its place.", REINSTALL)
+    return Problem("fail", f"The bundled file is gone, and there is nothing{since} to put in its place.", remedy)
 
 
 def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
@@ -72,11 +86,10 @@ def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
     )
 
 
-def _get_one(venv: Venv, gpu: Gpu) -> str:
-    triton = venv.version("triton") or ""
-    release = releases.lookup(triton)
+def _get_one(venv: Venv, triton: Installation, gpu: Gpu) -> str:
+    release = triton.release
     upper = "" if not release or release.accepts_cuda13 else ", but before 13"
-    return releases.upgrade_needed(triton, gpu) or (
+    return triton.upgrade_needed(gpu) or (
         f"Run `imgtool patch --venv {shlex.quote(venv.root)} --arch {gpu.arch} --ptxas FILE` with the ptxas of "
         f"CUDA {show(gpu.first_cuda)} or later{upper} (the wheel nvidia-cuda-nvcc-cu12 has 12.9's), "
         "and unset any TRITON_PTXAS variable that names an older one."

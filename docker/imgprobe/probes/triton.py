@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from imgprobe.assembler import ask_triton, ptxas, releases, verdict
+from imgprobe import child
+from imgprobe.assembler import ask_triton, installations, ptxas, releases, verdict
 from imgprobe.assembler.entry import Entry
+from imgprobe.assembler.installations import Installation
+from imgprobe.assembler.rule import Assembler
 from imgprobe.gpus import Gpu
 from imgprobe.probes import cubin, reference
 from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
@@ -20,6 +24,14 @@ _OTHER_REMEDY = "Try another Triton release. The evidence has the end of the com
 
 
 def steps(context: Context) -> Iterator[Step]:
+    if context.venv.has("triton"):
+        yield from _default_steps(context)
+    for fork in installations.forks(context.venv):
+        for gpu, outcome in _assess_fork(context.venv, fork, context.gpus).items():
+            yield replace(Step.settled("triton.assembler", gpu, outcome), subject=fork.subject(context.venv))
+
+
+def _default_steps(context: Context) -> Iterator[Step]:
     version = context.venv.version("triton") or "of unknown version"
     for gpu in context.gpus:
         assembler = assess(context.venv, gpu)
@@ -39,6 +51,8 @@ def gpu_steps(context: Context) -> Iterator[Step]:
     def run() -> Outcome:
         if not context.venv.has("torch"):
             return Outcome("Running a kernel and checking its result needs torch, which this venv lacks.", "skip")
+        if not context.venv.has("triton"):
+            return Outcome("The kernels are written for `import triton`, and this venv has only a fork.", "skip")
         return run_kernels(reference.gpu_device(gpu))
 
     yield Step("triton.run", gpu, "ran-on-gpu", f"Running Triton kernels on {gpu.sm}", GPU_REMEDY, run)
@@ -57,27 +71,55 @@ def assess(venv: Venv, gpu: Gpu) -> Outcome:
     except (RuntimeError, OSError) as error:
         remedy = f"Unset any empty TRITON_PTXAS variable. If there is none: {verdict.REINSTALL}"
         return Outcome(f"Triton finds no assembler for {gpu.sm}: {error}", "fail", remedy=remedy)
+    triton = installations.default(venv)
     assembler = ptxas.measure(path)
     if not assembler:
-        return Outcome(f"Triton resolves {path}, which is not a working ptxas.", "fail", remedy=verdict.REINSTALL)
-
-    triton = venv.version("triton") or ""
-    release = releases.lookup(triton)
+        return _not_working(triton, path)
     pinned = (name for name, variable in releases.VARIABLES.items() if os.environ.get(variable) == path)
-    name = release.slot(gpu) if release else next(pinned, os.path.basename(path))
-    came_with = Entry(venv, name).measure(()).came_with
+    name = triton.release.slot(gpu) if triton.release else next(pinned, os.path.basename(path))
+    return _judge(venv, triton, gpu, name, assembler, ask_triton.accepts(assembler.version))
+
+
+def _assess_fork(venv: Venv, fork: Installation, gpus: Sequence[Gpu]) -> dict[Gpu, Outcome]:
+    """A fork is asked in processes of its own, since two Tritons' native libraries may not load together."""
+    try:
+        paths = ask_triton.ask_paths(venv.python, fork.module, gpus)
+        measured = {path: ptxas.measure(path) for path in set(paths)}
+        offered = [assembler.version for assembler in measured.values() if assembler]
+        names, accepted = ask_triton.ask(venv.python, fork.module, gpus, offered)
+    except child.ChildFailed as error:
+        message = f"{fork.title} is a fork of Triton that could not say which ptxas it runs: {error}"
+        remedy = f"Unset any empty TRITON_PTXAS variable. If there is none: {verdict.reinstall(fork)}"
+        return dict.fromkeys(gpus, Outcome(message, "warn", {"package": fork.distribution}, remedy))
+    outcomes = {}
+    for gpu, path, name in zip(gpus, paths, names, strict=True):
+        if assembler := measured[path]:
+            outcomes[gpu] = _judge(venv, fork, gpu, name, assembler, assembler.version in accepted)
+        else:
+            outcomes[gpu] = _not_working(fork, path)
+    return outcomes
+
+
+def _not_working(triton: Installation, path: str) -> Outcome:
+    message = f"{triton.title} resolves {path}, which is not a working ptxas."
+    return Outcome(message, "fail", {"package": triton.distribution}, verdict.reinstall(triton))
+
+
+def _judge(venv: Venv, triton: Installation, gpu: Gpu, name: str, assembler: Assembler, accepted: bool) -> Outcome:
+    came_with = Entry(venv, name, triton).measure(()).came_with
     evidence = {
-        "triton_version": triton,
-        "ptxas": path,
-        "ptxas_file": os.path.realpath(path),
+        "package": triton.distribution,
+        "triton_version": triton.version,
+        "ptxas": assembler.path,
+        "ptxas_file": os.path.realpath(assembler.path),
         "ptxas_version": show(assembler.version),
         "bundled_version": show(came_with) or None,
     }
-    message = f"Triton {triton} uses {name} {show(assembler.version)}."
-    if not ask_triton.accepts(assembler.version):
-        problem: verdict.Problem | None = verdict.refused(assembler)
+    message = f"{triton.title} uses {name} {show(assembler.version)}."
+    if accepted:
+        problem = verdict.judge(venv, gpu, assembler, came_with, triton) or verdict.overridden(name, assembler)
     else:
-        problem = verdict.judge(venv, gpu, assembler, came_with) or verdict.overridden(name, assembler)
+        problem = verdict.refused(assembler)
     if problem:
         return Outcome(f"{message} {problem.message}", problem.status, evidence, problem.remedy)
     return Outcome(message, evidence=evidence)

@@ -27,7 +27,7 @@ def make_patch(
     pins = []
     for name, variable in releases.VARIABLES.items():
         chosen = {f.evidence["ptxas"] for f in trial if f.evidence.get("entry", "").endswith(f"/{name}")}
-        # A venv that uses this entry for no target made no decision, and a pin could downgrade it.
+        # A Triton or a fork that uses this entry for no target made no decision, and a pin could downgrade it.
         undecided = {f.subject for f in trial if f.id == "patch.assembler"} - {
             f.subject for f in trial if f.evidence.get("entry", "").endswith(f"/{name}")
         }

@@ -1,9 +1,10 @@
 """Predicts the assembler rule, because a Dockerfile must state its variables before anything can be measured.
 
 A TRITON_PTXAS variable reaches what a link cannot: a reinstalled Triton, a new venv, `uv run --isolated`. It also
-reaches every venv, so it is set only where one value suits them all.
+reaches every venv and every fork of Triton, so it is set only where one value suits them all.
 """
 
+import re
 from collections.abc import Sequence
 
 from imgprobe.assembler import releases, rule
@@ -13,8 +14,19 @@ from imgprobe.gpus import Gpu
 from imgprobe.toolkit import DEFAULT_HOME, SPARE_PATH
 from imgtool.plan import toolkits
 from imgtool.plan.model import Pairs, Venv
+from imgtool.plan.packages import Package
 
 SPARE = Assembler.predicted(SPARE_PATH, (12, 9, 86))
+# Triton's compiler and one ptxas make a wheel of well over this size.
+_SMALLEST_FORK = 50 * 2**20
+_NOT_FORKS = re.compile(r"(pytorch-)?triton|torch|nvidia-.*|transformer-engine.*")
+
+
+def may_be_fork(package: Package) -> bool:
+    """A lock does not list a wheel's files, so this errs towards yes. The patch then finds forks by their layout."""
+    if _NOT_FORKS.fullmatch(package.name):
+        return False
+    return "triton" in package.name or any((wheel.size or 0) >= _SMALLEST_FORK for wheel in package.wheels)
 
 
 def predict(
@@ -29,6 +41,8 @@ def predict(
 
 
 def may_need_spare(venv: Venv, gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> bool:
+    if mode == "auto" and not home and any(map(may_be_fork, venv.packages)):
+        return True
     if not venv.triton:
         return mode == "auto" and venv.system_site_packages
     release = releases.lookup(venv.triton)
@@ -36,6 +50,9 @@ def may_need_spare(venv: Venv, gpus: Sequence[Gpu], home: Venv | None, mode: Mod
 
 
 def for_triton(venvs: Sequence[Venv], gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> Pairs:
+    # A fork obeys the same variables, and only measuring it shows whether a value would be a downgrade.
+    if mode != "toolkit" and any(may_be_fork(package) for venv in venvs for package in venv.packages):
+        return ()
     pins = []
     for name, variable in releases.VARIABLES.items():
         if len(values := set(filter(None, (_wanted(venv, name, gpus, home, mode) for venv in venvs)))) == 1:
