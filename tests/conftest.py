@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -6,19 +7,45 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
+WORKERS = 2
+
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also build the megatron stack, which needs about 30 GB")
+    parser.addoption("--slow", action="store_true", help="also run the large builds, Slurm, QEMU and further daemons")
+    parser.addoption("--full", action="store_true", help="run every test, with the megatron stack")
     parser.addoption("--update-golden", action="store_true", help="rewrite the expected text of rendered files")
 
 
+def pytest_xdist_auto_num_workers(config):
+    """Whole folders are shared between workers. Files and tests that are named run in pytest's own process."""
+    return WORKERS if all(Path(argument).is_dir() for argument in config.args) else 0
+
+
 def pytest_collection_modifyitems(config, items):
-    # Quick tests first, and the full build last.
-    order = ["unit", "venvs", "engine"]
-    items.sort(key=lambda item: ("full" in item.keywords, order.index(item.path.parent.name)))
+    items.sort(key=_place_in_the_run)
     for item in items:
-        if "full" in item.keywords and not config.getoption("--full"):
+        if config.getoption("--full"):
+            break
+        if item.get_closest_marker("full"):
             item.add_marker(pytest.mark.skip(reason="the megatron stack is built only with --full"))
+        elif item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="runs only with --slow"))
+
+
+def _place_in_the_run(item):
+    """One worker starts on the image that engine tests share, while the other takes the tests that need no engine."""
+    if item.get_closest_marker("full"):
+        return 4
+    if item.path.name == "test_image.py":
+        return 0
+    return {"unit": 1, "venvs": 2}.get(item.path.parent.name, 3)
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory, worker_id):
+    """A folder that the workers of this run have in common."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
 
 
 @pytest.fixture(scope="session", autouse=True)

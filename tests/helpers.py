@@ -1,5 +1,6 @@
 import base64
 import contextlib
+import fcntl
 import functools
 import http.server
 import json
@@ -15,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uv import find_uv_bin
+
+import in_process
 
 CHECKOUT = Path(__file__).parents[1]
 ALL = "9.0,10.0,10.3"
@@ -78,8 +81,13 @@ def run(*command, env=None, cwd=None, check=False):
     return result
 
 
-def imgtool(*arguments, **options):
-    return run(*IMGTOOL, *arguments, **options)
+def imgtool(*arguments, env=None, cwd=None, check=False):
+    """Runs the command in this process where it can. To test a real process, use `run(*IMGTOOL, ...)`."""
+    if not in_process.is_possible(env or {}):
+        return run(*IMGTOOL, *arguments, env=env, cwd=cwd, check=check)
+    result = Result(*in_process.run([str(word) for word in arguments], environment(env), cwd))
+    assert not check or result.status == 0, result
+    return result
 
 
 def docker(*arguments, **options):
@@ -173,6 +181,13 @@ def wait_until(ready, seconds=120):
     while not ready():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def file_lock(path, exclusive=True):
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield
 
 
 def build_log(result):
