@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from imgprobe.errors import BadInput
+from imgprobe.venvs import Venv
 
 DEFAULT_TIMEOUT = 300
 
@@ -22,6 +23,16 @@ class Probe:
     """The module that a venv must have for the probe to apply."""
     gpu_id: str = ""
     """The finding that stands for its GPU part."""
+    gpu_library: str | None = None
+    """The module that a venv must have for the GPU part to apply."""
+
+    def applies_to(self, venv: Venv) -> bool:
+        if self.library == "triton" and venv.tritons:
+            return True
+        return not self.library or venv.has(self.library)
+
+    def has_gpu_part(self, venv: Venv) -> bool:
+        return bool(self.gpu_id) and (not self.gpu_library or venv.has(self.gpu_library))
 
     @property
     def module(self) -> str:
@@ -36,7 +47,7 @@ PROBES = (
     AUDIT,
     NODE,
     Probe("imports"),
-    Probe("toolchain"),
+    Probe("toolchain", gpu_id="toolchain.torch-compile", gpu_library="torch"),
     Probe("triton", "triton", "triton.run"),
     Probe("te", "transformer_engine", "te.run"),
     MEGATRON,

@@ -1,19 +1,18 @@
-"""The compilers that libraries call at run time: the C compiler, nvcc and NVRTC."""
+"""The compilers that libraries call at run time: the C compiler, nvcc, NVRTC and torch.compile."""
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
-import subprocess
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from imgprobe import toolkit
 from imgprobe.gpus import Gpu
-from imgprobe.probes import cubin, nvrtc
+from imgprobe.probes import cubin, headers, nvcc, nvrtc, torch_compile
 from imgprobe.steps import Context, Outcome, Step, StepFailed
 from imgprobe.versions import show
 
@@ -44,13 +43,18 @@ def steps(context: Context) -> Iterator[Step]:
         yield Step(
             "toolchain.nvrtc", gpu, "compiled", f"{doing} NVRTC", nvrtc.remedy(gpu), partial(_nvrtc, context, gpu)
         )
+    for subject, outcome in headers.outcomes(context):
+        yield replace(Step.settled("toolchain.headers", None, outcome), subject=subject)
+    if context.venv.has("torch"):
+        run = partial(torch_compile.on_cpu, context.venv)
+        yield Step(torch_compile.ID, None, "ran-on-cpu", "Running torch.compile", torch_compile.REMEDY, run)
 
 
-def _run(*command: str | Path) -> str:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    if done.returncode:
-        raise StepFailed(done.stdout.strip() or f"{command[0]} ended with status {done.returncode}")
-    return done.stdout
+def gpu_steps(context: Context) -> Iterator[Step]:
+    (gpu,) = context.gpus
+    remedy = f"See the `triton` findings first, since torch.compile makes Triton kernels. {torch_compile.REMEDY}"
+    run = partial(torch_compile.on_gpu, context.venv, gpu)
+    yield Step(torch_compile.ID, gpu, "ran-on-gpu", f"Running torch.compile on {gpu.sm}", remedy, run)
 
 
 def _cc(context: Context) -> Outcome:
@@ -63,7 +67,7 @@ def _cc(context: Context) -> Outcome:
     # Debian's system Python names a scheme whose include folder does not exist.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     include = sysconfig.get_path("include", scheme)
-    _run(compiler, source, "-shared", "-fPIC", f"-I{include}", "-o", source.with_suffix(".so"))
+    nvcc.run(compiler, source, "-shared", "-fPIC", f"-I{include}", "-o", source.with_suffix(".so"))
     return Outcome(f"{compiler} builds an extension with Python.h.", evidence={"cc": compiler, "include": include})
 
 
@@ -71,17 +75,23 @@ def _nvcc(context: Context, gpu: Gpu) -> Outcome:
     home = os.environ.get("CUDA_HOME")
     if home and not Path(home, "bin", "nvcc").is_file():
         raise StepFailed(f"CUDA_HOME is {home}, which has no bin/nvcc")
-    nvcc = next(iter(toolkit.programs("nvcc", context.venv)), None)
-    if not nvcc:
+    compiler = next(iter(toolkit.programs("nvcc", context.venv)), None)
+    if not compiler:
         return Outcome("There is no nvcc. Only packages that compile CUDA C++ at run time need one.", "skip")
     folder = context.scratch / gpu.sm
     folder.mkdir()
-    (folder / "probe.cu").write_text(_NVCC_KERNEL)
-    _run(nvcc, "-c", folder / "probe.cu", f"-arch={gpu.sm}", "--keep", "--keep-dir", folder, "-o", folder / "probe.o")
+    source = folder / "probe.cu"
+    source.write_text(_NVCC_KERNEL)
+    try:
+        nvcc.run(compiler, "-c", source, f"-arch={gpu.sm}", "--keep", "--keep-dir", folder, "-o", folder / "probe.o")
+    except StepFailed as error:
+        error.remedy = nvcc.mismatch_remedy(compiler, str(error), context.venv, folder)
+        raise
     cubin.check(b"".join(path.read_bytes() for path in folder.glob("*.cubin")), gpu)
     shutil.rmtree(folder)
-    version = "".join(re.findall(r", V([0-9.]+)", _run(nvcc, "--version")))
-    return Outcome(f"nvcc {version} compiles for {gpu.sm}.", evidence={"nvcc": str(nvcc), "nvcc_version": version})
+    version = nvcc.version(compiler)
+    evidence = {"nvcc": str(compiler), "nvcc_version": version}
+    return Outcome(f"nvcc {version} compiles for {gpu.sm}.", evidence=evidence)
 
 
 def _nvrtc(context: Context, gpu: Gpu) -> Outcome:

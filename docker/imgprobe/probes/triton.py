@@ -15,7 +15,7 @@ from imgprobe.assembler.entry import Entry
 from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler
 from imgprobe.gpus import Gpu
-from imgprobe.probes import cubin, reference
+from imgprobe.probes import cubin, reference, triton_driver
 from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
 from imgprobe.venvs import Venv
 from imgprobe.versions import show
@@ -26,6 +26,7 @@ _OTHER_REMEDY = "Try another Triton release. The evidence has the end of the com
 def steps(context: Context) -> Iterator[Step]:
     if context.venv.has("triton"):
         yield from _default_steps(context)
+        yield from triton_driver.steps()
     for fork in installations.forks(context.venv):
         for gpu, outcome in _assess_fork(context.venv, fork, context.gpus).items():
             yield replace(Step.settled("triton.assembler", gpu, outcome), subject=fork.subject(context.venv))

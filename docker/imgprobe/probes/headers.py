@@ -1,0 +1,100 @@
+"""The CUDA sources that packages compile at run time find the toolkit's headers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from imgprobe import toolkit, versions
+from imgprobe.probes import cuda_sources, nvcc
+from imgprobe.steps import Context, Outcome, StepFailed
+
+
+class Part(NamedTuple):
+    """A part of the toolkit that can be installed, or left out, on its own."""
+
+    wheel: str
+    extra: str
+    """Its name among the extras of the cuda-toolkit package."""
+    headers: str
+
+
+# What every compile needs is left to `toolchain.nvcc`. cuDNN, NCCL and NVSHMEM are not part of a toolkit.
+_PARTS = (
+    Part("nvidia-cublas", "cublas", "cublas.h cublas_v2.h cublas_api.h cublasLt.h cublasXt.h"),
+    Part("nvidia-curand", "curand", "curand.h curand_kernel.h curand_philox4x32_x.h curand_mtgp32_host.h"),
+    Part("nvidia-cusparse", "cusparse", "cusparse.h cusparse_v2.h"),
+    Part("nvidia-cusolver", "cusolver", "cusolverDn.h cusolverSp.h cusolverMg.h cusolver_common.h"),
+    Part("nvidia-cufft", "cufft", "cufft.h cufftXt.h cufftw.h"),
+    Part("nvidia-cufile", "cufile", "cufile.h"),
+    Part("nvidia-cuda-nvrtc", "nvrtc", "nvrtc.h"),
+    Part("nvidia-cuda-cupti", "cupti", "cupti.h"),
+    Part("nvidia-cuda-profiler-api", "profiler", "cuda_profiler_api.h cudaProfiler.h"),
+    Part("nvidia-nvtx", "nvtx", "nvtx3/nvToolsExt.h nvtx3/nvtx3.hpp"),
+    Part("nvidia-nvjitlink", "nvjitlink", "nvJitLink.h"),
+    Part("nvidia-nvfatbin", "nvfatbin", "nvFatbin.h"),
+    Part("nvidia-nvjpeg", "nvjpeg", "nvjpeg.h"),
+    Part("nvidia-nvml-dev", "nvml", "nvml.h"),
+    Part("nvidia-npp", "npp", "npp.h nppi.h npps.h nppdefs.h"),
+)
+_PART_OF = {header: part for part in _PARTS for header in part.headers.split()}
+# A package with fewer sources than this has them for one feature, which its users may never call.
+_FEWEST_CENTRAL_SOURCES = 3
+
+
+def outcomes(context: Context) -> Iterator[tuple[str, Outcome]]:
+    """Gives a subject and an outcome for each package that lacks a header, and one for all the others."""
+    packages = list(cuda_sources.packages())
+    if not packages:
+        return
+    compiler = next(iter(toolkit.programs("nvcc", context.venv)), None)
+    if not compiler:
+        yield "", Outcome("There is no nvcc, so there are no toolkit headers to look for.", "skip")
+        return
+    try:
+        missing = nvcc.missing_headers(compiler, _PART_OF, context.scratch)
+    except (StepFailed, OSError):
+        yield "", Outcome("The headers were not looked for, because nvcc does not run. See toolchain.nvcc.", "skip")
+        return
+
+    complete = []
+    for package in packages:
+        needing = package.sources_needing(missing)
+        if not needing:
+            complete.append(package.name)
+        elif package.builds_at_run_time():
+            subject = str(package.site / package.sources[0].partition("/")[0])
+            yield subject, _lacking(context, compiler, package, needing)
+    if complete:
+        complete.sort()
+        message = f"The CUDA sources of {', '.join(complete)} find the toolkit headers that they include."
+        yield "", Outcome(message, evidence={"packages": complete, "nvcc": str(compiler)})
+
+
+def _lacking(context: Context, compiler: Path, package: cuda_sources.Package, needing: dict[str, list[str]]) -> Outcome:
+    affected = sorted({source for sources in needing.values() for source in sources})
+    total = len(package.sources)
+    is_central = not package.has_native_code and total >= _FEWEST_CENTRAL_SOURCES and len(affected) > total / 2
+    message = (
+        f"{package.name} compiles CUDA sources at run time, and {len(affected)} of its {total} will fail to build, "
+        f"such as {affected[0]}: {compiler} does not find {', '.join(needing)}."
+    )
+
+    release = versions.parse(nvcc.version(compiler))[:2]
+    parts = list(dict.fromkeys(_PART_OF[header] for header in needing))
+    # NVIDIA's wheels dropped this suffix with CUDA 13.
+    suffix = f"-cu{release[0]}" if release and release < (13,) else ""
+    wheels = [part.wheel + suffix for part in parts]
+    in_wheels = [context.venv.nvidia_files(f"*/include/{header}") for header in needing]
+    if any(compiler.samefile(each) for each in context.venv.nvidia_files("*/bin/nvcc")):
+        requirement = f"cuda-toolkit[{','.join(part.extra for part in parts)}]=={versions.show(release)}.*"
+        remedy = f"Add {' and '.join(wheels)}: uv add '{requirement}'"
+    else:
+        state = "which this venv has, but outside that toolkit" if all(in_wheels) else "which you can install"
+        remedy = (
+            f"Name a toolkit that has those headers in CUDA_HOME. They are also in {' and '.join(wheels)}, {state}; "
+            "then add the wheel's include folder to CPATH."
+        )
+    evidence = {"package": package.name, "headers": list(needing), "wheels": wheels, "sources": affected[:20]}
+    return Outcome(message, "fail" if is_central else "warn", {**evidence, "nvcc": str(compiler)}, remedy)
