@@ -22,6 +22,8 @@ import in_process
 CHECKOUT = Path(__file__).parents[1]
 ALL = "9.0,10.0,10.3"
 IMGTOOL = [sys.executable, "-m", "imgtool"]
+_CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+DEV_HOME = Path(os.environ.get("IMGTOOL_DEV_HOME") or _CACHE_HOME / "imgtool-dev").absolute()
 
 
 @dataclass

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import docker, environment, free_port, run, wait_until
+from helpers import DEV_HOME, docker, environment, free_port, run, wait_until
 
 USER, PASSWORD = "tester", "open-sesame"
 _HTPASSWD = "tester:$2b$04$ACSjeFwFP508oKkhHbxrxOGki67ZOduYUZg05mjMNm68R73N5Hu6u"
@@ -26,8 +26,7 @@ _TYPES = ("oci.image.index.v1", "oci.image.manifest.v1", "docker.distribution.ma
 @contextlib.contextmanager
 def engine(data, containerd_store=True):
     """Yields its address."""
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    programs = Path(os.environ.get("IMGTOOL_DEV_HOME") or Path(cache, "imgtool-dev"), "programs/usr")
+    programs = DEV_HOME / "programs/usr"
     path = f"{programs}/sbin:{programs}/bin:{os.environ['PATH']}"
     if os.geteuid() or not (dockerd := shutil.which("dockerd", path=path)):
         pytest.skip("a second engine needs root, and dockerd")

@@ -1,5 +1,9 @@
-"""Tests on a real engine. They build only from a base that is already in it, and remove the tags that they make."""
+"""Tests on a real engine. They build only from a base that is already in it, and remove the images that they make.
 
+They never prune the build cache, since the engine may be building something else.
+"""
+
+import contextlib
 import os
 import shlex
 import shutil
@@ -10,8 +14,12 @@ from pathlib import Path
 import pytest
 
 import servers
-from helpers import ALL, docker, free_port, imgtool, inspect, run
-from imgtool.engine import buildcache, client
+from helpers import ALL, docker, file_lock, free_port, imgtool, inspect, run, wait_until
+
+# Images that last for the whole run. Those that belong to one module are in the repository imgtool-test.
+SHARED = "imgtool-test-shared"
+APT_INSTALL = "apt-get update && apt-get install --yes --no-install-recommends"
+_TURN = pytest.StashKey()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,27 +31,70 @@ def base():
     return name
 
 
-@pytest.fixture(autouse=True)
-def _no_container_is_left(base):
-    def ours():
-        return docker("ps", "--all", "--quiet", "--filter=label=imgtool.temporary")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    """A test that is marked `alone` waits for the other worker's engine test to end, and holds up its next one."""
+    if hasattr(item.config, "workerinput") and not item.get_closest_marker("skip"):
+        with contextlib.ExitStack() as stack:
+            # The lock is taken before any fixture is set up, since fixtures build images too.
+            folder = Path(item.config.option.basetemp).parent
+            with file_lock(folder / "queue.lock"):
+                stack.enter_context(file_lock(folder / "engine.lock", bool(item.get_closest_marker("alone"))))
+            item.stash[_TURN] = stack.pop_all()
+    return (yield)
 
-    before = ours()
-    yield
-    assert ours() == before
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    with item.stash.get(_TURN, contextlib.nullcontext()):
+        return (yield)
+
+
+def temporary_containers():
+    return set(docker("ps", "--all", "--quiet", "--filter=label=imgtool.temporary").split())
 
 
 @pytest.fixture(scope="session")
-def new_tag():
-    made = []
+def suspect_containers(base):
+    """The test during which each container appeared. One that belongs to another run or worker goes away by itself."""
+    suspects = {}
+    yield suspects
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not suspects.keys() & temporary_containers(), seconds=600)
+    assert {suspects[id] for id in suspects.keys() & temporary_containers()} == set(), "These tests left a container."
 
+
+@pytest.fixture(autouse=True)
+def _no_container_is_left(suspect_containers, request):
+    before = temporary_containers()
+    yield
+    suspect_containers.update(dict.fromkeys(temporary_containers() - before, request.node.nodeid))
+
+
+@pytest.fixture(scope="session")
+def made_tags():
+    return []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_image_is_left(base, made_tags, _own_settings):
+    yield
+    if made_tags:
+        run("docker", "rmi", *made_tags)
+    # imgtool records each image that it builds. One that failed verification, or whose tag moved on, has no tag.
+    for record in Path(os.environ["IMGTOOL_CACHE_DIR"]).glob("built/*"):
+        found = run("docker", "image", "inspect", record.name)
+        if found.status == 0 and not any("@" not in tag for tag in found.report[0]["RepoTags"] or []):
+            run("docker", "rmi", record.name)
+
+
+@pytest.fixture(scope="session")
+def new_tag(made_tags):
     def make(repository="imgtool-test"):
-        made.append(f"{repository}:{uuid.uuid4().hex[:8]}")
-        return made[-1]
+        made_tags.append(f"{repository}:{uuid.uuid4().hex[:8]}")
+        return made_tags[-1]
 
-    yield make
-    if made:
-        run("docker", "rmi", *made)
+    return make
 
 
 @pytest.fixture(scope="session")
@@ -57,10 +108,11 @@ def build_flags():
 def derive(new_tag, build_flags, tmp_path_factory):
     """Builds an image from another with plain Dockerfile lines."""
 
-    def make(parent, lines):
-        folder, tag = tmp_path_factory.mktemp("derived"), new_tag()
+    def make(parent, lines, repository="imgtool-test"):
+        folder, tag = tmp_path_factory.mktemp("derived"), new_tag(repository)
         (folder / "Dockerfile").write_text(f"FROM {parent}\n{lines}\n")
-        docker("buildx", "build", "--provenance=false", "--load", *build_flags, "--tag", tag, folder)
+        output = "--output=type=docker,compression=gzip,compression-level=1"
+        docker("buildx", "build", "--provenance=false", output, *build_flags, "--tag", tag, folder)
         return tag
 
     return make
@@ -80,9 +132,11 @@ def build(new_tag):
 
 
 @pytest.fixture(scope="session")
-def triton_build(build, tmp_path_factory):
+def triton_build(build, run_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton-project")
-    tag, result = build(folder, "--stack=triton", "--arch", ALL)
+    # The second worker waits, and then finds every step cached.
+    with file_lock(run_folder / "triton.lock"):
+        tag, result = build(folder, "--stack=triton", "--arch", ALL)
     return tag, folder, result
 
 
@@ -99,29 +153,43 @@ def triton_layers(build, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def frees_its_disk(triton_image):
-    """Drops the images and the build cache that a module adds. The image that all modules share is made first."""
-
-    def held():
-        tags = docker("images", "imgtool-test", "--format={{.Repository}}:{{.Tag}}").split()
-        with client.connect() as api:
-            return set(tags), {each["ID"] for each in api.df().get("BuildCache") or []}
-
-    old_tags, old_records = held()
+def frees_its_disk(triton_image, made_tags):
+    """Removes a module's images as soon as it ends. The image that all modules share is made first."""
+    earlier = len(made_tags)
     yield
-    tags, records = held()
-    if tags - old_tags:
-        docker("rmi", *(tags - old_tags))
-    with client.connect() as api:
-        buildcache.remove(api, records - old_records)
+    if own := [tag for tag in made_tags[earlier:] if tag.startswith("imgtool-test:")]:
+        run("docker", "rmi", *own)
+
+
+@pytest.fixture(scope="session")
+def build_stage(tmp_path_factory):
+    """Tags one of the early stages of imgtool's own Dockerfile, which any build has already cached."""
+
+    def make(stage, tag):
+        folder = tmp_path_factory.mktemp("stage")
+        rendered = imgtool("render", "--stack=triton", "--arch=9.0", "-o", folder, check=True)
+        run(*shlex.split(rendered.stdout), "--target", stage, "--provenance=false", "--load", "--tag", tag, check=True)
+        return tag
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def with_compiler(build_stage, new_tag):
+    """The base with g++, curl and unzip. It has no Python, and no file of imgtool's."""
+    return build_stage("system", new_tag(SHARED))
+
+
+@pytest.fixture(scope="session")
+def with_python(with_compiler, derive):
+    return derive(with_compiler, f"RUN {APT_INSTALL} python3 python3-dev", SHARED)
 
 
 @pytest.fixture(scope="session")
 def docker_compose_file(base, derive):
     """pytest-docker starts Debian's registry on a free loopback port."""
-    install = "RUN apt-get update && apt-get install --yes --no-install-recommends docker-registry"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REGISTRY_IMAGE", derive(base, install))
+        patch.setenv("REGISTRY_IMAGE", derive(base, f"RUN {APT_INSTALL} docker-registry", SHARED))
         patch.setenv("REGISTRY_ADDRESS", f"127.0.0.1:{free_port()}")
         yield str(Path(__file__).with_name("compose.yaml"))
 
@@ -141,11 +209,9 @@ def registry(docker_services):
 
 
 @pytest.fixture(scope="session")
-def ready_base(registry, triton_image, new_tag, tmp_path_factory):
+def ready_base(registry, build_stage, new_tag):
     """The base with its compilers and Python, in the registry, where every engine and builder can get it."""
-    rendered = imgtool("render", "--stack=triton", "--arch=9.0", "-o", tmp_path_factory.mktemp("base"), check=True)
-    tag = new_tag(f"{registry}/base")
-    run(*shlex.split(rendered.stdout), "--target=python", "--provenance=false", "--load", "--tag", tag, check=True)
+    tag = build_stage("python", new_tag(f"{registry}/base"))
     docker("push", tag)
     return tag
 

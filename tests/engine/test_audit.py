@@ -15,6 +15,7 @@ def hopper_only(triton_image, derive):
     return derive(triton_image, f"RUN {HOPPER_ONLY}")
 
 
+@pytest.mark.alone
 def test_an_image_is_audited_for_its_own_targets_and_is_left_as_it_was(hopper_only):
     before = inspect(hopper_only)["Id"], docker("images", "--all", "--quiet")
     result = imgtool("audit", hopper_only, "--json")

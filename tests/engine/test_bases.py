@@ -7,9 +7,8 @@ import pytest
 
 from helpers import ALL, imgtool, inside, uv_project, write_files
 
-pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("frees_its_disk")]
+pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.usefixtures("frees_its_disk")]
 
-APT = "apt-get update && apt-get install --yes --no-install-recommends"
 # uv comes from an image that imgtool built.
 WHEELS = """RUN --mount=type=secret,id=ca --mount=from={tools},source=/usr/local/bin/uv,target=/uv \\
     SSL_CERT_FILE=$(ls /run/secrets/ca 2>/dev/null) /uv pip install -n --python python3 --break-system-packages"""
@@ -21,17 +20,12 @@ ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh"]
 
 
 @pytest.fixture(scope="module")
-def with_python(base, derive):
-    return derive(base, f"RUN {APT} python3 python3-dev gcc")
-
-
-@pytest.fixture(scope="module")
-def stand_in(base, with_python, derive, triton_image):
+def stand_in(with_compiler, with_python, derive, triton_image):
     def make(release, wheels, python=False, lines=""):
         gather = "mkdir /cuda && for part in /w/nvidia/*/; do cp -a $part. /cuda; done && ln -s lib /cuda/lib64"
         toolkit = derive(with_python, f"{WHEELS.format(tools=triton_image)} --target /w {wheels} && {gather}")
         copy = f"COPY --from={toolkit} /cuda /usr/local/cuda-{release}"
-        return derive(with_python if python else base, copy + LAYOUT.format(release=release) + lines)
+        return derive(with_python if python else with_compiler, copy + LAYOUT.format(release=release) + lines)
 
     return make
 

@@ -2,38 +2,25 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
-from helpers import CHECKOUT, docker, imgtool, inside, inspect, run, uv, write_files
+from helpers import CHECKOUT, docker, imgtool, inside, inspect, run, uv, wait_until, write_files
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 IMGTOOL = "env PYTHONPATH=/site/tool python3 -m imgtool verify --launcher srun --venv /site/venv --arch 9.0 -C /site"
 CONFIG = """
 commands.job.run = 'echo "job $SLURM_JOB_NAME in $PWD"'
-commands.slow.run = 'if [ -n "$SLOW" ]; then touch /tmp/started; sleep 1000; fi'
+commands.slow.run = 'if [ -n "$SLOW" ]; then sleep 1000; fi'
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
-
-
-@pytest.fixture(scope="module")
-def with_python(base, derive):
-    return derive(base, "RUN apt-get update && apt-get install --yes --no-install-recommends python3")
 
 
 @pytest.fixture(scope="module")
 def login_node(with_python, derive, tmp_path_factory):
     """Runs a script on a one-node cluster that has imgtool and a venv with Triton."""
-    packages = "iproute2 munge slurm-client slurmctld slurmd"
+    packages = "iproute2 munge procps slurm-client slurmctld slurmd"
     image = derive(with_python, f"RUN apt-get install --yes --no-install-recommends {packages}")
     version = inside(image, "python3 -V").stdout.split()[1].rpartition(".")[0]
     files = {"imgtool.toml": CONFIG, "slurm.sh": Path(__file__).with_name("slurm.sh").read_text()}
@@ -63,7 +50,7 @@ def login_node(with_python, derive, tmp_path_factory):
 
     try:
         assert on_it("python3 -m venv --without-pip /site/venv").status == 0
-        until(lambda: on_it("sinfo --noheader --format=%t").stdout.strip() == "idle")
+        wait_until(lambda: on_it("sinfo --noheader --format=%t").stdout.strip() == "idle")
         yield on_it
     finally:
         docker("rm", "--force", container)
@@ -93,10 +80,24 @@ def test_what_slurm_or_the_node_refuses_is_explained(login_node):
 
 
 def test_an_interrupt_gives_the_allocation_back(login_node):
-    started = f"SLOW=1 {IMGTOOL} --probe commands & until [ -e /tmp/started ]; do kill -0 $!; sleep 0.2; done"
-    login_node(f"{started}; kill $!; wait $!").refused(130, "Interrupted")
-    until(lambda: not login_node("squeue --noheader").stdout)
-    until(lambda: "1000" not in login_node("cat /proc/[0-9]*/cmdline").stdout)
+    def output_of(script):
+        result = login_node(script)
+        assert result.status == 0, result
+        return result.stdout
+
+    queue, processes = "squeue --noheader --format=%j", "ps -e -o args="
+    script = f"""
+    SLOW=1 {IMGTOOL} --probe commands &
+    until {processes} | grep -qx 'sleep 1000'; do kill -0 $!; sleep 0.2; done
+    {queue}
+    kill $!
+    wait $!
+    """
+    result = login_node(script)
+    result.refused(130, "Interrupted")
+    assert "imgtool-verify" in result.stdout.split()
+    wait_until(lambda: not output_of(queue))
+    wait_until(lambda: "sleep 1000" not in output_of(processes))
 
 
 def test_an_image_named_by_digest_is_pulled_and_runs_its_own_commands(with_python, derive, registry, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import CHECKOUT, inside, inspect, lock, uv
 
-pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("frees_its_disk")]
+pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.usefixtures("frees_its_disk")]
 
 CUBINS = """
 dump=$(ls /opt/venv/lib/*/site-packages/triton/backends/nvidia/bin/cuobjdump)
@@ -73,11 +73,12 @@ def test_uv_run_and_uv_sync_need_no_network_and_keep_the_assembler(built, user):
 
 
 def test_nothing_lives_under_root_or_behind_a_link_into_a_cache(built):
-    script = """
-    find /opt /usr/local -type l -exec readlink -f {} + | grep -E '^/root|cache' || true
-    find /root -name '*cache*'
-    """
-    assert inside(built[0], script).stdout == ""
+    links = inside(built[0], "find /opt /usr/local -type l -exec readlink -m {} +")
+    assert links.status == 0, links
+    assert "/bin/python3" in links.stdout
+    assert not [target for target in links.stdout.splitlines() if re.search("^/root|cache", target)]
+    caches = inside(built[0], "find /root -name '*cache*'", "--user=0")
+    assert (caches.status, caches.stdout) == (0, ""), caches
 
 
 def test_the_extension_holds_the_code_of_each_architecture_set(built, copy, build):

@@ -69,7 +69,7 @@ def test_a_failed_verification_moves_no_tag(triton_image, taken_tag, tmp_path):
     write_files(tmp_path, {"imgtool.toml": config, "break.sh": "rm /usr/include/python3*/Python.h"})
     result = imgtool("build", "--arch=9.0", "--tag", taken_tag, "--json", cwd=tmp_path)
     assert result.failures() == {("toolchain.cc", None), ("check.build", None)}
-    docker("rmi", result.finding("check.build")["evidence"]["image"])
+    assert inspect(result.finding("check.build")["evidence"]["image"])
 
 
 def test_a_lock_that_cannot_work_stops_the_build_before_it_starts(taken_tag, tmp_path):
@@ -92,12 +92,15 @@ def interrupt(arguments, ready, number):
     assert "Traceback" not in stderr
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_verification(triton_image, taken_tag, number):
     command = [*BUILD, "--reverify", "--tag", taken_tag]
-    interrupt(command, lambda: docker("ps", "-q", "--filter=label=imgtool.temporary"), number)
+    running = ["ps", "--quiet", "--filter=label=imgtool.temporary", f"--filter=ancestor={triton_image}"]
+    interrupt(command, lambda: docker(*running), number)
 
 
+@pytest.mark.alone
 def test_interrupted_build_stops_its_step(base, derive, taken_tag):
     marker = f"86399.{os.getpid()}"
     stuck = derive(base, f"RUN printf '#!/bin/sh\\nexec sleep {marker}\\n' >/usr/bin/apt-get")

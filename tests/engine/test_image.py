@@ -112,7 +112,7 @@ def test_a_rendered_context_builds_with_plain_buildx(triton_image, new_tag, tmp_
     assert "downgrade" in result.finding("triton.assembler", status="warn")["message"]
 
 
-@pytest.mark.parametrize("compression", ["zstd", "gzip"])
+@pytest.mark.parametrize("compression", ["zstd", pytest.param("gzip", marks=pytest.mark.slow)])
 def test_a_registry_gets_the_layers_in_the_compression_asked_for(triton_image, registry, new_tag, compression):
     if "containerd" not in docker("info", "--format={{.DriverStatus}}"):
         pytest.skip("the classic image store compresses as it pushes")

@@ -11,7 +11,7 @@ from helpers import ALL, CHECKOUT, git_commit, inspect, run
 pytestmark = pytest.mark.engine
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_imgtool_builds_the_triton_stack(source, triton_layers, new_tag, tmp_path):
     copy = tmp_path / "checkout"
     shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".git", ".*_cache", ".venv", "__pycache__"))

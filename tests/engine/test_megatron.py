@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 import helpers
-from helpers import ALL, CHECKOUT, imgtool
+from helpers import ALL, CHECKOUT, file_lock, imgtool
 
 pytestmark = [pytest.mark.engine, pytest.mark.full]
 
@@ -24,10 +24,12 @@ without_a_gpu = pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="thi
 
 
 @pytest.fixture(scope="module")
-def built(build):
+def built(build, run_folder):
     if PREBUILT:
         return PREBUILT, imgtool("verify", PREBUILT, "--user=12345:12345", "--read-only", "--json")
-    return build(".", "--stack=megatron", "--arch", ALL)
+    # The second worker waits, finds every step cached, and reuses the first one's verification.
+    with file_lock(run_folder / "megatron.lock"):
+        return build(".", "--stack=megatron", "--arch", ALL, env={"IMGTOOL_CACHE_DIR": run_folder / "megatron"})
 
 
 def inside(image, script, *flags):
@@ -200,6 +202,8 @@ def with_faults(image, faults, *flags):
     return inside(image, script + f"imgprobe verify --arch 10.3 --json {shlex.join(flags)}")
 
 
+# Its time limit must stop the run that hangs, and no run that is only short of CPU.
+@pytest.mark.alone
 def test_each_fault_in_training_is_its_own_finding_and_the_rest_still_report(built):
     faults = {
         "megatron.train": "nan",

@@ -5,16 +5,15 @@ import pytest
 from helpers import ALL, docker, imgtool, inside, inspect, run
 from servers import manifest
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.usefixtures("frees_its_disk")]
 
 
 @pytest.fixture(scope="module")
-def foreign(base, derive, triton_image):
+def foreign(with_python, derive, triton_image):
     def make(triton, lines=""):
         return derive(
-            base,
+            with_python,
             f"""
-            RUN apt-get update && apt-get install --yes --no-install-recommends python3 python3-dev gcc
             COPY --from={triton_image} /usr/local/bin/uv /usr/local/bin/
             RUN --mount=type=secret,id=ca export SSL_CERT_FILE=$(ls /run/secrets/ca 2>/dev/null) UV_CACHE_DIR=/var/uv \\
                 && for venv in /srv/main /data/ray/venvs/deep/worker; do \\
@@ -55,10 +54,16 @@ def test_triton_351_in_two_symlinked_venvs_fails_for_b300_and_passes_once_patche
 
 
 def test_a_patched_image_with_zstd_layers_is_pushed_under_media_types_that_allow_them(triton_image, registry, new_tag):
+    if "containerd" not in docker("info", "--format={{.DriverStatus}}"):
+        pytest.skip("the classic image store compresses with gzip as it pushes")
     tag = new_tag(f"{registry}/patched")
     imgtool("patch", triton_image, "--tag", tag, "--arch=10.3", "--no-verify", check=True)
     docker("push", tag)
-    assert not [x for x in manifest(tag)[1]["layers"] if "docker" in x["mediaType"] and "zstd" in x["mediaType"]]
+    pushed = manifest(tag)[1]
+    assert pushed["mediaType"] == "application/vnd.oci.image.manifest.v1+json"
+    inherited = pushed["layers"][: len(inspect(triton_image)["RootFS"]["Layers"])]
+    assert {layer["mediaType"] for layer in inherited} == {"application/vnd.oci.image.layer.v1.tar+zstd"}
+    assert not [x for x in pushed["layers"] if "docker" in x["mediaType"] and "zstd" in x["mediaType"]]
 
 
 def test_an_inherited_pin_that_would_break_a_target_is_undone(foreign, new_tag):

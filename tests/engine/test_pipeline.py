@@ -27,8 +27,10 @@ from helpers import (
 )
 from servers import images, manifest
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
+# Every repository that this run pushes to begins with this, so that it removes no other run's tags.
+REPOSITORIES = f"app-{uuid.uuid4().hex[:8]}"
 MATRIX = """
 [matrix]
 arch = { hopper = "h100", blackwell = "b200,b300" }
@@ -47,7 +49,8 @@ def _from_the_ready_base(ready_base, own_docker_config):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMGTOOL_BASE", ready_base)
         yield
-    if made := docker("images", "--format={{.Repository}}:{{.Tag}}", "--filter=reference=127.0.0.1:*/app-*").split():
+    listing = ["images", "--format={{.Repository}}:{{.Tag}}", f"--filter=reference=127.0.0.1:*/{REPOSITORIES}-*"]
+    if made := docker(*listing).split():
         run("docker", "rmi", *made)
 
 
@@ -64,7 +67,7 @@ def project(small, tmp_path):
 
 
 def place(address):
-    return f"{address}/app-{uuid.uuid4().hex[:8]}"
+    return f"{address}/{REPOSITORIES}-{uuid.uuid4().hex[:8]}"
 
 
 def push(folder, tag, *flags, **options):
@@ -82,10 +85,11 @@ def wipe(engine):
     assert docker("images", "--all", "--quiet", env=engine) == ""
 
 
-def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_shared(registry, tmp_path):
+def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_shared(base, registry, tmp_path):
     repository = place(registry)
     write_files(tmp_path, {"imgtool.toml": f'stack = "triton"\n{MATRIX}tag = "{repository}:{{name}}"'})
-    result = imgtool("build", "-C", tmp_path, "--all", "--push", "--sbom", tmp_path / "sboms", "--json")
+    # On this base, the wheels' layers are those that other tests have built.
+    result = imgtool("build", "-C", tmp_path, "--base", base, "--all", "--push", "--sbom", tmp_path / "sboms", "--json")
     assert result.status == 0, result
     assert build_log(result).count("building with") == 1
     pushed = {f["evidence"]["cell"]: f["evidence"] for f in result.findings("check.push", status="pass")}

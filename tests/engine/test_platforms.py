@@ -10,7 +10,11 @@ import pytest
 from helpers import docker, imgtool, run, uv_project, write_files
 from servers import images, manifest
 
-pytestmark = [pytest.mark.engine, pytest.mark.skipif(platform.machine() != "x86_64", reason="arm64 is native here")]
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="arm64 is native here"),
+]
 
 # dpkg runs on this CPU and installs into a folder, which takes a fraction of the time that emulating it would.
 # Python's package cannot be installed that way, so it is only unpacked.

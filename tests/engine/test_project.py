@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ import pytest
 import tomlkit
 import zstandard
 
-from helpers import docker, git_commit, imgtool, inside, inspect, serving, tiny_wheel, uv, uv_project, write_files
+from helpers import docker, git_commit, imgtool, inside, inspect, run, serving, tiny_wheel, uv, uv_project, write_files
 
 pytestmark = pytest.mark.engine
 
@@ -33,9 +32,26 @@ def package(folder, name, module="", setup=None):
 
 
 @pytest.fixture(scope="module")
-def built(build, tmp_path_factory):
-    if os.environ.get("IMGTOOL_NETWORK") != "host":
-        pytest.skip("build steps reach this test's loopback server only with IMGTOOL_NETWORK=host")
+def reaches_loopback(base, tmp_path_factory):
+    """Whether a build on the host's network reaches a server here. With Docker Desktop it does not."""
+    folder = tmp_path_factory.mktemp("loopback")
+    with serving(folder) as host:
+        connect = f"RUN bash -c ': </dev/tcp/{host.replace(':', '/')}'"
+        write_files(folder, {"Dockerfile": f"FROM {base}\n{connect}"})
+        result = run("docker", "buildx", "build", "--network=host", "--no-cache", "--output=type=cacheonly", folder)
+    assert result.status == 0 or "Connection refused" in result.stderr, result
+    return result.status == 0
+
+
+@pytest.fixture
+def needs_loopback(reaches_loopback):
+    if not reaches_loopback:
+        pytest.skip("this engine's builds cannot reach the test's package index")
+
+
+@pytest.fixture(scope="module")
+def built(build, reaches_loopback, tmp_path_factory):
+    """Where builds cannot reach the test's index, the project does without the packages that it serves."""
     work = tmp_path_factory.mktemp("work")
     folder, served = work / "a project", work / "served"
     password, token, key = (f"{kind}-{uuid.uuid4().hex}" for kind in ("pass word", "token", "key"))
@@ -56,10 +72,14 @@ def built(build, tmp_path_factory):
 
     script = """
     echo "the token is $(cat /run/secrets/token), and the key $(cat /run/secrets/key)"
-    cat /run/secrets/netrc
     wc -c </run/secrets/token >/opt/token-length
-    python -c 'import private'
     """
+    names = ["local", "vendored", "sibling", "fast"]
+    flags = []
+    if reaches_loopback:
+        script += "cat /run/secrets/netrc\npython -c 'import private'\n"
+        names += ["private", "sdist", "direct", "remote"]
+        flags += ["--network=host"]
     config = {
         "arch": "9.0",
         "apt": ["less"],
@@ -105,18 +125,21 @@ def built(build, tmp_path_factory):
         explicit = true
         """
         home = write_files(work / "home", {".netrc": f'machine 127.0.0.1 login team password "{password}"'})
-        names = ["private", "sdist", "direct", "remote", "local", "vendored", "sibling", "fast"]
         uv_project(folder, *names, extra=settings, config=tomlkit.dumps(config), env={"HOME": home})
         env = {"UV_INDEX_OWN_USERNAME": "team", "UV_INDEX_OWN_PASSWORD": password, "TEST_TOKEN": token}
-        refused = imgtool("build", "-C", folder, "--json", env={"TEST_TOKEN": token})
-        tag, result = build(folder, env=env)
+        refused = None
+        if reaches_loopback:
+            refused = imgtool("build", "-C", folder, "--json", *flags, env={"TEST_TOKEN": token})
+        tag, result = build(folder, *flags, env=env)
     return tag, result, (password, token, key), names, refused
 
 
+@pytest.mark.usefixtures("needs_loopback")
 def test_without_credentials_the_build_says_what_is_missing(built):
     assert "credentials" in built[4].finding("check.build", status="fail")["remedy"]
 
 
+@pytest.mark.usefixtures("needs_loopback")
 def test_every_kind_of_source_is_installed(built):
     result = inside(built[0], f"cd / && python -c 'import {', '.join(built[3])}'")
     assert result.status == 0, result
@@ -169,7 +192,6 @@ def test_no_secret_is_in_a_layer_the_history_a_label_the_log_or_the_report(built
 
 
 def decompressed(data):
-
     if data.startswith(b"\x28\xb5\x2f\xfd"):
         return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
     return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data

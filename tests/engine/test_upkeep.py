@@ -21,6 +21,7 @@ def test_doctor_passes_here_and_says_what_a_machine_lacks(tmp_path):
     assert (lacking.status, lacking.failures()) == (3, {("check.engine", None), ("check.buildx", None)})
 
 
+@pytest.mark.slow
 def test_prune_takes_what_imgtool_made_and_nothing_else(second_engine, ready_base, tmp_path):
     env = {**second_engine, "IMGTOOL_BASE": ready_base, "IMGTOOL_CACHE_DIR": tmp_path / "cache"}
     folder = uv_project(tmp_path / "project", "six", config=CONFIG)
@@ -55,6 +56,7 @@ def test_prune_takes_what_imgtool_made_and_nothing_else(second_engine, ready_bas
     assert ("install_wheels" in cache, "touch /unrelated" in cache, "touch /derived" in cache) == (False, True, True)
 
 
+@pytest.mark.slow
 def test_a_mirror_that_breaks_off_gives_a_clear_error_and_a_rerun_resumes(ready_base, new_tag, tmp_path):
     noise = {"noise.txt": os.urandom(1_500_000).hex()}
     wheels = {
@@ -91,6 +93,7 @@ def test_a_mirror_that_breaks_off_gives_a_clear_error_and_a_rerun_resumes(ready_
     assert set(asked) == {next(iter(wheels))}
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_a_rerun_resumes(ready_base, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     if run("mount", "-t", "tmpfs", "-o", "size=1500m", "none", disk).status:
@@ -109,6 +112,7 @@ def test_a_full_disk_gives_a_clear_error_and_a_rerun_resumes(ready_base, tmp_pat
         run("umount", "--lazy", disk)
 
 
+@pytest.mark.slow
 def test_the_classic_image_store_builds_and_pushes_and_says_what_it_lacks(ready_base, registry, tmp_path):
     folder, tag = uv_project(tmp_path / "project", "six", config=CONFIG), f"{registry}/classic:v1"
     with servers.engine(tmp_path, containerd_store=False) as host:

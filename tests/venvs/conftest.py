@@ -1,19 +1,21 @@
 """Real venvs with real Tritons and real assemblers."""
 
-import shutil
 import sys
 
 import pytest
 from uv import find_uv_bin
 
-from helpers import run
+from helpers import DEV_HOME, run
 
 
 @pytest.fixture(scope="session")
-def uv_cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("uv-cache")
-    yield folder
-    shutil.rmtree(folder)
+def uv_cache():
+    """It is kept between runs, and venvs link to its files. To damage such a file, replace it: never write into it."""
+    # tools/dev refuses a folder that has other files and lacks this one.
+    DEV_HOME.mkdir(parents=True, exist_ok=True)
+    if not any(DEV_HOME.iterdir()):
+        (DEV_HOME / ".imgtool-dev").touch()
+    return DEV_HOME / "wheels"
 
 
 @pytest.fixture(scope="session")

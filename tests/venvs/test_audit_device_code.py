@@ -1,12 +1,12 @@
 """The device-code audit, on what real compilers make and on public wheels."""
 
 import re
-import resource
 import shutil
 import struct
 import sys
 import urllib.request
 import zipfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -216,13 +216,19 @@ def test_bad_files_are_findings_and_the_audit_goes_on(make, tmp_path, monkeypatc
     assert unreadable == {*bad, "loop.so", "deep", "cut.so", "huge.so"}
 
 
+def peak_memory_kb():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def test_any_damage_to_real_nvcc_output_is_read_or_refused(make):
     originals = [
         make("sm_90 compute_90", flags=(packing,), source="int NAME;").read_bytes()
         for packing in ("--compress-mode=speed", "-Xfatbin=-compress-all")
     ]
     originals.append(make("sm_100a", flags=("-cubin",)).read_bytes())
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # This resets the process's peak, so that an earlier test's cannot hide this one's.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak_memory_kb()
 
     @given(st.sampled_from(originals), st.data())
     def mutate(original, data):
@@ -240,7 +246,7 @@ def test_any_damage_to_real_nvcc_output_is_read_or_refused(make):
         assert rule.judge(read.fatbins, GPUS[2]).loading <= len(read.fatbins)
 
     mutate()
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000
+    assert peak_memory_kb() - before < 200_000
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def snapshot(folder):
 def test_triton_351_fails_for_b300_until_it_is_patched(make_venv, uv_cache, ptxas, mode):
     venv = make_venv("triton==3.5.1", mode=mode)
     sibling = make_venv("triton==3.5.1", mode=mode, name="sibling")
-    cache, original, toolkit = snapshot(uv_cache), digest(entry(venv)), digest(ptxas["12.9"])
+    cached = {path.parent: snapshot(path.parent) for path in uv_cache.glob("archive-*/*/triton-3.5.1.dist-info")}
+    assert cached
+    original, toolkit = digest(entry(venv)), digest(ptxas["12.9"])
 
     before = verify(venv)
     assert before.status == 1
@@ -67,7 +69,7 @@ def test_triton_351_fails_for_b300_until_it_is_patched(make_venv, uv_cache, ptxa
     assert digest(entry(venv)) == digest(entry(sibling)) == original
     assert entry(venv).is_symlink() == (mode == "symlink")
     assert digest(ptxas["12.9"]) == toolkit
-    assert snapshot(uv_cache) == cache
+    assert {folder: snapshot(folder) for folder in cached} == cached
 
 
 def test_triton_350_still_fails_and_the_remedy_names_the_release(make_venv, ptxas):

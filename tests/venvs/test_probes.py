@@ -33,14 +33,17 @@ def test_a_probe_with_no_library_is_a_skip_unless_it_was_asked_for(make_venv):
     assert verify(venv, "--probe=te").failures() == {("te.installed", None)}
 
 
-def test_a_linked_venv_whose_cache_is_hidden_is_an_empty_package(make_venv, uv_cache):
+def test_a_linked_venv_whose_cache_is_hidden_is_an_empty_package(make_venv, uv_cache, tmp_path):
     venv = make_venv("triton==3.5.1", mode="symlink")
-    hidden = uv_cache.rename(uv_cache.with_name("hidden"))
-    try:
-        assert run(venv / "bin/python", "-c", "import triton").status == 0
-        assert "empty package" in verify(venv, "--probe=imports").finding("imports.triton", status="fail")["message"]
-    finally:
-        hidden.rename(uv_cache)
+    # Other tests are using the cache, so this venv reaches it through a link, which does not exist at first.
+    way_in = tmp_path / "cache"
+    for link in [path for path in (venv / "lib").rglob("*") if path.is_symlink()]:
+        target = way_in / link.resolve().relative_to(uv_cache.resolve())
+        link.unlink()
+        link.symlink_to(target)
+    assert run(venv / "bin/python", "-c", "import triton").status == 0
+    assert "empty package" in verify(venv, "--probe=imports").finding("imports.triton", status="fail")["message"]
+    way_in.symlink_to(uv_cache)
     assert verify(venv, "--probe=imports").finding("imports.triton")["status"] == "pass"
 
 
