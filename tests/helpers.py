@@ -44,7 +44,9 @@ class Result:
 
     def findings(self, id=None, **fields):
         wanted = {"id": id, **fields} if id else fields
-        return [f for f in self.report["findings"] if all(f[key] == value for key, value in wanted.items())]
+        # Every report has a check.project, so it is left out unless it is asked for.
+        found = [f for f in self.report["findings"] if f["id"] != "check.project" or f["id"] == id]
+        return [f for f in found if all(f[key] == value for key, value in wanted.items())]
 
     def finding(self, id, **fields):
         found = self.findings(id, **fields)

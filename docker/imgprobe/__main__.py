@@ -19,6 +19,7 @@ from imgprobe import (
     output,
     probes,
     recipes,
+    waivers,
 )
 from imgprobe.assembler import patch, rule
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     verifying.add_argument("--send", action="store_true", help=argparse.SUPPRESS)
     patching.add_argument("--spare", help=argparse.SUPPRESS)
     patching.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
+    patching.add_argument("--waive", default="[]", help=argparse.SUPPRESS)
     return parser
 
 
@@ -104,7 +106,19 @@ def _verify(args: argparse.Namespace, targets: str | None) -> int:
     reporting = Reporting(args.report, args.baseline, args.quiet)
     with reporting.watcher as watcher:
         found = verify(request, manifest.read(), devices.detect(), Sender() if args.send else watcher)
-    return reporting.conclude([identity.of_this_container(args.image), *found] if args.image else found, args.json)
+    if args.image:
+        found = [identity.of_this_container(args.image), *found]
+    return reporting.conclude([_checked(args), *found], args.json)
+
+
+def _checked(args: argparse.Namespace) -> Finding:
+    if args.command == "audit" and args.path:
+        return identity.checked_paths("files", args.path)
+    if args.command == "verify" and args.image:
+        return identity.checked_image(args.image)
+    if args.command != "audit" and args.venv and not args.all:
+        return identity.checked_paths("venv", args.venv)
+    return identity.checked("image", "/", "the image or machine that imgprobe ran in")
 
 
 def _main() -> int:
@@ -119,9 +133,10 @@ def _main() -> int:
         found = patch.patch(args.venv or (), wanted.gpus, args.ptxas_mode, args.ptxas, args.all, args.spare)
         if args.record:
             manifest.record(str(wanted), args.venv or (), found)
+        found = waivers.apply(found, waivers.parse(args.waive))
     else:
         found = _audit(args, targets)
-    return output.conclude(found, args.json)
+    return output.conclude([_checked(args), *found], args.json)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ def _facts(before: Sequence[Finding], now: Sequence[Finding]) -> Iterator[Findin
 
 def _keyed(findings: Sequence[Finding]) -> dict[Key, Finding]:
     ranked = sorted(findings, key=lambda finding: _BEST_FIRST.index(finding.status))
-    return {(f.id, f.arch, f.subject): f for f in ranked if f.id not in (_ID, "check.image", "check.build")}
+    return {
+        (f.id, f.arch, f.subject): f for f in ranked if f.id not in (_ID, "check.image", "check.build", "check.project")
+    }
 
 
 def _findings(before: dict[Key, Finding], now: dict[Key, Finding]) -> Iterator[Finding]:

@@ -18,6 +18,8 @@ def gather(findings: Iterable[Finding]) -> dict[str, str]:
             found["platform"] = str(evidence.get("platform") or "")
         elif finding.id == "node.gpus":
             found.update(GPUs=str(evidence.get("summary") or ""), driver=str(evidence.get("driver") or ""))
+        elif finding.id == "imports.package":
+            continue
         elif finding.probe == "imports" and "version" in evidence:
             found[f"{finding.id.partition('.')[2]} in {finding.subject}"] = str(evidence["version"])
             if evidence.get("cuda"):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree import ElementTree
 
-from imgprobe import curves, facts, summary
+from imgprobe import curves, facts, grouping, summary
 from imgprobe.findings import Finding, ok
 
 
@@ -20,9 +20,10 @@ def markdown(findings: Sequence[Finding]) -> str:
     ]
     parts = [
         f"## {'Passed' if ok(findings) else 'FAILED'}: {tally or 'no findings'}",
+        *map(_text, summary.scope(findings)),
         _table(("probe", *([f"{gpu.arch} ({gpu.names[0]})" for gpu in gpus] or ["result"])), grid),
         "\n".join(f"- {_text(summary.sentence(gpu, findings))}" for gpu in gpus if rows),
-        *_problems([finding for finding in told if (finding.id, finding.status) != ("check.image", "pass")]),
+        *_problems([finding for finding in told if (finding.id, finding.status) != ("check.image", "pass")], findings),
         _table(curves.HEADINGS, curves.rows(findings)),
         "\n".join(f"- {_text(line)}" for line in summary.left_out(findings)),
         _table(("what was tested", "value"), facts.gather(findings).items()),
@@ -43,13 +44,23 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]]) if lines[1:] else ""
 
 
-def _problems(findings: Sequence[Finding]) -> Iterator[str]:
-    for finding, heading in summary.alike(findings):
-        yield f"**{finding.status.upper()}** {_text(heading)}"
-        yield f"> {_text(finding.message)}" + (f"\n>\n> Remedy: {_text(finding.remedy)}" if finding.remedy else "")
-        if finding.status == "fail" and (log := summary.printable(str(finding.evidence.get("log") or ""))):
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", log))])
-            yield f"<details><summary>The end of the log</summary>\n\n{fence}\n{log}\n{fence}\n\n</details>"
+def _problems(told: Sequence[Finding], findings: Sequence[Finding]) -> Iterator[str]:
+    for entry in grouping.entries(told):
+        first = entry.first
+        yield f"**{first.status.upper()}** {_text(entry.heading)}"
+        paragraphs = [*entry.messages, entry.remedy] if entry.remedy else entry.messages
+        yield "\n>\n".join(f"> {_text(paragraph)}" for paragraph in paragraphs)
+        introduction, waiver = summary.waiver_to_paste(entry, findings)
+        if waiver:
+            yield _text(introduction)
+            yield _fenced("\n".join(waiver), "toml")
+        if first.status == "fail" and (log := summary.printable(str(first.evidence.get("log") or ""))):
+            yield f"<details><summary>The end of the log</summary>\n\n{_fenced(log)}\n\n</details>"
+
+
+def _fenced(code: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def junit(findings: Sequence[Finding]) -> str:

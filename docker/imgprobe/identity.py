@@ -1,14 +1,31 @@
-"""The finding that ties a report to the image that it is about."""
+"""The findings that say what a report is about: which project, venv or files, and which image."""
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from collections.abc import Sequence
 
 from imgprobe.findings import Finding
 
+PROJECT = "check.project"
 _DOCKER_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def checked(kind: str, subject: str, description: str, config: str | None = None, **evidence: object) -> Finding:
+    """`kind` is project, stack, image, venv or files. `config` is the file that the settings and waivers came from."""
+    evidence = {"kind": kind, "config": config, **evidence}
+    return Finding(PROJECT, "pass", None, "read", subject, f"This report is about {description}.", None, evidence)
+
+
+def checked_image(name: str, config: str | None = None) -> Finding:
+    return checked("image", name, f"the image {name}", config)
+
+
+def checked_paths(kind: str, paths: Sequence[str], config: str | None = None) -> Finding:
+    subject = ", ".join(map(os.path.abspath, paths))
+    return checked(kind, subject, f"the venv {subject}" if kind == "venv" else subject, config)
 
 
 def digest_in(reference: str) -> str | None:

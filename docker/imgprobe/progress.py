@@ -25,6 +25,9 @@ class Watcher:
     """This one ignores everything. Its methods are called from several threads."""
 
     def finding(self, finding: Finding) -> None:
+        if finding.id == "imports.package" and finding.status in ("pass", "skip"):
+            # A large venv has over a hundred of these.
+            return
         curve = curves.curve(curves.numbers(finding.evidence, "losses"))
         self.line(f"  {finding.status:4}  {finding.id:28} {finding.arch or '':4}  {finding.subject}  {curve}".rstrip())
 

@@ -7,9 +7,10 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
-from imgprobe import curves, probes
+from imgprobe import curves, grouping, identity, probes, waivers
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import BY_ARCH, Gpu
+from imgprobe.grouping import Entry, listed
 
 _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)
@@ -17,7 +18,19 @@ _SEEN = {"read": "read", "compiled": "compiled", "ran-on-cpu": "ran on CPU", "ra
 _WIDTH = 110
 # What is about the image's making or handling, and says nothing of any target.
 _OUTCOMES = ("check.build", "check.cache", "check.push")
-_NOT_PREDICTIONS = (*_OUTCOMES, "check.gpu", "check.image", "check.baseline", "check.report")
+_NOT_PREDICTIONS = (
+    *_OUTCOMES,
+    "check.gpu",
+    "check.image",
+    "check.baseline",
+    "check.report",
+    "check.user",
+    "check.waiver",
+    identity.PROJECT,
+)
+# The message of such a pass says all that there is to say.
+_ONE_LINE = ("check.build", "check.image", "check.user", "node.gpus")
+_MOST_PACKAGES_NAMED = 5
 
 
 def printable(text: str) -> str:
@@ -29,16 +42,39 @@ def layout(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[
     """The grid's rows and columns, and the findings that need telling beside it."""
     probed = [finding for finding in findings if finding.probe in probes.NAMES]
     checked = [f for f in findings if f.probe == "check" and f.id not in _NOT_PREDICTIONS]
+    # Beside measurements, the assembler's decisions are worth one row. Without any, they are the report.
+    patched = [finding for finding in findings if finding.probe == "patch" and probed]
     gpus = sorted({BY_ARCH[finding.arch] for finding in findings if finding.arch in BY_ARCH})
     rows: dict[str, list[Finding]] = {}
-    for finding in (*checked, *probed):
+    for finding in (*checked, *patched, *probed):
         # Once there are measurements, the predictions are worth one row.
         rows.setdefault(finding.probe if probed else finding.id, []).append(finding)
     # The grid says all there is to say of a pass. A probe's skips are told in the closing sentences.
-    in_grid = {id(f) for f in (*checked, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
+    in_grid = {id(f) for f in (*checked, *patched, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
     # Neither tells of the node, nor that a library lacks what a step needs.
     in_grid -= {id(f) for f in probed if "lacks" in f.evidence or (f.id == "node.gpus" and f.status == "pass")}
-    return rows, gpus, [finding for finding in findings if id(finding) not in in_grid]
+    return (
+        rows,
+        gpus,
+        [finding for finding in findings if id(finding) not in in_grid and finding.id != identity.PROJECT],
+    )
+
+
+def scope(findings: Sequence[Finding]) -> list[str]:
+    """Return the sentences that say what was checked."""
+    return list(dict.fromkeys(finding.message for finding in findings if finding.id == identity.PROJECT))
+
+
+def waiver_to_paste(entry: Entry, findings: Sequence[Finding]) -> tuple[str, list[str]]:
+    """Return an introduction and the lines of TOML. There are no lines if no waiver would be applied."""
+    project = next((finding for finding in findings if finding.id == identity.PROJECT), None)
+    evidence = project.evidence if project else {}
+    file = str(evidence.get("config") or "imgtool.toml")
+    table = "tool.imgtool.waive" if file.endswith("pyproject.toml") else "waive"
+    lines = [line for waiver in waivers.covering(entry.findings) for line in waivers.to_toml(waiver, table)]
+    if evidence.get("stack") and not evidence.get("config"):
+        return f"To accept it, run `imgtool init --stack {evidence['stack']}` and add this to {file}:", lines
+    return f"To accept it, add this to {file}:", lines
 
 
 def left_out(findings: Sequence[Finding]) -> list[str]:
@@ -46,7 +82,11 @@ def left_out(findings: Sequence[Finding]) -> list[str]:
     for finding in findings:
         for what in finding.evidence.get("left_out") or ():
             ids.setdefault(what, {})[finding.id] = None
-    return [f"Left out of {_listed(list(names))}: {what}." for what, names in ids.items()]
+    lines = [f"Left out of {listed(list(names))}: {what}." for what, names in ids.items()]
+    skipped = list(dict.fromkeys(f.subject for f in findings if (f.id, f.status) == ("imports.package", "skip")))
+    if skipped:
+        lines.append(f"Not imported here (--json says why): {grouping.abridged(skipped, _MOST_PACKAGES_NAMED)}.")
+    return lines
 
 
 def render(findings: Sequence[Finding], colour: bool = False) -> str:
@@ -56,8 +96,8 @@ def render(findings: Sequence[Finding], colour: bool = False) -> str:
     sections = [
         list(_grid(rows, gpus, colour)) if rows else [],
         [*_runs(findings), *(_wrap(line, "") for line in left_out(findings))],
-        list(_details(told, colour)),
-        [_wrap(sentence(gpu, findings), "") for gpu in gpus] if rows else [],
+        list(_details(told, findings, colour)),
+        [*map(printable, scope(findings)), *(_wrap(sentence(gpu, findings), "") for gpu in gpus if rows)],
     ]
     return _joined(sections)
 
@@ -91,10 +131,13 @@ def _render_audit(findings: Sequence[Finding], gpus: Sequence[Gpu], colour: bool
         return first.status, f"{'FAIL' if first.status == 'fail' else first.status}: {named}"
 
     told = [f for f in findings if f.status in ("fail", "warn") or (f.status == "skip" and f.arch is None)]
-    closing = [f"Read {len({f.subject for f in judged})} file(s) with device code. Nothing was compiled or run."]
-    return _joined(
-        [list(_grid(rows, gpus, colour, worst)) if rows else [], list(_details(told, colour)), closing * bool(rows)]
-    )
+    grid, closing = [], list(map(printable, scope(findings)))
+    if rows:
+        grid = list(_grid(rows, gpus, colour, worst))
+        closing.append(
+            f"Read {len({f.subject for f in judged})} file(s) with device code. Nothing was compiled or run."
+        )
+    return _joined([grid, list(_details(told, findings, colour)), closing])
 
 
 def _urgency(finding: Finding) -> int:
@@ -117,7 +160,15 @@ def _wrap(text: str, indent: str) -> str:
 
 
 def about(findings: Sequence[Finding], gpu: Gpu | None) -> list[Finding]:
-    return [finding for finding in findings if not gpu or finding.arch in (None, gpu.arch)]
+    """Return the findings that bear on a target. That something with no target compiled says nothing of one."""
+    if gpu is None:
+        return list(findings)
+    return [
+        finding
+        for finding in findings
+        if finding.arch == gpu.arch
+        or (finding.arch is None and not (finding.status == "pass" and finding.level in ("compiled", "ran-on-gpu")))
+    ]
 
 
 def worst_of(findings: Sequence[Finding]) -> tuple[str, str]:
@@ -147,31 +198,44 @@ def _grid(
 
 
 def alike(findings: Sequence[Finding]) -> Iterator[tuple[Finding, str]]:
-    """Failures first. Findings that differ only in their target or their subject come once, with a heading."""
-    groups: dict[tuple[str, str, str, str | None], list[Finding]] = {}
-    for f in sorted(findings, key=_urgency):
-        groups.setdefault((f.status, f.id, f.message, f.remedy), []).append(f)
-    for group in groups.values():
-        archs = ", ".join(dict.fromkeys(f.arch for f in group if f.arch))
-        subjects = ", ".join(dict.fromkeys(f.subject for f in group))
-        yield group[0], f"{group[0].id}{archs and ' for '}{archs}: {subjects}"
+    """Yield the first finding and the heading of each entry of a report."""
+    for entry in grouping.entries(findings):
+        yield entry.first, entry.heading
 
 
-def _details(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
-    for finding, heading in alike(findings):
-        yield _paint(finding.status.upper(), finding.status, colour) + printable(f" {heading}")
-        yield _wrap(finding.message, "     ")
-        if finding.remedy:
+def _details(told: Sequence[Finding], findings: Sequence[Finding], colour: bool) -> Iterator[str]:
+    waiver: list[str] = []
+    for entry in grouping.entries(told):
+        if waiver:
+            # This shows where the text to paste ends.
+            yield ""
+        introduction, waiver = waiver_to_paste(entry, findings)
+        first = entry.first
+        status = _paint(first.status.upper(), first.status, colour)
+        if first.status == "pass" and first.id in _ONE_LINE:
+            yield status + printable(f" {first.id}: {first.message}")
+            continue
+        yield status + printable(f" {entry.heading}")
+        for message in entry.messages:
+            yield _wrap(message, "     ")
+        if entry.remedy:
             # Not wrapped, since a remedy may hold a command to copy.
-            yield printable(f"     Remedy: {finding.remedy}")
+            yield printable(f"     {entry.remedy}")
+        if waiver:
+            yield printable(f"     {introduction}")
+            yield from (f"       {line}" for line in waiver)
 
 
 def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
+    measured = any(finding.probe in probes.NAMES for finding in findings)
     head, findings = f"{gpu.arch} ({', '.join(gpu.names)}):", about(findings, gpu)
     failed = [f.probe if f.probe in probes.NAMES else f.id for f in findings if f.status == "fail"]
     if failed := [name for name in dict.fromkeys(failed) if name not in _OUTCOMES]:
-        return f"{head} not ready, since {_listed(failed)} failed."
-    if not any(finding.probe in probes.NAMES for finding in findings):
+        return f"{head} not ready, since {listed(failed)} failed."
+    waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
+    if not measured and waived:
+        return f"{head} {waived} failed, but that is waived. Nothing has been compiled or run."
+    if not measured:
         return f"{head} nothing in the lock rules it out. Nothing has been compiled or run."
 
     by_level: dict[str, list[str]] = {}
@@ -184,11 +248,15 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
         "ran-on-cpu": "ran on the CPU",
         "read": "found code that loads",
     }
-    proven = "; ".join(f"{_listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
-    waiting = ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f)))
-    waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
-    rest = f" Not yet run on this GPU: {waiting}." * bool(waiting) + f" Failed, but waived: {waived}." * bool(waived)
-    return f"{head} {proven or 'nothing is proven'}.{rest}"
+    proven = "; ".join(f"{listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
+    if proven and not any(f.arch and f.probe in probes.NAMES and f.status in ("pass", "warn") for f in findings):
+        proven = f"nothing is proven for this GPU; {proven}"
+    said = f"{head} {proven or 'nothing is proven'}."
+    if waiting := ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f))):
+        said += f" Not yet run on this GPU: {waiting}."
+    if waived:
+        said += f" Failed, but waived: {waived}."
+    return said
 
 
 def _waits(finding: Finding) -> bool:
@@ -198,7 +266,3 @@ def _waits(finding: Finding) -> bool:
 
 def _proves(finding: Finding) -> bool:
     return finding.level != "read" or "verdict" in finding.evidence
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

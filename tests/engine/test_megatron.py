@@ -169,7 +169,7 @@ def test_every_recipe_passes_with_no_gpu_and_none_claims_one(built, tmp_path):
     assert digest in result.finding("check.image", status="pass")["evidence"]["digests"]
     assert json.loads((tmp_path / "report.json").read_text()) == result.report
     assert digest in (tmp_path / "report.md").read_text()
-    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("tests") == str(len(result.findings()))
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("tests") == str(len(result.report["findings"]))
     log = tmp_path / "logs" / result.finding("megatron.deterministic-gdn", arch=None)["evidence"]["log_name"]
     assert log.read_text().count("step 20: loss") == 3
     assert not [f for f in result.findings("check.baseline") if "megatron.train" in f["subject"]]

@@ -1,28 +1,62 @@
-"""A waived failure no longer blocks, and stays in the report as a warning with its reason."""
+"""Applies the config's waivers to findings, and reports the waivers that match none."""
 
+import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
-from imgprobe import arch
+from imgprobe import probes, recipes, waivers
 from imgprobe.findings import Finding
 from imgtool.plan.config import Waiver
 
-
-def apply(findings: Iterable[Finding], waivers: Sequence[Waiver]) -> list[Finding]:
-    return [_waived(finding, next((w for w in waivers if _covers(w, finding)), None)) for finding in findings]
-
-
-def _covers(waiver: Waiver, finding: Finding) -> bool:
-    return (
-        waiver.id == finding.id
-        and (waiver.arch is None or finding.arch in [gpu.arch for gpu in arch.parse(waiver.arch).gpus])
-        and (waiver.subject in (None, finding.subject) or fnmatchcase(finding.subject, waiver.subject or ""))
-    )
+_PREFIXES = (*probes.NAMES, "check", "patch")
+# Whether a run has these findings depends on its machine and its flags.
+_OCCASIONAL = ("check.gpu", "check.driver", "check.user", "audit.driver", "patch.variable", "imports.python")
+# A probe with one of these findings did not get as far as its other findings.
+_NOT_RUN = (".start", ".platform", ".installed")
 
 
-def _waived(finding: Finding, waiver: Waiver | None) -> Finding:
-    if not waiver or finding.status not in ("fail", "warn"):
-        return finding
-    evidence = {**finding.evidence, "waived": waiver.reason, "waived_status": finding.status}
-    return replace(finding, status="warn", message=f"{finding.message} Waived: {waiver.reason}", evidence=evidence)
+def apply(findings: Iterable[Finding], configured: Sequence[Waiver]) -> list[Finding]:
+    """Turn waived failures into warnings, and mark the other failures as ones that a waiver would cover."""
+    return [
+        replace(each, evidence={**each.evidence, waivers.WAIVABLE: True}) if each.status == "fail" else each
+        for each in waivers.apply(findings, [waiver.rule for waiver in configured])
+    ]
+
+
+def unmatched(findings: Sequence[Finding], configured: Sequence[Waiver], lock_checked: bool = False) -> list[Finding]:
+    """Return a warning for each waiver that matches nothing, though this run would have had such a finding."""
+    ids = sorted({finding.id for finding in findings})
+    warnings = []
+    for waiver in (each.rule for each in configured):
+        if any(map(waiver.covers, findings)) or not _would_have_been_found(waiver, findings, lock_checked):
+            continue
+        if waiver.id in ids:
+            message = f"The waiver for {waiver.id} matches nothing: no such finding has its `arch` and `subject`."
+            remedy = "Correct those keys, or remove the waiver if it is no longer needed."
+        else:
+            message = f"The waiver for {waiver.id} matches nothing: no finding has that id."
+            remedy = "Correct its `id`, or remove the waiver if it is no longer needed."
+            for close in difflib.get_close_matches(waiver.id, ids, n=1, cutoff=0.8):
+                remedy = f"Did you mean {close}? {remedy}"
+        warnings.append(Finding("check.waiver", "warn", None, "read", waiver.id, message, remedy))
+    return warnings
+
+
+def _would_have_been_found(waiver: waivers.Waiver, findings: Sequence[Finding], lock_checked: bool) -> bool:
+    prefix, _, name = waiver.id.partition(".")
+    if prefix not in _PREFIXES or not name or "*" in name:
+        return True
+    if waiver.id in _OCCASIONAL:
+        return False
+    if waiver.arch and not {finding.arch for finding in findings} & set(waiver.archs):
+        return False
+    if prefix == "check":
+        return lock_checked
+    own = [finding for finding in findings if finding.probe == prefix]
+    if not own or any(finding.id.endswith(_NOT_RUN) for finding in own):
+        return False
+    if prefix == probes.NODE.name:
+        return any(finding.id == waiver.id for finding in own)
+    if prefix == probes.MEGATRON.name:
+        return not any(recipe in name for recipe in recipes.NAMES)
+    return True

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from imgprobe import arch, drivers
+from imgprobe import arch, drivers, identity
 from imgprobe.arch import ArchSet
 from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
@@ -17,12 +17,14 @@ from imgtool.report.conclusion import conclude
 def audit(target: str, folder: Path, named: str | None, driver: str | None, as_json: bool) -> int:
     version = None if driver is None else drivers.parse(driver)
     wanted = None if named is None else arch.parse(named)
-    config, _ = config_file.find(folder)
+    config, origin = config_file.find(folder)
     if os.path.lexists(target) or target.startswith(("/", ".", "~")) or target.endswith((".whl", ".so")):
         found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version)
+        checked = identity.checked_paths("files", [target], origin)
     else:
         found = _image(target, wanted, config.arch, version)
-    return conclude(waivers.apply(found, config.waive), as_json)
+        checked = identity.checked_image(target, origin)
+    return conclude([checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)], as_json)
 
 
 def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:

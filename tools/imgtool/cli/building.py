@@ -69,7 +69,7 @@ def build(project_flags: planning.Flags, flags: Flags, as_json: bool) -> int:
         for images in built.values():
             for name, more in finishing.finish(images, flags.finish).items():
                 found[name] += more
-    return conclude_each({job.name: job.marked(found[job.name]) for job in jobs}, as_json)
+    return conclude_each(cells.reports(jobs, found), as_json)
 
 
 def _sound(jobs: Sequence[Job], found: Mapping[str, Sequence[Finding]]) -> list[Job]:

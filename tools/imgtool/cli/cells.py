@@ -1,14 +1,14 @@
 """From flags to the cells that a command works on, and from a cell to one checked image for each of its platforms."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from imgprobe import arch
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgtool.check import check, waivers
+from imgtool.check import base_image, check, waivers
 from imgtool.cli import planning
 from imgtool.engine.bakefile import Options
 from imgtool.plan import matrix, references
@@ -16,7 +16,7 @@ from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.plan.platforms import Platform
-from imgtool.project import config_file, secrets
+from imgtool.project import config_file, declarations, secrets
 from imgtool.project.lookup import Project
 from imgtool.project.resolve import resolve
 
@@ -101,9 +101,22 @@ def jobs(cells: Sequence[Cell]) -> list[Job]:
     for cell in cells:
         config = cell.project.config
         for resolved in (resolve(cell.project, platform) for platform in cell.platforms):
-            made.append(Job(cell, resolved, waivers.apply(check(config, cell.arch.gpus, resolved), config.waive)))
+            found = check(config, cell.arch.gpus, resolved)
+            found += base_image.judge(config, declarations.venvs_that_need_base_torch(cell.project, resolved))
+            made.append(Job(cell, resolved, waivers.apply(found, config.waive)))
     if name := matrix.repeated([job.name for job in made]):
         raise BadInput(f"{name} names both a cell, and one platform of another.", "Rename that cell.")
+    return made
+
+
+def reports(jobs: Sequence[Job], found: Mapping[str, Sequence[Finding]]) -> dict[str, list[Finding]]:
+    """Return each job's whole report. Cells share the waivers, so the first report lists those that none matched."""
+    everything = [finding for some in found.values() for finding in some]
+    unmatched = waivers.unmatched(everything, jobs[0].cell.project.config.waive, lock_checked=True)
+    made = {}
+    for job in jobs:
+        made[job.name] = job.marked([job.cell.project.finding, *unmatched, *found[job.name]])
+        unmatched = []
     return made
 
 

@@ -54,7 +54,7 @@ def finish(built: Sequence[Built], flags: Finish) -> dict[str, list[Finding]]:
             ]
             continue
         if flags.verify:
-            proof = proving.prove(each.place.api, part.image, each.plan, flags.timeout, flags.reverify)
+            proof = proving.prove(each.place.api, part.image, cell.arch, flags.timeout, flags.reverify, each.plan)
         else:
             proof = proving.unproven(each.place.api, part.image)
         found[each.job.name] += waivers.apply(proof.findings, cell.project.config.waive)
@@ -78,7 +78,11 @@ def finish(built: Sequence[Built], flags: Finish) -> dict[str, list[Finding]]:
     if findings.ok(everything):
         if built[0].place.builder.context is None:
             history.remember(cell.project.folder, proven[0][1].image.id)
-        if flags.push:
+        if flags.push and any(proof.no_python for _, _, proof in proven):
+            message = f"{cell.tag} was not pushed, because no probe ran in the image."
+            remedy = "Fix what imports.python reports, so that any user can run Python. A waiver is not enough to push."
+            found[built[-1].job.name].append(Finding("check.push", "fail", None, "read", cell.tag, message, remedy))
+        elif flags.push:
             found[built[-1].job.name].append(publishing.publish(cell, [part for _, part, _ in proven]))
     return found
 

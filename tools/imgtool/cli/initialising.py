@@ -1,11 +1,14 @@
 """The `init` command."""
 
+from pathlib import Path
+
 import tomlkit
 
 from imgprobe.errors import BadInput
+from imgtool.check import base_image
 from imgtool.cli import planning
 from imgtool.plan.config import Config
-from imgtool.project import config_file, lookup, resolve, stacks
+from imgtool.project import config_file, declarations, lookup, manifests, resolve, stacks
 from imgtool.report import note
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
@@ -24,11 +27,17 @@ def init(flags: planning.Flags) -> int:
     if config.implied_platforms:
         top["platforms"] = [each.docker for each in config.implied_platforms]
     venvs = {}
-    if config.stack is not None or not (flags.folder / "pyproject.toml").exists():
+    if config.stack is not None or not _has_project(flags.folder):
         top = {"stack": stacks.find(config.stack or stacks.DEFAULT).name, **top}
     else:
         project = lookup.load(flags.folder, config, config_file.NAME, None)
-        top["python"] = resolve.resolve(project, planning.platforms_of(config)[0]).target.python
+        resolved = resolve.resolve(project, planning.platforms_of(config)[0])
+        if declarations.venvs_that_need_base_torch(project, resolved) and base_image.has_no_torch(config):
+            raise BadInput(
+                f"The project removes torch from its lock, and the base image {config.base} has no torch.",
+                "Name a base that has torch, such as NVIDIA's PyTorch image: `imgtool init --base IMAGE`.",
+            )
+        top["python"] = resolved.target.python
         venvs = {name: venv.model_dump(exclude_defaults=True) for name, venv in resolve.inferred_venvs(project).items()}
 
     path = flags.folder / config_file.NAME
@@ -37,3 +46,9 @@ def init(flags: planning.Flags) -> int:
         file.write(_HEADER + tomlkit.dumps(top) + _IDEAS + tables)
     note(f"Wrote {path}. Next: imgtool check")
     return 0
+
+
+def _has_project(folder: Path) -> bool:
+    if manifests.is_imgtool(config_file.read_toml(folder / "pyproject.toml")):
+        return False
+    return (folder / "pyproject.toml").exists() or manifests.find(folder) is not None

@@ -32,7 +32,7 @@ class Flags:
 def matrix(project_flags: planning.Flags, flags: Flags) -> int:
     chosen = cells.of_matrix(project_flags, flags.only)
     jobs = cells.jobs(chosen)
-    found = {job.name: job.marked(job.checked) for job in jobs}
+    found = cells.reports(jobs, {job.name: job.checked for job in jobs})
     rows = [_row(cell, [job for job in jobs if job.cell is cell]) for cell in chosen]
     if flags.format is None:
         print(_table(rows) + "\n")

@@ -1,6 +1,6 @@
 """The `patch` command, on venvs of this machine."""
 
-from imgprobe import arch
+from imgprobe import arch, identity
 from imgprobe.assembler import patch
 from imgtool.check import waivers
 from imgtool.cli import planning
@@ -8,6 +8,7 @@ from imgtool.report.conclusion import conclude
 
 
 def patch_venvs(flags: planning.Flags, folders: list[str], ptxas: str | None, as_json: bool) -> int:
-    config, _ = flags.config()
+    config, origin = flags.config()
     found = patch.patch(folders, arch.parse(config.arch).gpus, config.ptxas, ptxas)
-    return conclude(waivers.apply(found, config.waive), as_json)
+    checked = identity.checked_paths("venv", folders, origin)
+    return conclude([checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)], as_json)

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import docker
 
-from imgprobe import arch, findings
+from imgprobe import arch, findings, identity
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.verify import Request
-from imgtool.check import waivers
+from imgtool.check import unprobed, waivers
 from imgtool.cli import gate, planning
 from imgtool.engine import builders, client
 from imgtool.engine.bakefile import Options
 from imgtool.engine.client import Image
 from imgtool.plan import platforms
 from imgtool.plan.config import Config
+from imgtool.plan.make import waiver_arguments
 from imgtool.plan.patching import make_patch
 from imgtool.plan.target import Target
 from imgtool.project import declarations, indexes, stacks
@@ -30,7 +31,7 @@ _SPARE = "spare-ptxas"
 
 
 def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as_json: bool) -> int:
-    config, _ = flags.config()
+    config, origin = flags.config()
     if flags.settings.get("tag") is None or config.tag is None:
         raise BadInput("The patched image needs a name.", "Give it one with --tag.")
     wanted = arch.parse(config.arch)
@@ -40,14 +41,13 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         if not image.tags:
             raise BadInput(f"{name} has no tag, and a build can only start from one.", "Give it one with `docker tag`.")
         found, arguments, spare = _trial(api, image, wanted, config, flags.ca_bundle)
-        found = waivers.apply(found, config.waive)
+        found = [identity.checked_image(name, origin), *waivers.apply(found, config.waive)]
         if not findings.ok(found):
             note("No assembler can mend it, so nothing was tagged.")
             return conclude(found, as_json)
 
-        plan = make_patch(
-            image.tags[0], image.user, image.env, wanted, found, supplied.command([*arguments, "--record"])
-        )
+        command = supplied.command([*arguments, *waiver_arguments(config), "--record"])
+        plan = make_patch(image.tags[0], image.user, image.env, wanted, found, command)
         files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
         outcome = gate.build(builder, {"patch": gate.Order(config.tag, files, Options(compression=None))}, str)["patch"]
         if outcome.problem:
@@ -56,8 +56,12 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         if verify:
             note("Verifying.")
             request = Request(timeout=timeout, declarations=declarations.of_config(config))
-            found += waivers.apply(verify_image(api, patched, request, Sandbox(), note), config.waive)
-        return conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verify)], as_json)
+            found += waivers.apply(
+                unprobed.with_skips(verify_image(api, patched, request, Sandbox(), note)), config.waive
+            )
+        found += waivers.unmatched(found, config.waive)
+        verified = verify and unprobed.probes_ran(found)
+        return conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verified)], as_json)
 
 
 def _trial(

@@ -59,15 +59,17 @@ def context_of(
     project: Project, wanted: ArchSet, resolved: Resolved, cross: bool
 ) -> tuple[Plan, dict[str, Item], list[str]]:
     """The plan, the files of its context, and the local packages that have nothing to build from."""
+    from imgtool.check import base_image
     from imgtool.plan.make import make_plan
     from imgtool.project import declarations, hints, source
     from imgtool.render import render
 
     files = source.Source(project)
     plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files), cross)
+    waived = any(waiver.id == base_image.ID for waiver in project.config.waive)
     plan = replace(
         plan,
         declarations=declarations.of_project(project, resolved),
-        base_torch=declarations.venvs_that_need_base_torch(project, resolved),
+        base_torch=() if waived else declarations.venvs_that_need_base_torch(project, resolved),
     )
     return plan, {**render(plan, source.templates(project)), **files.files(plan)}, files.absent(plan)

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 import docker
 
 from imgprobe import declarations, findings, manifest, probes
+from imgprobe.arch import ArchSet
 from imgprobe.findings import Finding
 from imgprobe.verify import Request
 from imgtool import resources
+from imgtool.check import unprobed
 from imgtool.engine import containers
 from imgtool.engine.client import Image
 from imgtool.plan.model import Plan
 from imgtool.project import history
 from imgtool.report import github, note
-from imgtool.verify import STRICT, verify_image
+from imgtool.verify import STRICT, user, verify_image
 from imgtool.verify.audit import audit_image
 
 
@@ -25,6 +27,8 @@ class Proof:
     findings: Sequence[Finding]
     probed: bool
     reused: bool = False
+    no_python: bool = False
+    """The probes were started, but the image's Python does not run, so none of them did."""
 
 
 def unproven(api: docker.APIClient, image: Image) -> Proof:
@@ -32,12 +36,15 @@ def unproven(api: docker.APIClient, image: Image) -> Proof:
     return Proof(findings.from_json(report) if report else [], probed=False)
 
 
-def prove(api: docker.APIClient, image: Image, plan: Plan, timeout: int, again: bool) -> Proof:
+def prove(
+    api: docker.APIClient, image: Image, arch: ArchSet, timeout: int, again: bool, plan: Plan | None = None
+) -> Proof:
+    declared = plan.declarations if plan else declarations.Declarations()
+    venvs = [venv.path for venv in plan.venvs] if plan else []
     native = image.machine == api.version()["Arch"]
     sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
     # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
-    declared = declarations.to_json(plan.declarations)
-    conditions = (sources, api.info().get("ID"), os.path.exists("/dev/nvidiactl"), declared)
+    conditions = (sources, api.info().get("ID"), os.path.exists("/dev/nvidiactl"), declarations.to_json(declared))
     if not again and (kept := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         return Proof(kept, native, reused=True)
@@ -46,10 +53,15 @@ def prove(api: docker.APIClient, image: Image, plan: Plan, timeout: int, again: 
     with github.fold("Verify"):
         if native:
             note("Verifying, as an unknown user with a read-only root and no network.")
-            found += verify_image(api, image, Request(timeout=timeout, declarations=plan.declarations), STRICT, note)
+            found += verify_image(api, image, Request(timeout=timeout, declarations=declared), STRICT, note)
+            if not unprobed.probes_ran(found, venvs):
+                return Proof(unprobed.with_skips(found), probed=False, no_python=True)
+            found = unprobed.with_skips(found)
+            if plan and plan.user:
+                found.append(user.start_as_own_user(api, image, f"{venvs[0]}/bin/python"))
         else:
             note(f"Auditing. The other probes need an engine on {image.machine}.")
-            found += audit_image(api, image, plan.arch, None, note)
+            found += audit_image(api, image, arch, None, note)
             message = f"The image is for {image.machine}, and this engine is not. `imgtool verify` on one runs it."
             others = (name for name in probes.NAMES if name != "audit")
             found += [Finding(f"{name}.platform", "skip", None, "read", image.id, message) for name in others]

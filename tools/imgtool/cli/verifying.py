@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe import arch, commands, devices, masking
+from imgprobe import arch, commands, devices, identity, masking
 from imgprobe import verify as probing
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
@@ -15,7 +15,7 @@ from imgprobe.progress import Watcher
 from imgprobe.reporting import Reporting
 from imgprobe.verify import Request
 from imgtool import resources
-from imgtool.check import waivers
+from imgtool.check import unprobed, waivers
 from imgtool.plan.config import Config
 from imgtool.plan.make import stored_commands
 from imgtool.project import config_file, declarations, history
@@ -39,7 +39,7 @@ def verify(
     where: Where, folder: Path, request: Request, report: Path | None, baseline: Path | None, as_json: bool
 ) -> int:
     _refuse_conflicts(where, request, report or baseline)
-    config, _ = config_file.find(folder)
+    config, origin = config_file.find(folder)
     request = _completed(request, where, folder, config)
     if where.launcher == "kubernetes":
         return _print_job(where, request, as_json)
@@ -53,12 +53,23 @@ def verify(
             found = probing.verify(request, None, devices.detect(), watcher)
         else:
             found = _in_image(where, folder, request, config.arch, watcher)
-    found = waivers.apply(found, config.waive)
+    found = unprobed.with_skips(found, request.probes)
+    checked = _checked(where, folder, request, origin)
+    found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]
     github.publish("", found)
     status = reporting.conclude(found, as_json)
     if kept:
         note(f"The report and the logs are in {kept}")
     return status
+
+
+def _checked(where: Where, folder: Path, request: Request, origin: str | None) -> Finding:
+    if request.venvs:
+        return identity.checked_paths("venv", request.venvs, origin)
+    if where.image:
+        return identity.checked_image(where.image, origin)
+    description = f"the image that was last built in {folder.resolve()}"
+    return identity.checked("image", history.last_built(folder) or "", description, origin)
 
 
 def _refuse_conflicts(where: Where, request: Request, files: Path | None) -> None:

@@ -32,6 +32,13 @@ _HINTS = (
         "Give the index's credentials in ~/.netrc, or as uv takes them.",
     ),
     (r"resolve source metadata|pull access denied", "Check --base, and that this machine can pull that image."),
+    (
+        r"finds no torch in the base image",
+        "Set `base` to an image that has torch, `python` to its Python, and the venv's `system-site-packages` to "
+        "true. Or remove the override of torch and run `uv lock`.",
+    ),
+    (r"FAIL patch\.", "Follow the remedy in the log, or add a [[waive]] with that finding's id to the config."),
+    (r"(useradd|groupadd): ", "Set `user` to a lower-case name, or to a number."),
     (r"apt-get: not found", "Use a base that has apt: Debian, Ubuntu, or one of NVIDIA's Ubuntu images."),
     (r"apt has no Python", "Set `python` to one that the base has, or let uv download one (UV_PYTHON_INSTALL_MIRROR)."),
     (

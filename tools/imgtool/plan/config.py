@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from imgprobe import arch
+from imgprobe import arch, waivers
 from imgprobe.assembler.rule import Mode
 from imgprobe.errors import BadInput
 from imgtool.plan import platforms
@@ -137,6 +137,10 @@ class Waiver(_Table):
     reason: Annotated[str, _like(r"(?s).*\S.*", "a reason")]
     arch: Annotated[str | None, BeforeValidator(_canonical(_arch), json_schema_input_type=str | list[str])] = None
     subject: Line | None = Field(default=None, description="The venv, file or package. * matches anything.")
+
+    @property
+    def rule(self) -> waivers.Waiver:
+        return waivers.Waiver(self.id, self.reason, self.arch, self.subject)
 
 
 _AxisValue = str | int | float | list[str | int | float]

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from imgprobe import waivers
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.toolkit import DEFAULT_HOME
@@ -56,6 +57,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
             "--all",
             *(f"--venv={venv.path}" for venv in venvs),
             *(["--spare=/spare/ptxas"] if spare else []),
+            *waiver_arguments(config),
             "--record",
         ),
         home=workdir or DEFAULT_SOURCE,
@@ -71,6 +73,12 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
             (labels.LOCK, resolved.lock_sha256),
         ),
     )
+
+
+def waiver_arguments(config: Config) -> list[str]:
+    """Return the arguments that waive failures of `imgprobe patch`. The reasons stay out of the image's history."""
+    own = [replace(each.rule, reason="see the config.") for each in config.waive if each.id.startswith("patch.")]
+    return [f"--waive={waivers.to_json(own)}"] if own else []
 
 
 def stored_commands(config: Config) -> str:

@@ -143,6 +143,11 @@ class Plan:
     """The paths of the venvs that must get torch from the base image."""
 
     @property
+    def names_a_user(self) -> bool:
+        """Whether `user` has a name in it, which unlike a number must exist in the image."""
+        return self.user is not None and not self.user.replace(":", "").isdecimal()
+
+    @property
     def cross_arguments(self) -> tuple[str, ...]:
         return (f"--machine={self.platform.machine}",) if self.cross else ()
 

@@ -1,6 +1,5 @@
 """Decides what a folder asks for: a config, a project's own lock, or a built-in stack."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from imgprobe import identity
 from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
 from imgtool.plan.config import Config
-from imgtool.project import config_file, freshness, indexes, stacks
+from imgtool.project import config_file, freshness, indexes, manifests, stacks
 from imgtool.project.indexes import Access
 from imgtool.project.lockfile import Lockfile
 
@@ -27,6 +28,19 @@ class Project:
     access: Access
     choice: str
     """For people: what was chosen."""
+    origin: str | None = None
+    """The file that the config is in."""
+
+    @property
+    def finding(self) -> Finding:
+        """The finding that tells a report's reader what was checked."""
+        origin, folder = self.origin and str(Path(self.origin).resolve()), str(self.folder.resolve())
+        if stack := self.config.stack:
+            description = f"the built-in stack {stack}, and not a project of your own"
+            return identity.checked("stack", stack, description, origin, stack=stack, folder=folder)
+        lock = str(self.lock.path.resolve())
+        description = f"the project {self.name}, as locked in {lock}"
+        return identity.checked("project", self.name, description, origin, lock=lock, folder=folder)
 
     @property
     def uv_settings(self) -> Mapping[str, Any]:
@@ -35,15 +49,7 @@ class Project:
 
 
 def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:
-    lock: Lockfile | None = None
-    if config.stack is None and (origin or (folder / "uv.lock").is_file()):
-        lock = _own_lock(folder)
-        if not origin and not any(map(lock.holds, ("torch", "triton"))):
-            lock = None
-    elif config.stack is None and _wants_a_gpu(config_file.read_toml(folder / "pyproject.toml")):
-        # Building the default stack in its place would look like success.
-        _own_lock(folder)
-
+    lock = own_lock(folder, origin is not None) if config.stack is None else None
     if lock:
         freshness.require_fresh(lock)
         pyproject = config_file.read_toml(folder / "pyproject.toml")
@@ -55,23 +61,41 @@ def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | Non
         config, stack, access = config.model_copy(update={"stack": name}), stacks.find(name), indexes.access(ca_bundle)
         lock, pyproject = stacks.PinnedLockfile(stack, access), config_file.read_toml(stack / "pyproject.toml")
         choice = f"the built-in stack {name}" + (f", with {origin}" if origin else "")
-    return Project(folder, config.name or name, config, lock, pyproject, access, choice)
+    return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin)
 
 
-def _own_lock(folder: Path) -> Lockfile:
+def own_lock(folder: Path, has_config: bool) -> Lockfile | None:
+    """Return the folder's lock, or None if it has no GPU project and the default stack applies."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    if manifests.is_imgtool(pyproject) and not has_config:
+        return None
+    if (folder / "pyproject.toml").is_file() and (folder / "uv.lock").is_file():
+        lock = Lockfile(folder)
+        if has_config or manifests.names_gpu_package(_named_packages(lock)):
+            return lock
+
+    # Building the default stack in place of the folder's project would look like success.
+    for_stack = "For a built-in stack, give --stack."
+    if manifest := manifests.find(folder):
+        raise BadInput(
+            f"{folder.resolve()} declares its packages in {manifest.file}, and has no uv.lock of them for imgtool "
+            "to read.",
+            f"{manifest.conversion}. {for_stack}",
+        )
+    if not has_config and ((folder / "pyproject.toml").is_file() or not (folder / "uv.lock").is_file()):
+        return None
     if not (folder / "pyproject.toml").is_file():
         raise BadInput(
             f"{folder.resolve()} has no pyproject.toml.", "Name a built-in stack, or make a uv project there."
         )
-    if not (folder / "uv.lock").is_file():
-        raise BadInput(
-            f"{folder.resolve()} has no uv.lock.",
-            "Run `uv lock` there. For a workspace member, give -C the workspace; for a built-in stack, give --stack.",
-        )
-    return Lockfile(folder)
+    raise BadInput(
+        f"{folder.resolve()} has no uv.lock.",
+        f"Run `uv lock` there. For a workspace member, give -C the workspace. {for_stack}",
+    )
 
 
-def _wants_a_gpu(pyproject: Mapping[str, Any]) -> bool:
-    project = pyproject.get("project", {})
-    lists = [project.get("dependencies", ()), *project.get("optional-dependencies", {}).values()]
-    return any(re.match(r"(torch|triton)(?![\w.-])", each.lower()) for requirements in lists for each in requirements)
+def _named_packages(lock: Lockfile) -> list[str]:
+    """Return the locked packages, and those that the project removes from the lock in order to use the base's."""
+    manifest = lock.data.get("manifest", {})
+    entries = [*lock.entries, *manifest.get("overrides", ()), *manifest.get("excludes", ())]
+    return [entry if isinstance(entry, str) else entry.get("name", "") for entry in entries]

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from imgprobe import formats
+from imgprobe import formats, grouping
 from imgprobe.findings import Finding
 from imgprobe.summary import printable
 
@@ -40,9 +40,12 @@ def fold(title: str) -> Iterator[None]:
 def publish(title: str, findings: Sequence[Finding]) -> None:
     if not _active():
         return
-    for each in (finding for finding in findings if finding.status in _KINDS):
-        about = " ".join(filter(None, (title, each.id, each.arch)))
-        _send(_KINDS[each.status], "\n".join(filter(None, (each.subject, each.message, each.remedy))), about)
+    for entry in grouping.entries(finding for finding in findings if finding.status in _KINDS):
+        archs = ",".join(dict.fromkeys(finding.arch for finding in entry.findings if finding.arch))
+        about = " ".join(filter(None, (title, entry.first.id, archs)))
+        _send(
+            _KINDS[entry.first.status], "\n".join(filter(None, (entry.subject, *entry.messages, entry.remedy))), about
+        )
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(path, "a", encoding="utf-8") as file:
             text = f"# {title}\n\n" * bool(title) + formats.markdown(findings) + "\n\n"

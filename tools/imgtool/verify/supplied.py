@@ -11,7 +11,7 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgprobe import child, commands, declarations, findings
+from imgprobe import child, commands, declarations, findings, identity
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
@@ -121,9 +121,11 @@ def conclusion(name: str, status: int, stdout: bytes, stderr: str) -> list[Findi
             raise kind(told[1], told[2])
     try:
         # An image's own start-up hooks may have printed first, and a cluster's epilogue last.
-        return findings.from_json(stdout[stdout.index(b'{\n  "schema"') : stdout.rindex(b"]\n}") + 3])
+        found = findings.from_json(stdout[stdout.index(b'{\n  "schema"') : stdout.rindex(b"]\n}") + 3])
     except ValueError:
         return None
+    # imgtool knows better than imgprobe what it has started, and says so itself.
+    return [finding for finding in found if finding.id != identity.PROJECT]
 
 
 def no_python(name: str, message: str) -> Finding:

@@ -100,6 +100,7 @@ def check(
     stack: Stack = None,
     arch: Arch = None,
     platform: Platform = None,
+    base: Base = None,
     driver: Driver = None,
     ptxas_mode: Mode = None,
     ca_bundle: CaBundle = None,
@@ -108,7 +109,7 @@ def check(
     """Say from the lock alone what cannot work on the targets."""
     from imgtool.cli import checking
 
-    flags = project_flags(folder, ca_bundle, stack=stack, arch=arch, platforms=platform, ptxas=ptxas_mode)
+    flags = project_flags(folder, ca_bundle, stack=stack, arch=arch, platforms=platform, base=base, ptxas=ptxas_mode)
     run(lambda: checking.check(flags, driver, as_json))
 
 

@@ -1,0 +1,85 @@
+"""Which findings a waiver covers, and the waiver that would cover a failure."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+
+from imgprobe import arch
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+
+WAIVABLE = "waivable"
+"""The key of evidence on a failure that the config's waivers were tried on."""
+
+
+@dataclass(frozen=True)
+class Waiver:
+    id: str
+    reason: str
+    arch: str | None = None
+    subject: str | None = None
+
+    @property
+    def archs(self) -> list[str]:
+        return [gpu.arch for gpu in arch.parse(self.arch).gpus] if self.arch else []
+
+    def covers(self, finding: Finding) -> bool:
+        if self.id != finding.id or (self.arch and finding.arch not in self.archs):
+            return False
+        if self.subject is None or self.subject in (finding.subject, finding.evidence.get("package")):
+            return True
+        return fnmatchcase(finding.subject, self.subject)
+
+
+def apply(findings: Iterable[Finding], waivers: Sequence[Waiver]) -> list[Finding]:
+    """A waived failure no longer blocks, and stays in the report as a warning with its reason."""
+    return [_waived(finding, next((each for each in waivers if each.covers(finding)), None)) for finding in findings]
+
+
+def _waived(finding: Finding, waiver: Waiver | None) -> Finding:
+    if not waiver or finding.status not in ("fail", "warn"):
+        return finding
+    evidence = {**finding.evidence, "waived": waiver.reason, "waived_status": finding.status}
+    return replace(finding, status="warn", message=f"{finding.message} Waived: {waiver.reason}", evidence=evidence)
+
+
+def to_json(waivers: Iterable[Waiver]) -> str:
+    return json.dumps([asdict(waiver) for waiver in waivers])
+
+
+def parse(text: str) -> list[Waiver]:
+    try:
+        return [Waiver(**each) for each in json.loads(text)]
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"The waivers cannot be read: {error}.", "Render the build context again.") from error
+
+
+def covering(failures: Sequence[Finding]) -> list[Waiver]:
+    """Return waivers for these failures, each narrowed to one subject or package and to the targets that failed."""
+    by_id: dict[str, list[Finding]] = {}
+    for failure in failures:
+        if failure.status == "fail" and failure.evidence.get(WAIVABLE):
+            by_id.setdefault(failure.id, []).append(failure)
+    waivers = []
+    for id, group in by_id.items():
+        subjects = list(dict.fromkeys(failure.subject for failure in group))
+        package = group[0].evidence.get("package")
+        if package and all(failure.evidence.get("package") == package for failure in group):
+            # A file's path differs between a venv and the image, and the package's name does not.
+            subjects = [str(package)]
+        archs = [failure.arch or "" for failure in group]
+        targets = ",".join(dict.fromkeys(archs)) if all(archs) else None
+        for subject in subjects:
+            pattern = "".join(character if character.isprintable() else "?" for character in subject)
+            waivers.append(Waiver(id, "Say here why this is acceptable.", targets, pattern or None))
+    return waivers
+
+
+def to_toml(waiver: Waiver, table: str) -> list[str]:
+    values = {"id": waiver.id, "subject": waiver.subject, "arch": waiver.arch, "reason": waiver.reason}
+    # A JSON string of printable characters is also a TOML string.
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items() if value]
+    return [f"[[{table}]]", *lines]
