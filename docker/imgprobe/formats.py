@@ -48,7 +48,7 @@ def _problems(told: Sequence[Finding], findings: Sequence[Finding]) -> Iterator[
     for entry in grouping.entries(told):
         first = entry.first
         yield f"**{first.status.upper()}** {_text(entry.heading)}"
-        paragraphs = [*entry.messages, entry.remedy] if entry.remedy else entry.messages
+        paragraphs = [*entry.messages, f"Remedy: {entry.remedy}"] if entry.remedy else entry.messages
         yield "\n>\n".join(f"> {_text(paragraph)}" for paragraph in paragraphs)
         introduction, waiver = summary.waiver_to_paste(entry, findings)
         if waiver:

@@ -51,14 +51,14 @@ class Entry:
 
     @property
     def remedy(self) -> str | None:
-        """The remedy with its label. One that names its target may be a command, so it is shown for one target."""
+        """A remedy that names its target may be a command, so it is shown for one target."""
         having = [finding for finding in self.findings if finding.remedy]
         if not having:
             return None
         alike = [finding for finding in having if (finding.id, finding.subject) == (having[0].id, having[0].subject)]
         if alike[-1].arch and len({finding.remedy for finding in alike}) > 1:
-            return f"Remedy (shown for {alike[-1].arch}): {alike[-1].remedy}"
-        return f"Remedy: {having[0].remedy}"
+            return f"(Shown for {alike[-1].arch}.) {alike[-1].remedy}"
+        return having[0].remedy
 
     def _all_messages(self) -> list[str]:
         by_wording: dict[str, list[str]] = {}

@@ -14,7 +14,7 @@ _DOCKER_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def checked(kind: str, subject: str, description: str, config: str | None = None, **evidence: object) -> Finding:
-    """`kind` is project, stack, image, venv or files. `config` is the file that the settings and waivers came from."""
+    """`kind` is project, stack, image, venv or files. `config` is the file in which waivers belong."""
     evidence = {"kind": kind, "config": config, **evidence}
     return Finding(PROJECT, "pass", None, "read", subject, f"This report is about {description}.", None, evidence)
 

@@ -220,7 +220,7 @@ def _details(told: Sequence[Finding], findings: Sequence[Finding], colour: bool)
             yield _wrap(message, "     ")
         if entry.remedy:
             # Not wrapped, since a remedy may hold a command to copy.
-            yield printable(f"     {entry.remedy}")
+            yield printable(f"     Remedy: {entry.remedy}")
         if waiver:
             yield printable(f"     {introduction}")
             yield from (f"       {line}" for line in waiver)

@@ -57,7 +57,7 @@ def test_entries_are_by_package_and_cause_with_the_most_useful_first():
         "WARN audit.libraries: video (--json has 11 more like this)",
     ]
     assert "has only PTX for sm_90, sm_100 and sm_103. It holds sm_80, compute_90." in text
-    assert "Remedy (shown for 10.3): Build it with TORCH_CUDA_ARCH_LIST=10.3." in text
+    assert "Remedy: (Shown for 10.3.) Build it with TORCH_CUDA_ARCH_LIST=10.3." in text
     assert [line.replace("**", "") for line in headings(formats.markdown(found))] == headings(text)
 
 

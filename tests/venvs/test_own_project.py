@@ -33,6 +33,8 @@ NO_BASE = {"IMGTOOL_BASE": None}
         ({"setup.cfg": "[options]\ninstall_requires = torch"}, "uv pip compile setup.cfg"),
         ({"pylock.toml": ""}, "uv pip sync pylock.toml"),
         ({"pyproject.toml": PROJECT + 'dependencies = ["lightning"]'}, "uv lock"),
+        ({"pyproject.toml": PROJECT + 'dependencies = ["torch"]', "uv.lock": "version = 1"}, "uv lock"),
+        ({"pyproject.toml": PROJECT, "uv.lock": "version = 1", "environment.yml": "- pytorch"}, "conda run"),
         ({"pyproject.toml": PROJECT + '[dependency-groups]\ngpu = ["jax[cuda13]"]'}, "uv lock"),
     ],
 )
@@ -46,6 +48,10 @@ def test_the_stack_is_the_default_where_there_is_no_gpu_project(tmp_path):
     assert lookup.own_lock(tmp_path, has_config=False) is None
     write_files(tmp_path, {"requirements.txt": "# For CI.\ngpu-imgtool\npytest>=8\n"})
     assert lookup.own_lock(tmp_path, has_config=False) is None
+    locked = 'version = 1\n[[package]]\nname = "scipy"\nsource = {}'
+    write_files(tmp_path, {"requirements.txt": "scipy", "setup.py": "", "pyproject.toml": PROJECT, "uv.lock": locked})
+    assert lookup.own_lock(tmp_path, has_config=False) is None
+    (tmp_path / "uv.lock").unlink()
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
     shutil.copytree(CHECKOUT / "requirements", tmp_path / "requirements")
     assert lookup.own_lock(tmp_path, has_config=False) is None

@@ -38,9 +38,9 @@ class Project:
         if stack := self.config.stack:
             description = f"the built-in stack {stack}, and not a project of your own"
             return identity.checked("stack", stack, description, origin, stack=stack, folder=folder)
-        lock = str(self.lock.path.resolve())
+        lock, config = str(self.lock.path.resolve()), origin or str(Path(folder, config_file.NAME))
         description = f"the project {self.name}, as locked in {lock}"
-        return identity.checked("project", self.name, description, origin, lock=lock, folder=folder)
+        return identity.checked("project", self.name, description, config, lock=lock, folder=folder)
 
     @property
     def uv_settings(self) -> Mapping[str, Any]:
@@ -69,14 +69,16 @@ def own_lock(folder: Path, has_config: bool) -> Lockfile | None:
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     if manifests.is_imgtool(pyproject) and not has_config:
         return None
+    locked = None
     if (folder / "pyproject.toml").is_file() and (folder / "uv.lock").is_file():
         lock = Lockfile(folder)
-        if has_config or manifests.names_gpu_package(_named_packages(lock)):
+        locked = _named_packages(lock)
+        if has_config or manifests.names_gpu_package(locked):
             return lock
 
     # Building the default stack in place of the folder's project would look like success.
     for_stack = "For a built-in stack, give --stack."
-    if manifest := manifests.find(folder):
+    if manifest := manifests.find(folder, locked):
         raise BadInput(
             f"{folder.resolve()} declares its packages in {manifest.file}, and has no uv.lock of them for imgtool "
             "to read.",

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,30 +59,43 @@ def requirements(pyproject: Mapping[str, Any]) -> list[str]:
     return [each for entries in lists for each in entries if isinstance(each, str)]
 
 
-def name_in(requirement: str) -> str:
+def _name_in(requirement: str) -> str:
     return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
-def find(folder: Path) -> Manifest | None:
-    """Return the file that declares the folder's packages, if they may be those of a GPU project."""
-    return next(_manifests(folder, config_file.read_toml(folder / "pyproject.toml")), None)
+def find(folder: Path, locked: Collection[str] | None = None) -> Manifest | None:
+    """Return a file that declares packages which may be a GPU project's. `locked` are those in the folder's uv.lock."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    tools = pyproject.get("tool", {})
+    others = list(_other_formats(folder, pyproject))
+    if locked is not None:
+        # A file may be left over from a conversion, so it counts only if it names a GPU package that the lock lacks.
+        others = [each for each in others if names_gpu_package(_words(folder / each.file))]
+    if others and tools.keys() & {"poetry", "pixi"}:
+        return others[0]
+
+    dynamic = "dependencies" in pyproject.get("project", {}).get("dynamic", ())
+    unlisted = locked is None and (dynamic or "workspace" in tools.get("uv", {}))
+    if unlisted or _may_need_gpu(requirements(pyproject), locked or ()):
+        return Manifest("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
+    for name in _files(folder, _REQUIREMENTS_FILES):
+        if _may_need_gpu(config_file.read_text(folder / name).splitlines(), locked or ()):
+            return Manifest(name, _conversion(pyproject, name))
+    return others[0] if others else None
 
 
-def _manifests(folder: Path, pyproject: Mapping[str, Any]) -> Iterator[Manifest]:
+def _words(path: Path) -> list[str]:
+    return re.findall(r"[a-z][\w-]*", config_file.read_text(path).lower())
+
+
+def _other_formats(folder: Path, pyproject: Mapping[str, Any]) -> Iterator[Manifest]:
     tools = pyproject.get("tool", {})
     if "poetry" in tools:
         yield Manifest("pyproject.toml", _MIGRATE)
     if "pixi" in tools:
         yield Manifest("pyproject.toml", _conversion(pyproject, "requirements.txt", f"pixi run {_FREEZE}"))
-    dynamic = "dependencies" in pyproject.get("project", {}).get("dynamic", ())
-    declares = dynamic or "workspace" in tools.get("uv", {}) or _may_need_gpu(requirements(pyproject))
-    if declares and not (folder / "uv.lock").is_file():
-        yield Manifest("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
     for name in _files(folder, ("poetry.lock", "Pipfile", "Pipfile.lock")):
         yield Manifest(name, _MIGRATE)
-    for name in _files(folder, _REQUIREMENTS_FILES):
-        if _may_need_gpu(config_file.read_text(folder / name).splitlines()):
-            yield Manifest(name, _conversion(pyproject, name))
     for patterns, export in _EXPORTS:
         for name in _files(folder, patterns):
             yield Manifest(name, _conversion(pyproject, "requirements.txt", export.format(file=shlex.quote(name))))
@@ -97,9 +110,9 @@ def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
-def _may_need_gpu(lines: Iterable[str]) -> bool:
+def _may_need_gpu(lines: Iterable[str], locked: Collection[str]) -> bool:
     entries = [line for line in map(str.strip, lines) if line and not line.startswith(("#", "--hash"))]
-    return any(not _TOOLING.fullmatch(name_in(entry)) for entry in entries)
+    return any(name not in locked and not _TOOLING.fullmatch(name) for name in map(_name_in, entries))
 
 
 def _conversion(pyproject: Mapping[str, Any], requirements_file: str, export: str | None = None) -> str:
