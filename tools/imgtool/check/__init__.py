@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
-from imgtool.check.rules import RULES, Case
+from imgtool.check.case import Case
+from imgtool.check.rules import RULES
 from imgtool.plan import toolkits
 from imgtool.plan.config import Config
 from imgtool.plan.inputs import Resolved
@@ -15,7 +16,7 @@ def check(config: Config, gpus: Sequence[Gpu], resolved: Resolved, driver: Versi
     toolkit = toolkits.provider(resolved.venvs, config.toolkit)
     return [
         Finding(
-            f"check.{rule.__name__.replace('_', '-')}",
+            verdict.id or f"check.{rule.__name__.replace('_', '-')}",
             verdict.status,
             verdict.gpu.arch if verdict.gpu else None,
             "read",
@@ -26,5 +27,5 @@ def check(config: Config, gpus: Sequence[Gpu], resolved: Resolved, driver: Versi
         )
         for rule in RULES
         for venv in resolved.venvs
-        for verdict in rule(Case(venv, resolved.target, gpus, toolkit, config.ptxas, driver))
+        for verdict in rule(Case(venv, resolved, config, gpus, toolkit, driver))
     ]

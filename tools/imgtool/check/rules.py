@@ -1,40 +1,14 @@
-"""The rules of `imgtool check`. Each reads one venv's locked packages, and yields its verdicts."""
+"""The list of `imgtool check`'s rules, and the short ones. Each yields verdicts on one venv's locked packages."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
 
-from imgprobe import drivers
 from imgprobe.assembler import releases, rule
-from imgprobe.assembler.rule import Mode
-from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
-from imgprobe.versions import Version, parse, show
-from imgtool.check import known
+from imgprobe.versions import parse, show
+from imgtool.check import advisories, compilers, cuda_majors, known, system_cuda, torch_builds
+from imgtool.check.case import Case, Verdict
 from imgtool.plan import pins, toolkits
-from imgtool.plan.model import Venv
 from imgtool.plan.platforms import ARM64
-from imgtool.plan.target import Target
-
-
-@dataclass(frozen=True)
-class Case:
-    venv: Venv
-    target: Target
-    gpus: Sequence[Gpu]
-    toolkit: Venv | None
-    """None if the base image provides it, or nothing does."""
-    mode: Mode
-    driver: Version | None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    status: Status
-    gpu: Gpu | None
-    message: str
-    remedy: str | None = None
-    evidence: dict[str, Any] = field(default_factory=dict)
 
 
 def _from_base(case: Case, what: str) -> Iterator[Verdict]:
@@ -64,10 +38,10 @@ def assembler(case: Case) -> Iterator[Verdict]:
     for gpu in case.gpus:
         name = release.slot(gpu)
         came_with = f"Triton {version} comes with {name} {show(release.bundled[name])}"
-        if case.mode == "toolkit" and not case.toolkit:
+        if case.config.ptxas == "toolkit" and not case.toolkit:
             yield Verdict("skip", gpu, f"{came_with}, and is to use the base image's, which only the build can judge.")
             continue
-        choice = pins.predict(case.venv, release, name, case.gpus, case.toolkit, case.mode)
+        choice = pins.predict(case.venv, release, name, case.gpus, case.toolkit, case.config.ptxas)
         evidence = {"bundled_version": show(release.bundled[name]), "ptxas_version": choice and show(choice.version)}
         remedy = 'Use ptxas = "auto", which brings the 12.9 assembler where none other suits.'
         if not choice:
@@ -84,7 +58,9 @@ def assembler(case: Case) -> Iterator[Verdict]:
 
 def nvrtc(case: Case) -> Iterator[Verdict]:
     held = case.venv.versions
-    name = "nvidia-cuda-nvrtc" + "-cu12" * (rule.cuda_major(held) == 12 or "nvidia-cuda-nvrtc" not in held)
+    name = "nvidia-cuda-nvrtc"
+    if name not in held or (cuda_majors.major_of(case.venv, "torch") or rule.cuda_major(held)) == 12:
+        name = "nvidia-cuda-nvrtc-cu12"
     if name not in held:
         yield from _from_base(case, "NVRTC")
         return
@@ -93,14 +69,27 @@ def nvrtc(case: Case) -> Iterator[Verdict]:
         if parse(held[name]) >= gpu.first_cuda:
             yield Verdict("pass", gpu, f"NVRTC {held[name]} knows {gpu.sm}.", None, evidence)
             continue
-        first, torch = show(gpu.first_cuda), known.FIRST_TORCH_WITH_NVRTC.get(gpu.capability)
-        remedy = f"Lock {name} {first} or later."
-        if torch and "torch" in held:
-            remedy = (
-                f"Use torch {show(torch)} or later from PyPI, or a +cu{first.replace('.', '')} build from its index."
-            )
         message = f"NVRTC {held[name]} does not know {gpu.sm}, so torch's and TE's run-time kernels cannot compile."
-        yield Verdict("fail", gpu, message, remedy, evidence)
+        yield Verdict("fail", gpu, message, _newer_nvrtc(case, name, gpu), evidence)
+
+
+def _newer_nvrtc(case: Case, name: str, gpu: Gpu) -> str:
+    """torch pins NVRTC, so the remedy is another release of torch, or the same one from another index."""
+    first_torch = known.FIRST_TORCH_WITH_NVRTC.get(gpu.capability)
+    torch = next((package for package in case.venv.packages if package.name == "torch"), None)
+    if not torch or not first_torch:
+        return f"Lock {name} {show(gpu.first_cuda)} or later."
+    oldest_build = "cu" + show(gpu.first_cuda).replace(".", "")
+    if parse(torch.version) < first_torch:
+        return f"Use torch {show(first_torch)} or later from PyPI, or a +{oldest_build} build from PyTorch's index."
+    release, _, build = torch.version.partition("+")
+    index = "PyTorch's cu130 index"
+    if build and torch.index and f"/{build}" in torch.index:
+        index += f" ({torch.index.replace(f'/{build}', '/cu130')})"
+    return (
+        f"Take torch {release} from {index} or from PyPI, which both bring CUDA 13. "
+        f"To stay on CUDA 12, use the {oldest_build} index if it has this release."
+    )
 
 
 def arch_list(case: Case) -> Iterator[Verdict]:
@@ -118,15 +107,6 @@ def arch_list(case: Case) -> Iterator[Verdict]:
             yield Verdict("pass", gpu, f"{gpu.arch} is accepted by {' and '.join(tools)}.")
 
 
-def nvcc(case: Case) -> Iterator[Verdict]:
-    built = [each.name for each in case.venv.packages if not each.wheels and not each.editable and each.installable]
-    if built and not (case.toolkit and toolkits.folder(case.venv)):
-        message = "Some packages are built from source. Any that needs nvcc must find it in the base image."
-        yield Verdict(
-            "skip", None, message, f"Use a base that has a toolkit, or add {toolkits.REQUIREMENT}.", {"packages": built}
-        )
-
-
 def torch(case: Case) -> Iterator[Verdict]:
     version = case.venv.versions.get("torch")
     if not version:
@@ -137,9 +117,9 @@ def torch(case: Case) -> Iterator[Verdict]:
     from_source = not any(each.name == "torch" and each.wheels and each.index for each in own)
     if build.startswith(("cpu", "rocm", "xpu")) or not (build or from_source or any("nvidia-" in p.name for p in own)):
         remedy = "Use a CUDA build of torch."
-        if case.target.platform == ARM64:
+        if case.resolved.target.platform == ARM64:
             remedy = f"Use torch {show(known.FIRST_TORCH_WITH_CUDA_ON_ARM)} or later, or a +cu build from its index."
-        yield Verdict("fail", None, f"torch {version} has no CUDA on {case.target.platform.docker}.", remedy)
+        yield Verdict("fail", None, f"torch {version} has no CUDA on {case.resolved.target.platform.docker}.", remedy)
     elif parse(version)[:2] > known.NEWEST_TORCH:
         yield Verdict("warn", None, f"torch {version} is newer than imgtool's table.", "The build will measure it.")
     elif from_source and not build:
@@ -148,36 +128,8 @@ def torch(case: Case) -> Iterator[Verdict]:
         yield Verdict("pass", None, f"torch {version} is not a CPU build.")
 
 
-def duplicates(case: Case) -> Iterator[Verdict]:
-    both = [name for name in known.SAME_PATH if {f"{name}-cu12", f"{name}-cu13"} <= case.venv.versions.keys()]
-    for name in both:
-        stray = f"{name}-cu{13 if rule.cuda_major(case.venv.versions) == 12 else 12}"
-        parents = ", ".join(sorted(parent for parent, held in case.venv.requires.items() if stray in held))
-        yield Verdict(
-            "fail",
-            None,
-            f"{name}-cu12 and {name}-cu13 write the same files, so one silently replaces the other.",
-            f"Drop {stray}, which {parents or 'the project'} brings in: add \"{stray}; sys_platform == 'never'\" "
-            "to override-dependencies, and run `uv lock`.",
-        )
-    if not both:
-        yield Verdict("pass", None, "No library is locked for two CUDA majors on one path.")
-
-
-def driver(case: Case) -> Iterator[Verdict]:
-    major = rule.cuda_major(case.venv.versions)
-    if not case.driver:
-        return
-    if major is None:
-        yield from _from_base(case, "CUDA runtime")
-    else:
-        for gpu in case.gpus:
-            status, message, remedy = drivers.judge(major, gpu, case.driver)
-            yield Verdict(status, gpu, message, remedy)
-
-
 def wheels(case: Case) -> Iterator[Verdict]:
-    where = f"Python {case.target.python} on {case.target.platform.docker}"
+    where = f"Python {case.resolved.target.python} on {case.resolved.target.platform.docker}"
     remedy = "Lock a release that has one, choose another `python`, or give the requirement a platform marker."
     lacking = [
         each for each in case.venv.packages if not each.wheels and (each.has_other_wheels or not each.installable)
@@ -194,14 +146,39 @@ def wheels(case: Case) -> Iterator[Verdict]:
         yield Verdict("pass", None, f"All {len(case.venv.packages)} packages can be installed for {where}.")
 
 
-def pairs(case: Case) -> Iterator[Verdict]:
-    held = case.venv.versions
-    bad = [p for p in known.BAD_PAIRS if all(parse(held.get(n, ""))[: len(v)] == v for n, v in (p.first, p.second))]
-    for pair in bad:
-        first, second = (f"{name} {held[name]}" for name, _ in (pair.first, pair.second))
-        yield Verdict("fail", None, f"{second} does not build with {first}: {pair.reason}.", pair.remedy)
-    if not bad:
-        yield Verdict("pass", None, "No pair of packages is known to be bad.")
+def meta_package(case: Case) -> Iterator[Verdict]:
+    for package in case.venv.packages:
+        providers = known.META_PACKAGES.get(package.name)
+        if not providers or not package.is_pure_python or case.venv.versions.keys() & providers:
+            continue
+        named = case.named([package.name])
+        message = f"{named} is an empty meta package without an extra, and raises an error when it is imported."
+        extras = "jax" if "jax" in case.venv.versions and "torch" not in case.venv.versions else "pytorch"
+        if major := cuda_majors.major_of(case.venv, "torch"):
+            extras += f",core-cu{major}"
+        remedy = f'Depend on "{package.name}[{extras}]=={package.version}", and run `uv lock`.'
+        if case.venv.system_site_packages and system_cuda.is_possible(case.config):
+            yield Verdict(
+                "skip", None, f"{named} is an empty meta package, unless the base image has its parts.", remedy
+            )
+        else:
+            yield Verdict("fail", None, message, remedy, {"package": package.name})
 
 
-RULES = (triton, assembler, nvrtc, arch_list, nvcc, torch, duplicates, driver, wheels, pairs)
+RULES = (
+    triton,
+    assembler,
+    nvrtc,
+    arch_list,
+    compilers.toolkit,
+    compilers.nvcc,
+    torch,
+    torch_builds.torch_build,
+    cuda_majors.cuda,
+    cuda_majors.duplicates,
+    cuda_majors.driver,
+    wheels,
+    meta_package,
+    advisories.pairs,
+    advisories.advisory,
+)

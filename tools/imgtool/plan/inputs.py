@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from imgtool.plan.advisory import Advisory
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Package
 from imgtool.plan.platforms import Platform
@@ -12,6 +13,18 @@ from imgtool.plan.target import Target
 # The image's copy of each local package is told to count as changed only when this variable does. uv would otherwise
 # go by file times, which differ wherever an image is unpacked, and compile the package again on every `uv sync`.
 REBUILD_VARIABLE = "IMGTOOL_REBUILD"
+
+
+NvccNeed = Literal["required", "optional", "none", "unknown"]
+
+
+@dataclass(frozen=True)
+class NvccUse:
+    """Whether building one package from source runs nvcc."""
+
+    need: NvccNeed = "unknown"
+    build_group: tuple[Package, ...] | None = None
+    """Its dependency group build-NAME, which the build sees in place of the venv."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,14 @@ class Resolved:
     target: Target
     python_request: str
     venvs: tuple[Venv, ...]
+    local_packages: frozenset[str] = frozenset()
+    """The project itself, and the packages that come from its folders."""
+    overridden: frozenset[str] = frozenset()
+    """The packages that the project names in override-dependencies or exclude-dependencies."""
+    torch_requirements: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """The torch versions that a package, by name and version, asks for. They are looked up if torch is overridden."""
+    nvcc_uses: Mapping[str, NvccUse] = field(default_factory=dict)
+    advisories: tuple[Advisory, ...] = ()
 
 
 @dataclass(frozen=True)

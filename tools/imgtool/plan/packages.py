@@ -54,6 +54,10 @@ class Package:
         return self.wheels or ((self.sdist,) if self.sdist else ())
 
     @property
+    def is_pure_python(self) -> bool:
+        return bool(self.wheels) and all(wheel.name.endswith("-any.whl") for wheel in self.wheels)
+
+    @property
     def installable(self) -> bool:
         return bool(self.files or self.git or self.folder)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from imgtool.plan.inputs import NvccNeed
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -31,4 +33,14 @@ RECIPES = {
         host_only=True,
         prepare={"2.21.0": "te-single-file"},
     ),
+}
+
+# Whether a source build runs nvcc, for packages whose source may not be at hand when `check` runs.
+CUDA_BUILDS: dict[str, NvccNeed] = {
+    "causal-conv1d": "required",
+    # DeepSpeed compiles its kernels at run time.
+    "deepspeed": "none",
+    "flash-attn": "required",
+    "mamba-ssm": "required",
+    "transformer-engine": "required",
 }

@@ -9,7 +9,10 @@ from imgprobe.toolkit import DEFAULT_HOME
 from imgtool.plan.model import Venv
 
 NVCC = "nvidia-cuda-nvcc"
-PARTS = (NVCC, "nvidia-cuda-crt", "nvidia-nvvm", "nvidia-cuda-runtime", "nvidia-cuda-cccl")
+CRT = "nvidia-cuda-crt"
+NVVM = "nvidia-nvvm"
+RUNTIME = "nvidia-cuda-runtime"
+PARTS = (NVCC, CRT, NVVM, RUNTIME, "nvidia-cuda-cccl")
 REQUIREMENT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"
 
 

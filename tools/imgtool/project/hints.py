@@ -7,6 +7,7 @@ from packaging.utils import canonicalize_name
 
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.packages import Package
+from imgtool.plan.target import Target
 from imgtool.project import config_file, indexes, stacks
 from imgtool.project.lookup import Project
 from imgtool.project.source import Source
@@ -26,24 +27,33 @@ def _names(names: Iterable[str]) -> set[str]:
     return set(map(canonicalize_name, names))
 
 
+def uv_setting(project: Project, key: str, package: Package) -> Any:
+    """The package's entry in one of the tables of [tool.uv], or None."""
+    table: Mapping[str, Any] = project.uv_settings.get(key, {})
+    return next((value for name, value in table.items() if canonicalize_name(name) == package.name), None)
+
+
+def build_group(project: Project, package: Package, target: Target) -> tuple[Package, ...] | None:
+    """The wheels of the dependency group build-NAME, if the project has one for the package."""
+    if f"build-{package.name}" not in _names(project.pyproject.get("dependency-groups", {})):
+        return None
+    packages, _ = project.lock.select((f"--only-group=build-{package.name}",), target)
+    return tuple(each for each in packages if each.wheels)
+
+
 def _hints(project: Project, resolved: Resolved, source: Source, package: Package) -> BuildHints:
     settings = project.uv_settings
-
-    def own(key: str) -> Any:
-        table: Mapping[str, Any] = settings.get(key, {})
-        return next((value for name, value in table.items() if canonicalize_name(name) == package.name), None)
-
-    pinned = None
-    if f"build-{package.name}" in _names(project.pyproject.get("dependency-groups", {})):
-        pinned, _ = project.lock.select((f"--only-group=build-{package.name}",), resolved.target)
     listed = package.name in _names(settings.get("no-build-isolation-package", ()))
-    extra = own("extra-build-dependencies") or ()
+    extra = uv_setting(project, "extra-build-dependencies", package) or ()
     return BuildHints(
-        pinned=pinned and tuple(each for each in pinned if each.wheels),
+        pinned=build_group(project, package, resolved.target),
         sees_dependencies=listed or bool(settings.get("no-build-isolation")),
         requires=tuple(each if isinstance(each, str) else each["requirement"] for each in extra),
-        env=own("extra-build-variables") or {},
-        settings={**settings.get("config-settings", {}), **(own("config-settings-package") or {})},
+        env=uv_setting(project, "extra-build-variables", package) or {},
+        settings={
+            **settings.get("config-settings", {}),
+            **(uv_setting(project, "config-settings-package", package) or {}),
+        },
         # Only a local folder can be looked into before the build.
         compiles=not package.folder or listed or bool(extra) or _seems_to_compile(project, source, package.folder),
     )

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -46,6 +47,20 @@ class Lockfile:
             self._by_name.setdefault(entry["name"], []).append(entry)
             self._by_path.update({self._place(entry["source"][key]): entry for key in _LOCAL if key in entry["source"]})
         self._exports: dict[tuple[str, ...], list[_Line]] = {}
+
+    @cached_property
+    def local_packages(self) -> frozenset[str]:
+        kinds = {"editable", "directory", "virtual"}
+        return frozenset(entry["name"] for entry in self.entries if kinds & entry["source"].keys())
+
+    @cached_property
+    def overridden(self) -> frozenset[str]:
+        """The packages that override-dependencies or exclude-dependencies names."""
+        manifest = self.data.get("manifest", {})
+        items = [*manifest.get("overrides", ()), *manifest.get("excludes", ())]
+        # An override that is scoped to one package lists its requirements under `dependencies`.
+        items += [each for item in items if isinstance(item, dict) for each in item.get("dependencies", ())]
+        return frozenset(item if isinstance(item, str) else item.get("name", "") for item in items)
 
     def holds(self, name: str) -> bool:
         return name in self._by_name

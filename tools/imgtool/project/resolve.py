@@ -15,7 +15,7 @@ from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Venv
 from imgtool.plan.platforms import Platform
 from imgtool.plan.target import Target
-from imgtool.project import config_file, uv
+from imgtool.project import advisory_files, config_file, cuda_sources, torch_requirements, uv
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"
@@ -52,7 +52,18 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         bare = not {"torch", "triton"} & {package.name for package in packages}
         shared = bare if config.system_site_packages is None else config.system_site_packages
         venvs.append(Venv(_unique(canonicalize_name(name), venvs), path, target.python, packages, requires, shared))
-    return Resolved(project.name, project.lock.sha256, target, _request(project, target), tuple(venvs))
+    return Resolved(
+        project.name,
+        project.lock.sha256,
+        target,
+        _request(project, target),
+        tuple(venvs),
+        local_packages=project.lock.local_packages,
+        overridden=project.lock.overridden,
+        torch_requirements=torch_requirements.find(project.lock, venvs, target),
+        nvcc_uses=cuda_sources.find(project, venvs, target),
+        advisories=advisory_files.load(project),
+    )
 
 
 def _unique(name: str, venvs: list[Venv]) -> str:

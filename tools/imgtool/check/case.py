@@ -1,0 +1,53 @@
+"""What a rule of `imgtool check` is given, and what it returns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from imgprobe.findings import Status
+from imgprobe.gpus import Gpu
+from imgprobe.versions import Version
+from imgtool.plan.config import Config
+from imgtool.plan.inputs import Resolved
+from imgtool.plan.model import Venv
+
+
+@dataclass(frozen=True)
+class Case:
+    venv: Venv
+    resolved: Resolved
+    config: Config
+    gpus: Sequence[Gpu]
+    toolkit: Venv | None
+    """The venv whose wheels become /usr/local/cuda. It is None if the base image provides that, or nothing does."""
+    driver: Version | None
+
+    def required_by(self, name: str) -> list[str]:
+        """The packages of the venv that require this one."""
+        return [each for each in self.venv.versions if name in self.venv.requires.get(each, ())]
+
+    def is_direct(self, name: str) -> bool:
+        """Whether the project asks for the package itself, rather than getting it with another."""
+        asked = any(name in self.venv.requires.get(each, ()) for each in self.resolved.local_packages)
+        return asked or not self.required_by(name)
+
+    def named(self, names: Iterable[str]) -> str:
+        """Packages with their locked versions, as a list for a sentence."""
+        return listed([f"{name} {self.venv.versions[name]}".strip() for name in names])
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    gpu: Gpu | None
+    message: str
+    remedy: str | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    id: str | None = None
+    """The finding's id, if it is not the one that the rule's name gives."""
+
+
+def listed(words: Sequence[str]) -> str:
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"

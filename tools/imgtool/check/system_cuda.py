@@ -1,0 +1,20 @@
+"""Whether an image can have a CUDA that is not in its lock, as far as the config shows."""
+
+import re
+
+from imgtool.plan.config import Config
+
+# The second is the copy of the default base that tools/dev bootstraps.
+_WITHOUT_CUDA = (Config().base, "imgtool-dev-base:13")
+_CUDA_IN_APT = re.compile(r"cuda|nvidia|cublas|nvcc")
+
+
+def is_possible(config: Config) -> bool:
+    """Whether a CUDA toolkit or CUDA libraries may come from somewhere other than the lock."""
+    name = config.base.partition("@")[0].removeprefix("docker.io/").removeprefix("library/")
+    return (
+        name not in _WITHOUT_CUDA
+        or config.toolkit == "base"
+        or config.templates is not None
+        or any(_CUDA_IN_APT.search(package) for package in config.apt)
+    )

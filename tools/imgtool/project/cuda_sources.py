@@ -1,0 +1,145 @@
+"""Finds out which source builds run nvcc. Build scripts are read, and never run."""
+
+import ast
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from imgtool.plan.config import PackageConfig
+from imgtool.plan.inputs import NvccNeed, NvccUse
+from imgtool.plan.model import Venv
+from imgtool.plan.packages import Package
+from imgtool.plan.recipes import CUDA_BUILDS
+from imgtool.plan.target import Target
+from imgtool.project import hints, uv
+from imgtool.project.lookup import Project
+
+_SCRIPTS = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
+_CUDA_LANGUAGE = re.compile(
+    r"(?im)^([ \t]*)(?:project|enable_language|add_languages)\s*\((?:[^)]*[\s,])?['\"]?cuda[\s'\",)]"
+)
+_USUALLY_TRUE = re.compile(r"__name__ == '__main__'|not \w*SKIP_CUDA\w*")
+_NVCC_WHEEL = re.compile(r"nvidia[-_]cuda[-_]nvcc|cuda[-_]toolkit")
+
+
+def find(project: Project, venvs: Sequence[Venv], target: Target) -> dict[str, NvccUse]:
+    built = {package.name: package for venv in venvs for package in venv.packages if not package.wheels}
+    return {
+        name: NvccUse(_need(project, package), hints.build_group(project, package, target))
+        for name, package in built.items()
+    }
+
+
+def _need(project: Project, package: Package) -> NvccNeed:
+    configs = {str(canonicalize_name(name)): each for name, each in project.config.packages.items()}
+    config = configs.get(package.name, PackageConfig())
+    if config.compiles is False:
+        return "none"
+    scripts = _scripts(project, package)
+    need = CUDA_BUILDS.get(package.name) or _need_of_scripts(scripts)
+
+    variables = {**(hints.uv_setting(project, "extra-build-variables", package) or {}), **config.env}
+    if need == "required" and any(
+        re.search(r"(SKIP|NO)_CUDA", name) for name in {*variables, *project.config.build_env}
+    ):
+        return "optional"
+    if need == "optional" and {**project.config.build_env, **variables}.get("FORCE_CUDA") == "1":
+        need = "required"
+    if need == "unknown" and (config.arch_variables or any("CUDA_ARCH" in name for name in variables)):
+        need = "optional"
+
+    # A build may bring an nvcc of its own, as a build requirement.
+    requirements = [config.requires, hints.uv_setting(project, "extra-build-dependencies", package)]
+    if build_system := re.search(r"(?ms)^\[build-system\].*?(?=^\[|\Z)", scripts.get("pyproject.toml", "")):
+        requirements.append(build_system[0])
+    if need != "none" and _NVCC_WHEEL.search(str(requirements)):
+        return "unknown"
+    return need
+
+
+def _need_of_scripts(scripts: Mapping[str, str]) -> NvccNeed:
+    if not scripts:
+        return "unknown"
+    setup = scripts.get("setup.py", "")
+    backend = (setup + scripts.get("pyproject.toml", "")).lower()
+    native = ""
+    if re.search(r"cmake|scikit.build|skbuild", backend):
+        native += scripts.get("CMakeLists.txt", "")
+    if "mesonpy" in backend:
+        native += scripts.get("meson.build", "")
+
+    # Each entry says whether one use of nvcc is unconditional. In CMake and Meson, a conditional one is indented.
+    uses = [not match[1] for match in _CUDA_LANGUAGE.finditer(native)]
+    with suppress(SyntaxError, ValueError):
+        uses += _nvcc_calls(ast.parse(setup), unconditional=True)
+    if uses:
+        return "required" if any(uses) else "optional"
+    # The script may leave the compiling to another file.
+    return "unknown" if re.search(r"(?i)nvcc|cuda|subprocess", setup + native) else "none"
+
+
+def _nvcc_calls(node: ast.AST, unconditional: bool) -> Iterator[bool]:
+    """Yields, for each use of nvcc in a setup.py, whether no condition guards it."""
+    if isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node).endswith("CUDAExtension"):
+        yield unconditional
+        return
+    if isinstance(node, ast.List) and node.elts and re.fullmatch(r"'(.*/)?nvcc'", ast.unparse(node.elts[0])):
+        # Looking for nvcc, or asking it for its version, compiles nothing.
+        if not re.search(r"'(-V|--version|nvcc\.exe)'", ast.unparse(node)):
+            yield unconditional
+        return
+    if isinstance(node, ast.If) and _USUALLY_TRUE.fullmatch(ast.unparse(node.test)):
+        for statement in node.body:
+            yield from _nvcc_calls(statement, unconditional)
+        return
+    if isinstance(node, ast.If | ast.IfExp | ast.Try | ast.BoolOp):
+        unconditional = False
+    # A function that has an early return may leave before it reaches nvcc.
+    if isinstance(node, ast.FunctionDef):
+        returns = [each for each in ast.walk(node) if isinstance(each, ast.Return) and each is not node.body[-1]]
+        unconditional = unconditional and not returns
+    for child in ast.iter_child_nodes(node):
+        yield from _nvcc_calls(child, unconditional)
+
+
+def _scripts(project: Project, package: Package) -> dict[str, str]:
+    """The package's build scripts by name. There are none if its source is not on this machine."""
+    below = package.subdirectory or ""
+    # An unreadable source is reported by the build, which needs all of it.
+    with suppress(OSError, EOFError, tarfile.TarError, uv.UvFailed):
+        if package.sdist and package.sdist.local:
+            return _in_archive(package.sdist.local, below)
+        if folder := _unpacked(project, package):
+            paths = [folder / below / name for name in _SCRIPTS]
+            return {path.name: path.read_text("utf-8-sig", "replace") for path in paths if path.is_file()}
+    return {}
+
+
+def _in_archive(path: str, below: str) -> dict[str, str]:
+    wanted = {os.path.join(below, name): name for name in _SCRIPTS}
+    scripts = {}
+    with tarfile.open(path) as archive:
+        for member in archive:
+            name = wanted.get(member.name.partition("/")[2])
+            if name and member.isfile() and (file := archive.extractfile(member)):
+                scripts[name] = file.read().decode("utf-8-sig", "replace")
+    return scripts
+
+
+def _unpacked(project: Project, package: Package) -> Path | None:
+    """A local package's folder, or the copy that uv unpacked into its cache to read the package's metadata."""
+    if package.folder:
+        return project.lock.folder / package.folder
+    cache = project.lock.folder / uv.run(project.lock.folder, "cache", "dir").strip()
+    if package.git:
+        checkouts = cache.glob(f"git-v*/checkouts/*/{package.git.commit[:7]}*")
+        return next((each for each in checkouts if package.git.commit.startswith(each.name)), None)
+    if package.sdist and package.index:
+        patterns = (f"sdists-v*/{index}/{package.name}/{package.version}/*/src" for index in ("pypi", "index/*"))
+        return next((each for pattern in patterns for each in cache.glob(pattern)), None)
+    return None
