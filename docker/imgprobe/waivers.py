@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
@@ -67,15 +69,19 @@ def covering(failures: Sequence[Finding]) -> list[Waiver]:
     for id, group in by_id.items():
         subjects = list(dict.fromkeys(failure.subject for failure in group))
         package = group[0].evidence.get("package")
-        if package and all(failure.evidence.get("package") == package for failure in group):
-            # A file's path differs between a venv and the image, and the package's name does not.
+        if len(subjects) > 1 and package and all(failure.evidence.get("package") == package for failure in group):
             subjects = [str(package)]
         archs = [failure.arch or "" for failure in group]
         targets = ",".join(dict.fromkeys(archs)) if all(archs) else None
         for subject in subjects:
-            pattern = "".join(character if character.isprintable() else "?" for character in subject)
-            waivers.append(Waiver(id, "Say here why this is acceptable.", targets, pattern or None))
+            waivers.append(Waiver(id, "Say here why this is acceptable.", targets, _pattern(subject) or None))
     return waivers
+
+
+def _pattern(subject: str) -> str:
+    """Return a printable pattern for the subject. An installed file matches in any venv, and so in the image too."""
+    pattern = re.sub(r"^.*/(site|dist)-packages/", "*/", glob.escape(subject))
+    return "".join(character if character.isprintable() else "?" for character in pattern)
 
 
 def to_toml(waiver: Waiver, table: str) -> list[str]:

@@ -111,7 +111,6 @@ def test_a_waived_failure_of_the_lock_is_said():
 @given(st.text(st.sampled_from("a/\"'\\*[]? \t\n\x7f`é😀"), min_size=1), st.sampled_from(["imgtool", "pyproject"]))
 @example("/opt/[a]/b", "imgtool")
 def test_the_printed_waiver_waives_that_failure_and_no_other(subject, name):
-    subject = subject.replace("[", "") if not subject.isprintable() else subject
     failures = [finding("triton.matmul", "fail", arch, subject=subject) for arch in ("10.0", "10.3")]
     report = [identity.checked_image("app", f"/p/{name}.toml"), *waivers.apply(failures, [])]
     pasted = summary.render(report).partition(f"add this to /p/{name}.toml:\n")[2].partition("\n\n")[0]
@@ -120,6 +119,14 @@ def test_the_printed_waiver_waives_that_failure_and_no_other(subject, name):
     assert ok(waivers.apply(failures, config.waive))
     assert not ok(waivers.apply([replace(failures[0], arch="9.0")], config.waive))
     assert "\n".join(map(str.strip, pasted.splitlines())) in formats.markdown(report)
+
+
+def test_the_waiver_for_one_file_covers_it_in_any_venv_and_spares_the_rest_of_its_package():
+    failure, sibling, *_ = missing("codec", "fail")
+    pasted = summary.render(waivers.apply([failure], [])).partition("imgtool.toml:\n")[2]
+    waive = Config.model_validate(tomllib.loads(pasted)).waive
+    assert ok(waivers.apply([replace(failure, subject=failure.subject.replace("/opt/venv", "/p/.venv"))], waive))
+    assert not ok(waivers.apply([sibling], waive))
 
 
 def test_one_waiver_covers_a_packages_files_and_none_is_offered_where_none_is_applied():

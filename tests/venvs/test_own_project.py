@@ -66,7 +66,7 @@ def test_the_printed_conversion_works_and_an_explicit_stack_needs_none(tmp_path)
 
     refused = imgtool("check", "--arch=b300", cwd=folder)
     refused.refused(2, "requirements.txt")
-    command = re.search("`(uv init.*)`", refused.stderr)[1] + " --no-index --no-sync"
+    command = re.search("`(uv init.*)`", refused.stderr)[1] + " --no-index"
     env = {"PATH": f"{Path(find_uv_bin()).parent}:/bin", "UV_FIND_LINKS": tmp_path / "wheels"}
     run("sh", "-c", command, cwd=folder, env={**env, "UV_PYTHON": sys.executable}, check=True)
     checked = imgtool("check", "--arch=b300", "--json", cwd=folder).finding("check.project")
@@ -111,3 +111,14 @@ def test_pasting_the_printed_waiver_makes_the_command_pass(tmp_path):
     with (tmp_path / "pyproject.toml").open("a") as file:
         file.write(failed.stdout.partition("pyproject.toml:\n")[2].partition("\n\n")[0])
     assert imgtool(*command, "--json", cwd=tmp_path, check=True).finding("commands.a")["status"] == "warn"
+
+
+def test_a_waiver_for_a_stack_with_no_config_says_how_to_make_one(tmp_path):
+    failed = imgtool("check", "--stack=triton", "--arch=9.0", "--driver=470", cwd=tmp_path)
+    assert failed.status == 1
+    command, pasted = re.search(r"run `imgtool (init .*)` and add .*\n((?:.+\n)+)", failed.stdout).groups()
+    imgtool(*command.split(), cwd=tmp_path, check=True)
+    with (tmp_path / "imgtool.toml").open("a") as file:
+        file.write(pasted)
+    passed = imgtool("check", "--arch=9.0", "--driver=470", cwd=tmp_path, check=True)
+    assert "check.driver failed, but that is waived" in passed.stdout

@@ -92,9 +92,7 @@ def tag_if_passed(api: docker.APIClient, image: Image, tag: str, found: Sequence
         history.record(image.id, tag)
         message = f"Image {short} is tagged {tag}{'' if verified else ', and no probe ran in it'}."
         return Finding("check.build", "pass", None, "read", tag, message, None, evidence)
-    remedy = (
-        f"Mend the failures and try again. `docker run --rm -it {short}` opens it; `docker rmi {short}` removes it."
-    )
+    remedy = f"Fix the failures and try again. `docker run --rm -it {short}` opens it; `docker rmi {short}` removes it."
     return Finding(
         "check.build", "fail", None, "read", tag, f"Image {short} failed, so {tag} was not moved.", remedy, evidence
     )

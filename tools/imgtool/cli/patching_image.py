@@ -43,7 +43,7 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         found, arguments, spare = _trial(api, image, wanted, config, flags.ca_bundle)
         found = [identity.checked_image(name, origin), *waivers.apply(found, config.waive)]
         if not findings.ok(found):
-            note("No assembler can mend it, so nothing was tagged.")
+            note("No assembler can fix it, so nothing was tagged.")
             return conclude(found, as_json)
 
         command = supplied.command([*arguments, *waiver_arguments(config), "--record"])

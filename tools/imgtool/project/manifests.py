@@ -119,7 +119,7 @@ def _conversion(pyproject: Mapping[str, Any], requirements_file: str, export: st
     commands = [export] if export else []
     if not pyproject:
         commands.append("uv init --bare")
-    commands.append(f"uv add -r {shlex.quote(requirements_file)}")
+    commands.append(f"uv add -r {shlex.quote(requirements_file)} --no-sync")
     if pyproject and "project" not in pyproject:
         return f"Give pyproject.toml a [project] table with a name and a version, and run `{' && '.join(commands)}`"
     return f"Convert it with `{' && '.join(commands)}`"
