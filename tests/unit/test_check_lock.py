@@ -159,6 +159,8 @@ def test_a_package_for_a_cuda_major_that_the_lock_lacks(project, package, advice
 def test_a_build_for_another_cuda_major_is_no_failure_if_it_may_never_load(project):
     both = project.publish("transfer==1", "transfer-cu12==1", "transfer-cu13==1", "nvidia-dsl-cu12==1")
     assert project.lock(both, "torch==2.11.0").statuses("check.cuda") == {"pass"}
+    assembler = project.publish("assembler==1", "cuda-toolkit==12.9.1")
+    assert project.lock(assembler, "torch==2.11.0").statuses("check.cuda") == {"pass"}
     scheduler = project.publish("scheduler==1", "cupy-cuda12x==14.0")
     assert project.lock(scheduler, "torch==2.11.0").statuses("check.cuda") == {"warn"}
 

@@ -74,7 +74,12 @@ def _is_chosen(case: Case, name: str) -> bool:
 def cuda(case: Case) -> Iterator[Verdict]:
     # The image puts every venv's CUDA libraries on the loader's path.
     supplied = set[int]().union(*map(_supplied, case.resolved.venvs))
-    lacking = {major: names for major, names in _users(case).items() if major not in supplied}
+    lacking: dict[int, list[str]] = {}
+    for major, names in _users(case).items():
+        # A package with no tag has got every part of CUDA that it asked for.
+        tagged = [name for name in names if _tagged_major(name, case.venv.versions[name])]
+        if tagged and major not in supplied:
+            lacking[major] = tagged
     for major, names in sorted(lacking.items()):
         evidence = {"packages": names, "cuda": major}
         has = f"only CUDA {listed([str(each) for each in sorted(supplied)])}" if supplied else "no CUDA libraries"
