@@ -12,7 +12,7 @@ from pathlib import Path
 _C_FILES = (".cu", ".cuh", ".h", ".hpp", ".inl", ".inc")
 # A .cu file below one of these came along with something else, and the package does not build it.
 _NOT_BUILT = re.compile(
-    r"(^|/)(tests?|testing|examples?|samples?|docs?|tools|benchmarks?|3rdparty|third_?party|cutlass|cccl)/"
+    r"(^|/)(tests?|testing|examples?|samples?|docs?|tools|benchmarks?|3rdparty|third_?party|cutlass|cccl|torchgen)/"
 )
 _STARTS_A_BUILD = re.compile(rb"""["'/]nvcc["' ]|\bload_inline\(|tvm_ffi\.cpp|cpp_extension(\.| import [^\n]*)load\b""")
 # Includes stand at the top of a file, and generated kernels can run to megabytes.
