@@ -1,0 +1,55 @@
+"""Configs, reports and manifests of an earlier release keep their meaning."""
+
+import json
+import sys
+
+import yaml
+
+import releases
+from helpers import imgtool, run
+from imgprobe import findings, manifest
+
+VERIFY = ["verify", "--venv", sys.prefix, "--probe=commands", "--json"]
+
+
+def test_a_config_gives_its_targets_commands_and_waivers_to_verify():
+    result = imgtool(*VERIFY, "-C", releases.FILES / "every-key", env={"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    assert {(f["id"], f["arch"], f["status"]) for f in result.findings() if f["id"].startswith("commands.")} == {
+        ("commands.hello", None, "pass"),
+        ("commands.fails", None, "warn"),
+        ("commands.train", "9.0", "skip"),
+        ("commands.train", "10.3", "skip"),
+    }
+
+
+def test_a_report_is_read_and_written_again_with_nothing_lost():
+    for name in ("build-report.json", "verify-report.json", "etc/patch.json"):
+        old = releases.read_json(name)
+        new = json.loads(findings.to_json(findings.from_json((releases.FILES / name).read_text())))
+        assert (new["schema"], new["ok"]) == (old["schema"], old["ok"])
+        for before, after in zip(old["findings"], new["findings"], strict=True):
+            assert before.items() <= after.items()
+
+
+def test_a_report_serves_as_a_baseline():
+    baseline = releases.FILES / "verify-report.json"
+    result = imgtool(*VERIFY, "-C", releases.FILES / "every-key", "--baseline", baseline, check=True)
+    (absent,) = [f for f in result.findings("check.baseline") if "ids" in f["evidence"]]
+    assert {"audit.device-code", "toolchain.nvcc", "triton.matmul"} <= set(absent["evidence"]["ids"])
+
+
+def test_a_manifest_gives_its_targets_and_venvs():
+    found = manifest.read(releases.FILES / "etc/manifest.json")
+    assert (found.arch, found.venvs) == ("9.0,10.0,10.3", ("/opt/venv",))
+
+
+def test_the_imgprobe_of_an_earlier_image_runs_todays_kubernetes_job(tmp_path):
+    image = "registry.example.com/train@sha256:" + "ab" * 32
+    flags = ["--launcher=kubernetes", "--arch=b300", "--probe=commands", "--json"]
+    printed = imgtool("verify", image, *flags, "-C", releases.FILES / "every-key", check=True)
+    (container,) = yaml.safe_load(printed.stdout)["spec"]["template"]["spec"]["containers"]
+    arguments = [word.replace("$$", "$") for word in container["args"] if word != "--require-gpu"]
+    # With -S, today's imgprobe is not on the path.
+    result = run(sys.executable, "-S", "-m", *container["command"], *arguments, cwd=releases.extract_code(tmp_path))
+    assert result.stdout, result
+    assert result.finding("commands.hello")["status"] == "pass"
