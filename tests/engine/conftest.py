@@ -71,6 +71,14 @@ def _no_container_is_left(suspect_containers, request):
     suspect_containers.update(dict.fromkeys(temporary_containers() - before, request.node.nodeid))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _workers_share_verifications(run_folder, _own_settings):
+    (run_folder / "verified").mkdir(exist_ok=True)
+    own = Path(os.environ["IMGTOOL_CACHE_DIR"], "verified")
+    shutil.rmtree(own, ignore_errors=True)
+    own.symlink_to(run_folder / "verified")
+
+
 @pytest.fixture(scope="session")
 def made_tags():
     return []
@@ -134,7 +142,7 @@ def build(new_tag):
 @pytest.fixture(scope="session")
 def triton_build(build, run_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton-project")
-    # The second worker waits, and then finds every step cached.
+    # The second worker waits, finds every step cached, and reuses the first one's verification.
     with file_lock(run_folder / "triton.lock"):
         tag, result = build(folder, "--stack=triton", "--arch", ALL)
     return tag, folder, result

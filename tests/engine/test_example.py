@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -88,15 +89,16 @@ def test_the_extension_holds_the_code_of_each_architecture_set(built, copy, buil
     assert set(re.findall(r"sm_\d+", inside(larger, CUBINS).stdout)) == {"sm_80", "sm_90", "sm_103"}
 
 
-def test_only_a_change_to_its_own_source_recompiles_the_extension(built, copy, build, tmp_path):
+def test_only_a_change_to_its_own_source_recompiles_the_extension(built, copy, build):
     uv("add", "--no-sync", "six", cwd=copy)
-    (copy / "src/trainer/new.py").write_text(f"# {tmp_path}")
+    # An earlier run's edits are still in the build cache, so each run makes new ones.
+    (copy / "src/trainer/new.py").write_text(f"# {uuid.uuid4()}")
     tag, result = build(copy, "--no-verify")
     assert compiled_stages(result) == {"trainer"}
     assert inside(tag, "python -c 'import six, trainer.new'").status == 0
 
     with (copy / "packages/saxpy/kernel.cu").open("a") as source:
-        source.write(f"// {tmp_path} {tag}\n")
+        source.write(f"// {uuid.uuid4()}\n")
     assert compiled_stages(build(copy, "--no-verify")[1]) == {"saxpy"}
 
     (copy / "src/trainer/new.py").write_text("print('edited')")
