@@ -26,7 +26,7 @@ _OTHER_REMEDY = "Try another Triton release. The evidence has the end of the com
 def steps(context: Context) -> Iterator[Step]:
     if context.venv.has("triton"):
         yield from _default_steps(context)
-        yield from triton_driver.steps()
+        yield from triton_driver.steps(context.gpus)
     for fork in installations.forks(context.venv):
         for gpu, outcome in _assess_fork(context.venv, fork, context.gpus).items():
             yield replace(Step.settled("triton.assembler", gpu, outcome), subject=fork.subject(context.venv))

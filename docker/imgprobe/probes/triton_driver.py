@@ -8,20 +8,22 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from imgprobe.gpus import Gpu
 from imgprobe.steps import Outcome, Step, Unsupported
 
 
-def steps() -> Iterator[Step]:
+def steps(gpus: Sequence[Gpu]) -> Iterator[Step]:
     """There is nothing to check on a machine with no driver."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return
     remedy = "Set TRITON_LIBCUDA_PATH to the folder that has libcuda.so.1."
-    yield Step("triton.driver", None, "ran-on-cpu", "Asking Triton where the driver is", remedy, _search)
+    for gpu in gpus:
+        yield Step("triton.driver", gpu, "read", "Asking Triton where the driver is", remedy, _search)
 
 
 def _search() -> Outcome:
