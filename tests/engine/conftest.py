@@ -116,10 +116,13 @@ def build_flags():
 def derive(new_tag, build_flags, tmp_path_factory):
     """Builds an image from another with plain Dockerfile lines."""
 
-    def make(parent, lines, repository="imgtool-test"):
+    def make(parent, lines, repository="imgtool-test", only_gzip=False):
         folder, tag = tmp_path_factory.mktemp("derived"), new_tag(repository)
         (folder / "Dockerfile").write_text(f"FROM {parent}\n{lines}\n")
         output = "--output=type=docker,compression=gzip,compression-level=1"
+        if only_gzip:
+            # Otherwise a layer that imgtool has built stays zstd, which Docker cannot pull under these media types.
+            output += ",force-compression=true"
         docker("buildx", "build", "--provenance=false", output, *build_flags, "--tag", tag, folder)
         return tag
 

@@ -102,7 +102,8 @@ def test_an_interrupt_gives_the_allocation_back(login_node):
 
 def test_an_image_named_by_digest_is_pulled_and_runs_its_own_commands(with_python, derive, registry, tmp_path):
     stored = {"schema": 1, "commands": {name: {"run": ["false"]} for name in ("stored", "both")}}
-    image = derive(with_python, f"RUN mkdir /etc/imgtool && echo '{json.dumps(stored)}' >/etc/imgtool/commands.json")
+    lines = f"RUN mkdir /etc/imgtool && echo '{json.dumps(stored)}' >/etc/imgtool/commands.json"
+    image = derive(with_python, lines, only_gzip=True)
     name = f"{registry}/pulled:v1"
     docker("tag", image, name)
     docker("push", name)
@@ -115,6 +116,7 @@ def test_an_image_named_by_digest_is_pulled_and_runs_its_own_commands(with_pytho
         result = imgtool("verify", exact, "--probe=commands", *flags)
     finally:
         run("docker", "rmi", exact)
+    assert result.status == 1, result
     assert f"Pulling {exact}" in result.stderr
     assert exact.partition("@")[2] in result.finding("check.image", status="pass")["evidence"]["digests"]
     assert (result.failures(), result.finding("commands.both")["status"]) == ({("commands.stored", None)}, "pass")

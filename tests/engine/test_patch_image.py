@@ -20,6 +20,7 @@ def foreign(with_python, derive, triton_image):
                 uv venv $venv && uv pip install --python $venv --link-mode symlink triton=={triton} || exit; done
             {lines}
             """,
+            only_gzip=True,
         )
 
     return make
