@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, fields
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from imgprobe.errors import BadInput
@@ -21,6 +22,14 @@ class Declarations:
     """Further modules to import."""
     skip: tuple[str, ...] = ()
     """Modules or packages to leave out. `*` matches anything."""
+    restated: tuple[str, ...] = ()
+    """The packages whose requirements the project states itself, in uv's dependency-metadata."""
+
+    def skips(self, name: str) -> bool:
+        """Whether a module or a package is to be left out. Leaving out a module leaves out those within it."""
+        patterns = [pattern.replace("_", "-").lower() for pattern in self.skip]
+        name = name.replace("_", "-").lower()
+        return any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for pattern in patterns)
 
     def extended(self, newer: Declarations) -> Declarations:
         """An image's own declarations, with those of the config that it is verified with."""
@@ -29,6 +38,7 @@ class Declarations:
             tuple(dict.fromkeys(self.overridden + newer.overridden)),
             tuple(dict.fromkeys(self.also + newer.also)),
             tuple(dict.fromkeys(self.skip + newer.skip)),
+            tuple(dict.fromkeys(self.restated + newer.restated)),
         )
 
 

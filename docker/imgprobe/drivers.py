@@ -28,6 +28,11 @@ def parse(text: str) -> Version:
     return versions.parse(text.strip().lstrip("Rr"))
 
 
+def for_cuda(major: int) -> int:
+    """The oldest driver that runs this CUDA, or 0 if that is not known."""
+    return _FOR_CUDA.get(major, 0)
+
+
 def for_ptx(isa: Version) -> int:
     """The oldest driver that compiles it. For a version past the table, the newest that is known to be needed."""
     return max((driver for known, driver in _FOR_PTX.items() if known <= isa), default=0)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from imgprobe import probes, recipes
+from imgprobe import declarations, probes, recipes
 from imgprobe.commands import Command
+from imgprobe.declarations import Declarations
 from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
@@ -43,10 +44,14 @@ class Schedule:
 
     def add_probe(self, probe: Probe, venv: Venv) -> None:
         self.on_cpu.append(_task(probe, "steps", venv, self.gpus))
-        for gpu in self.present if probe.gpu_id else ():
+        for gpu in self.present if probe.has_gpu_part(venv) else ():
             self.alone.append(_task(probe, "gpu_steps", venv, (gpu,), self.having(gpu)[:1]))
-        for gpu in self.absent if probe.gpu_id else ():
+        for gpu in self.absent if probe.has_gpu_part(venv) else ():
             self._skip(probe.gpu_id, venv.root, gpu)
+
+    def add_imports(self, venv: Venv, declared: Declarations, overrides_known: bool, folder: str) -> None:
+        options = {"declarations": declarations.to_json(declared), "overrides_known": overrides_known, "folder": folder}
+        self.on_cpu.append(_task(probes.IMPORTS, "steps", venv, self.gpus, (), "", **options))
 
     def add_node(self, venv: Venv) -> None:
         for gpu in self.present:

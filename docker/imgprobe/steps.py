@@ -54,9 +54,10 @@ class Step:
     """If it is not the venv."""
 
     @classmethod
-    def settled(cls, id: str, gpu: Gpu | None, outcome: Outcome) -> Step:
+    def settled(cls, id: str, gpu: Gpu | None, outcome: Outcome, subject: str = "") -> Step:
         """A step whose outcome is already known."""
-        return cls(id, gpu, "read", outcome.message, outcome.remedy or "Verify again.", lambda: outcome)
+        remedy = outcome.remedy or "Verify again."
+        return cls(id, gpu, "read", outcome.message, remedy, lambda: outcome, subject=subject)
 
 
 class StepFailed(Exception):
@@ -78,6 +79,6 @@ def cause_of(error: BaseException) -> str:
     origin = error
     while origin.__cause__:
         origin = origin.__cause__
-    if origin is error:
+    if origin is error or str(origin) in str(error):
         return cause
     return f"{cause}, from {type(origin).__name__}: {child.telling_line(mask(str(origin), os.environ))}"

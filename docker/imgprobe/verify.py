@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe import arch, child, known_errors, node, probes, recipes, venvs
+from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.commands import Command
 from imgprobe.declarations import Declarations
@@ -86,7 +87,7 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
         roots = [] if whole else [venv.root for venv in environments]
         return _audit(request, roots, gpus) if probes.AUDIT in chosen and (whole or roots) else []
 
-    findings += schedule.skipped + _run(schedule, audit, request.timeout, watcher)
+    findings += schedule.skipped + settle(_run(schedule, audit, request.timeout, watcher))
     if request.require_gpu and schedule.alone and all(finding.level != "ran-on-gpu" for finding in findings):
         remedy = "See why its steps were skipped; running kernels needs torch in the venv."
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
@@ -111,7 +112,7 @@ def _require_gpus(schedule: Schedule) -> None:
 
 def _add(schedule: Schedule, probe: Probe, request: Request, environments: Sequence[Venv]) -> Iterator[Finding]:
     """Schedules the probe, and gives those of its findings that need nothing run."""
-    having = [venv for venv in environments if not probe.library or venv.has(probe.library)]
+    having = [venv for venv in environments if probe.applies_to(venv)]
     if not having and probe.library:
         yield _absent(probe, environments, bool(request.probes or (probe is probes.MEGATRON and request.recipes)))
     elif probe is probes.NODE:
@@ -119,6 +120,11 @@ def _add(schedule: Schedule, probe: Probe, request: Request, environments: Seque
         yield from node.judge_driver(schedule.devices, having, schedule.present)
         for venv in (each for each in having if each.has("torch")):
             schedule.add_node(venv)
+    elif probe is probes.IMPORTS:
+        # Of an image that someone else built, nothing says which mismatches its authors intended.
+        known = bool(request.venvs) or request.declarations.direct is not None
+        for venv in having:
+            schedule.add_imports(venv, request.declarations, known, os.path.abspath(request.folder))
     elif probe is probes.MEGATRON:
         for venv in having:
             schedule.add_recipes(recipes.select(request.recipes), venv)
@@ -217,9 +223,10 @@ def _run(schedule: Schedule, meanwhile: Callable[[], list[Finding]], timeout: fl
     with _scratch() as scratch, ThreadPoolExecutor(min(cores, _MOST_JOBS)) as pool:
         runner = Runner(Path(scratch), timeout, watcher)
         try:
-            # The slowest probes are the last, so they start first.
-            started = [pool.submit(runner.run, task) for task in reversed(schedule.on_cpu)]
-            findings = meanwhile() + [finding for future in reversed(started) for finding in future.result()]
+            # The slowest start first: `imports`, which grows with the venv, and then the last probes.
+            order = sorted(schedule.on_cpu, key=lambda task: task.probe == probes.IMPORTS.name)
+            started = {id(task): pool.submit(runner.run, task) for task in reversed(order)}
+            findings = meanwhile() + [finding for task in schedule.on_cpu for finding in started[id(task)].result()]
             return findings + [finding for task in schedule.alone for finding in runner.run(task)]
         finally:
             runner.cancelled.set()

@@ -293,3 +293,52 @@ def test_the_hosts_driver_and_profilers_in_an_image_are_not_judged(make, tmp_pat
         shutil.copy(make("sm_90"), tmp_path / path)
     failed = [f.subject for f in audit_image(str(tmp_path), None, GPUS[2:]) if f.status == "fail"]
     assert failed == ["/usr/lib/libown.so"]
+
+
+def package_of(folder, source, libraries):
+    record = "".join(f"pkg/{name},,\n" for name in ("__init__.py", *libraries))
+    files = {
+        "pkg-1.dist-info/RECORD": record,
+        "pkg/__init__.py": source,
+        "nvidia_cuda_runtime-13.0.96.dist-info/RECORD": "",
+    }
+    site = write_files(folder / "site-packages", files)
+    for name, library in libraries.items():
+        shutil.copy(library, site / "pkg" / name)
+    found = audit_paths([str(folder)], GPUS[:1])
+    return {f.subject.rpartition("/")[2]: f.status for f in found if f.id == "audit.device-code"}
+
+
+def test_a_part_for_other_gpus_fails_only_if_the_package_cannot_do_without_it(make, tmp_path):
+    hopper, blackwell = make("sm_90"), make("sm_100f")
+    guarded = "try:\n    from . import _topk\nexcept ImportError:\n    pass"
+    both = {"_C.so": hopper, "_topk.so": blackwell}
+    assert package_of(tmp_path / "a", guarded, both)["_topk.so"] == "warn"
+    assert package_of(tmp_path / "b", "from . import _topk", both)["_topk.so"] == "fail"
+    assert package_of(tmp_path / "c", guarded, {"_topk.so": blackwell})["_topk.so"] == "fail"
+    assert package_of(tmp_path / "d", "", {"_C.so": blackwell, "_topk.so": hopper})["_C.so"] == "fail"
+    per_gpu = {"_ops_sm90.so": hopper, "_ops_sm100.so": blackwell}
+    assert package_of(tmp_path / "e", "from . import _ops_sm90, _ops_sm100", per_gpu)["_ops_sm100.so"] == "warn"
+
+
+def test_of_one_library_for_each_cuda_the_venvs_is_judged(make, tmp_path):
+    good, bad = make("sm_90"), make("sm_100f")
+    found = package_of(tmp_path / "a", "", {"libops_cuda128.so": bad, "libops_cuda130.so": good})
+    assert found == {"libops_cuda128.so": "skip", "libops_cuda130.so": "pass"}
+    found = package_of(tmp_path / "b", "", {"libops_cuda128.so": good, "libops_cuda130.so": bad})
+    assert found == {"libops_cuda128.so": "pass", "libops_cuda130.so": "fail"}
+
+
+@pytest.mark.parametrize(("condition", "expected"), [("==", [("warn", "10.3")]), (">=", [])])
+def test_a_kernel_whose_body_was_compiled_away(make, condition, expected):
+    body = "for (int i = 0; i < 16; i++) x[i + threadIdx.x] = sinf(x[i * 2]);"
+    source = f"__global__ void NAME(float *x) {{\n#if __CUDA_ARCH__ {condition} 1000\n{body}\n#endif\n}}"
+    found = audit_paths([str(make("sm_100a sm_103a", source=source))], GPUS)
+    assert [(f.status, f.arch) for f in found if f.id == "audit.empty-kernel"] == expected
+
+
+def test_a_package_that_ships_its_cuda_sources_compiles_them_at_run_time(tmp_path):
+    files = {"jit-1.dist-info/imgtool.json": '{"cuda_sources": true}', "jit/op.cu": ""}
+    for record, expected in (("jit/op.cu,,", 0), ("", 1)):
+        write_files(tmp_path / "site-packages", {**files, "jit-1.dist-info/RECORD": record})
+        assert sum(f.id == "audit.source-build" for f in audit_paths([str(tmp_path)], GPUS)) == expected

@@ -1,4 +1,4 @@
-"""Unpacks a small fatbin entry, which is needed only to tell one that holds no kernel. Failure raises Corrupt."""
+"""Unpacks a small fatbin entry, to tell whether it has kernels and how large they are. Failure raises Corrupt."""
 
 from __future__ import annotations
 

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from imgprobe import drivers
-from imgprobe.audit import known, rule
+from imgprobe.audit import known, rule, variants
 from imgprobe.audit.binary import Binary
 from imgprobe.audit.rule import Verdict
+from imgprobe.audit.settlement import UNSETTLED
 from imgprobe.audit.survey import Library, Owner, Survey
+from imgprobe.audit.usage import Usage, UsageReader
+from imgprobe.audit.variants import Stack
 from imgprobe.elf import EM_CUDA, MACHINES
-from imgprobe.findings import Finding
+from imgprobe.findings import Finding, Status
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version, show
 
 ID = "audit.device-code"
+# From Hopper on, packages ship parts that are written for one generation of GPUs.
+_FIRST_SPECIALISED_MAJOR = 9
 _MEANING = {
     "native": "has native code for {sm}",
     "family": "has family code that loads on {sm}",
@@ -32,21 +37,31 @@ _MEANING = {
 }
 
 
-def findings(survey: Survey, subject: str, gpus: Sequence[Gpu], driver: Version | None) -> Iterator[Finding]:
+def findings(
+    survey: Survey, usage: UsageReader, subject: str, gpus: Sequence[Gpu], driver: Version | None
+) -> Iterator[Finding]:
     libraries = _distinct(survey.libraries)
+    sites = {id(library): site for site in survey.sites.values() for library in site.libraries}
     for gpu in gpus:
-        verdicts = [(each, rule.judge(each.binary.fatbins, gpu, _is_strict(each.owner), driver)) for each in libraries]
-        serving = {known_as for each, verdict in verdicts if verdict.loading and (known_as := _optional(each))}
-        for library, verdict in verdicts:
-            yield _finding(library, verdict, gpu, driver, serving, survey.named)
+        verdicts = {x.path: rule.judge(x.binary.fatbins, gpu, _is_strict(x.owner), driver) for x in libraries}
+        for library in libraries:
+            site = sites.get(id(library))
+            finding = _finding(library, verdicts[library.path], gpu, driver, survey.named, Stack.of(site))
+            if finding.status in ("fail", "warn") and library.owner and library.binary.machine != EM_CUDA:
+                neighbours = [each for each in libraries if sites.get(id(each)) is site]
+                finding = _weighed(finding, library, neighbours, verdicts, gpu, Stack.of(site), usage)
+            yield finding
+            if finding.status != "fail":
+                yield from _compiled_away(library, gpu)
     if not libraries:
         message = f"No device code was found, in {len(survey.libraries)} binaries. That proves nothing about any GPU."
         yield Finding(ID, "skip", None, "read", subject, message)
 
     compiled = {each.owner for each in libraries}
-    for owner in {
-        owner for site in survey.sites.values() for owner in site.owners if owner.has_cuda_sources
-    } - compiled:
+    for owner in {each for site in survey.sites.values() for each in site.owners if each.has_cuda_sources} - compiled:
+        # A package that installs its CUDA sources and no extension compiles them at run time.
+        if any(survey.sources(owner, ".cu")) and not any(each.owner == owner for each in survey.libraries):
+            continue
         message = "It was built from sources that include CUDA, and holds no device code."
         remedy = (
             "Unless it compiles at run time, its build found no GPU or no nvcc: see how to force a CUDA build of it."
@@ -77,22 +92,80 @@ def _is_strict(owner: Owner | None) -> bool:
     return owner is not None and (owner.built_here or owner.name in known.STRICT)
 
 
-def _optional(library: Library) -> known.Optional | None:
-    name = library.owner.name if library.owner else None
-    return next(
-        (each for each in known.OPTIONAL if each.package == name and re.search(each.pattern, library.path)), None
-    )
+def _weighed(
+    finding: Finding,
+    library: Library,
+    neighbours: Sequence[Library],
+    verdicts: Mapping[str, Verdict],
+    gpu: Gpu,
+    stack: Stack,
+    usage: UsageReader,
+) -> Finding:
+    """A fault in a library counts only as far as its package would use that library on the GPU."""
+
+    def excused(status: Status, reason: str, **evidence: object) -> Finding:
+        message, remedy = f"{finding.message} {reason}", None if status == "skip" else finding.remedy
+        return replace(
+            finding, status=status, message=message, remedy=remedy, evidence={**finding.evidence, **evidence}
+        )
+
+    def serves(other: Library) -> bool:
+        verdict = verdicts[other.path]
+        return other is not library and verdict.status in ("pass", "warn") and verdict.name != "ptx-only"
+
+    members = [each for each in neighbours if variants.family(each) == variants.family(library)]
+    candidates = variants.candidates(members, stack)
+    if candidates and not any(each is library for each in candidates):
+        return excused("skip", "The package has another variant of it for this venv's torch or CUDA.")
+    if finding.status != "fail":
+        return finding
+
+    majors = {code.capability // 10 for fatbin in library.binary.fatbins for code in fatbin.codes}
+    for_other_gpus = gpu.capability // 10 not in majors and min(majors) >= _FIRST_SPECIALISED_MAJOR
+    if serving := list(filter(serves, candidates)):
+        reason = f"Its variant {posixpath.basename(serving[0].path)} has such code.{UNSETTLED}"
+        if variants.is_for_one_gpu(library):
+            return excused("warn", reason, for_other_gpus=True)
+        if usage.of(library) is not Usage.REQUIRED:
+            return excused("warn", reason, serving_alternatives=[each.path for each in serving])
+
+    others_serve = any(serves(each) for each in neighbours if each.owner == library.owner)
+    name = library.owner.name if library.owner else ""
+    for optional in known.OPTIONAL:
+        if optional.package == name and re.search(optional.pattern, library.path):
+            return excused("warn", f"That may be harmless: {optional.reason}.", for_other_gpus=for_other_gpus)
+    named_for_others = for_other_gpus and variants.is_for_one_gpu(library)
+    if others_serve and not usage.is_main(library) and (named_for_others or usage.of(library) is not Usage.REQUIRED):
+        reason = f"It appears to be an optional part, and the package's other libraries do have code for {gpu.sm}."
+        return excused("warn", reason + UNSETTLED, for_other_gpus=for_other_gpus)
+    return finding
+
+
+def _compiled_away(library: Library, gpu: Gpu) -> Iterator[Finding]:
+    stubs = [
+        stub for fatbin in library.binary.fatbins for stub in fatbin.stubs if stub.code.capability == gpu.capability
+    ]
+    if stubs:
+        stub = stubs[0]
+        message = (
+            f"{library.title} has {len(stubs)} kernel(s) that are nearly empty for {gpu.sm}: {stub.kernel[:120]} has "
+            f"{stub.size} bytes of code for {stub.code}, and {stub.full_size} for {stub.full_code}. "
+            "Such a kernel launches and computes nothing, or traps."
+        )
+        remedy = f"Look for a test of __CUDA_ARCH__ in its source that leaves out {gpu.capability * 10}."
+        evidence = {"package": library.owner and library.owner.name, "kernels": [each.kernel for each in stubs[:20]]}
+        yield Finding("audit.empty-kernel", "warn", gpu.arch, "read", library.path, message, remedy, evidence)
 
 
 def _finding(
-    library: Library, verdict: Verdict, gpu: Gpu, driver: Version | None, serving: set[known.Optional], named: set[str]
+    library: Library, verdict: Verdict, gpu: Gpu, driver: Version | None, named: set[str], stack: Stack
 ) -> Finding:
     fatbins, owner = library.binary.fatbins, library.owner
     codes = sorted({code for fatbin in set(fatbins) for code in fatbin.codes})
     holds = list(dict.fromkeys(map(str, codes)))
     said = _MEANING[verdict.name].format(sm=gpu.sm, affected=verdict.affected, total=len(fatbins))
-    message = f"{posixpath.basename(library.path)}{f' of {owner}' if owner else ''} {said}."
-    remedy = None
+    message = f"{library.title} {said}."
+    remedy, only_slower = None, verdict.name == "generic"
     if verdict.status == "warn" and owner and (why := known.EXPECTED.get((owner.name, verdict.name))):
         verdict, message = replace(verdict, status="pass"), f"{message} That is expected: {why}."
     if verdict.status in ("fail", "warn"):
@@ -101,11 +174,10 @@ def _finding(
         isa = min((code.isa for code in codes if code.ptx and rule.kind(code, gpu)), default=())
         if isa and (verdict.name == "ptx-only" or (driver and driver[0] < drivers.for_ptx(isa))):
             message += f" Its PTX {show(isa)} needs driver {drivers.for_ptx(isa)} or later."
+            # Then no node that can run the venv's CUDA lacks the driver for it.
+            only_slower = bool(stack.cuda) and drivers.for_ptx(isa) <= drivers.for_cuda(stack.cuda[0])
 
-    optional = _optional(library)
-    if verdict.status == "fail" and optional and (optional in serving or not optional.needs_sibling):
-        verdict, message = replace(verdict, status="warn"), f"{message} That may be harmless: {optional.reason}."
-    elif verdict.status == "fail" and library.binary.machine == EM_CUDA and library.path not in named:
+    if verdict.status == "fail" and library.binary.machine == EM_CUDA and library.path not in named:
         verdict, message = replace(verdict, status="warn"), f"{message} Loose cubins are often only a cache."
     elif verdict.name == "ptx-only" and owner and owner.built_here:
         # nvcc's default, which is what a build falls back on when it ignores the targets.
@@ -120,4 +192,6 @@ def _finding(
         "affected": verdict.affected,
         "holds": holds,
     }
+    if only_slower and verdict.status == "warn":
+        evidence["only_slower"] = True
     return Finding(ID, verdict.status, gpu.arch, "read", library.path, message, remedy, evidence)

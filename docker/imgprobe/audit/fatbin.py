@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +25,9 @@ _ENTRY = "<H2xIQI4xHHI8xQ8xQ"
 _CHUNK = 2**18
 # A file with no kernel compiles to a few kilobytes for each architecture.
 _LARGEST_EMPTY = 2**16
+# A kernel that only returns or traps has 256 or 384 bytes of code.
+_LARGEST_STUB = 384
+_LARGEST_COMPARED = 2**22
 
 
 class Code(NamedTuple):
@@ -36,12 +41,23 @@ class Code(NamedTuple):
         return f"{'compute' if self.ptx else 'sm'}_{self.capability}{self.variant}"
 
 
+class Stub(NamedTuple):
+    """A kernel whose body was compiled away for one GPU, and not for an earlier one of its generation."""
+
+    kernel: str
+    code: Code
+    size: int
+    full_code: Code
+    full_size: int
+
+
 @dataclass(frozen=True)
 class Fatbin:
     registered: bool
     codes: tuple[Code, ...]
     empty: bool = False
     """Known to hold no function."""
+    stubs: tuple[Stub, ...] = ()
 
 
 def scan(source: Source, elf: Elf | None) -> list[Fatbin]:
@@ -134,15 +150,40 @@ def _fatbin(source: Source, entries: list[_Entry], registered: bool) -> Iterator
         # Only registered ones are looked into. A compiler makes those of every file, and a library has the rest,
         # by the thousand, on purpose.
         small = registered and all(max(entry.size, entry.unpacked_size) <= _LARGEST_EMPTY for entry in entries)
-        yield Fatbin(registered, codes, small and all(_is_empty(source, entry) for entry in entries if entry.code))
+        empty = small and all(_is_empty(source, entry) for entry in entries if entry.code)
+        yield Fatbin(registered, codes, empty, tuple(_stubs(source, entries)) if registered else ())
+
+
+def _stubs(source: Source, entries: list[_Entry]) -> Iterator[Stub]:
+    cubins = [(each.code, each) for each in entries if each.code and not each.code.ptx and each.code.capability >= 100]
+    for (full_code, full), (code, entry) in itertools.permutations(cubins, 2):
+        comparable = code.capability // 10 == full_code.capability // 10 and code.variant == full_code.variant
+        # Only a cubin that is smaller than the earlier GPU's is worth unpacking.
+        smaller = max(entry.size, entry.unpacked_size) < max(full.size, full.unpacked_size) <= _LARGEST_COMPARED
+        if comparable and smaller and code.capability > full_code.capability:
+            with contextlib.suppress(Corrupt):
+                full_sizes = _kernel_sizes(source, full)
+                for kernel, size in _kernel_sizes(source, entry).items():
+                    if size <= _LARGEST_STUB and full_sizes.get(kernel, 0) >= 3 * size:
+                        yield Stub(kernel, code, size, full_code, full_sizes[kernel])
+
+
+def _kernel_sizes(source: Source, entry: _Entry) -> dict[str, int]:
+    sections = Elf(Source.of_bytes(_unpacked(source, entry))).sections
+    return {each.name.removeprefix(".text."): each.size for each in sections if each.name.startswith(".text.")}
+
+
+def _unpacked(source: Source, entry: _Entry) -> bytes:
+    data = source.read(entry.start, entry.size)
+    if entry.flags & (_LZ4 | _ZSTD):
+        unpack = compression.lz4 if entry.flags & _LZ4 else compression.zstd
+        return unpack(data[: entry.packed_size], entry.unpacked_size)
+    return data
 
 
 def _is_empty(source: Source, entry: _Entry) -> bool:
-    data = source.read(entry.start, entry.size)
     try:
-        if entry.flags & (_LZ4 | _ZSTD):
-            unpack = compression.lz4 if entry.flags & _LZ4 else compression.zstd
-            data = unpack(data[: entry.packed_size], entry.unpacked_size)
+        data = _unpacked(source, entry)
         if entry.code and entry.code.ptx:
             return b".target" in data and b".entry" not in data and b".func" not in data
         return not _has_functions(Elf(Source.of_bytes(data)))

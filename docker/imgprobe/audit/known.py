@@ -16,25 +16,28 @@ DRIVER = re.compile(r"lib(cuda|cudadebugger|nvidia-[\w-]+|nvcuvid|nvoptix)\.so")
 BESIDE_THE_POINT = re.compile(rf"/({DRIVER.pattern}[.0-9]*$|nvidia-[\w-]+$|nsight|Nsight|compute-sanitizer/|extras/)")
 
 
+CODE_FILE = re.compile(r"\.(py|so[.0-9]*)$")
+# Wheels carry these by accident, and nothing imports them.
+STRAY_MODULE = re.compile(
+    r"tests?|testing|docs?|examples?|samples?|bench(marks?)?|scripts?|build|setup|conftest|build_backend|build_utils"
+    r"|build_tools|csrc|include|third_?party|3rdparty|\w+_tests?|tests?_\w+"
+)
+
+
 @dataclass(frozen=True)
 class Optional:
-    """A library that its package can do without. What is found is true of the file, and may be harmless."""
+    """A library that its package can do without, though its files do not show that."""
 
     package: str
     pattern: str
     reason: str
-    needs_sibling: bool = False
-    """It is one of several alternatives, and harmless only if another of them loads."""
 
 
 OPTIONAL = (
-    Optional("bitsandbytes", r"libbitsandbytes_cuda\d+", "bitsandbytes loads the one for torch's CUDA", True),
     Optional("torchao", r"_C_cutlass_\d+a", "torchao loads it only on that GPU"),
     Optional("vllm", r"_vllm_fa3_C|_flashmla", "vLLM uses that attention backend only where it is supported"),
     Optional("sgl-kernel", r"flash_ops|flashmla_ops", "SGLang uses that attention backend only where it is supported"),
-    Optional("sgl-kernel", r"/sm\d+/", "SGLang loads the one for the GPU", True),
     Optional("sglang-kernel", r"flash_ops|flashmla_ops", "SGLang uses that backend only where it is supported"),
-    Optional("sglang-kernel", r"/sm\d+/", "SGLang loads the one for the GPU", True),
 )
 
 # Warnings that are true of a package as NVIDIA ships it, and that no user can act on. By package and verdict.

@@ -54,6 +54,10 @@ class Loader:
             found.setdefault(name, []).append(path)
         return found
 
+    def names(self) -> list[str]:
+        """Every library that a bare dlopen could find."""
+        return sorted({*self._cache, *(name for folder in self.search_path for name in self._tree.names(folder))})
+
     def rpath(self, library: Library) -> list[str]:
         """It serves what the library loads too. A RUNPATH does not, and switches it off."""
         linkage = library.binary.linkage

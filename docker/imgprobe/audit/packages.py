@@ -8,39 +8,18 @@ from collections.abc import Iterator, Sequence
 
 from imgprobe import drivers
 from imgprobe.assembler.rule import cuda_major
+from imgprobe.audit import known
 from imgprobe.audit.survey import Site
 from imgprobe.audit.tree import Tree
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
 
-# Wheels carry these by accident, and nothing imports them.
-_STRAY = re.compile(r"(tests?|docs?|examples?|benchmarks?|scripts|\.\.)/")
-_CODE = re.compile(r"\.(py|so[.0-9]*)$")
-
-
-def overwritten(site: Site) -> Iterator[Finding]:
-    for (first, second), files in site.overwritten.items():
-        code = [file for file in files if _CODE.search(file) and not _STRAY.match(file)]
-        # Namespace packages each bring an __init__.py, which often differs only in its comments.
-        serious = [file for file in code if not file.endswith("__init__.py")]
-        example = (serious or code or files)[0]
-        yield Finding(
-            "audit.overwrite",
-            "fail" if serious else "warn",
-            None,
-            "read",
-            site.venv,
-            f"{first} and {second} write different bytes to {len(files)} path(s), such as {example}.",
-            "Only one of them is really installed. Drop the other from the lock.",
-            {"packages": [first.name, second.name], "files": files[:20]},
-        )
-
 
 def dangling(site: Site, tree: Tree) -> Iterator[Finding]:
     python = f"{site.venv}/bin/python"
     lost = [python] if tree.stat(f"{site.venv}/pyvenv.cfg") and not tree.stat(python) else []
-    if lost := lost + [path for path in site.dangling if _CODE.search(path)]:
+    if lost := lost + [path for path in site.dangling if known.CODE_FILE.search(path)]:
         message = f"{len(lost)} of its links lead nowhere, such as {lost[0]}. A package of such links imports as empty."
         remedy = "Keep uv's cache and Python where the venv was made with them, or install with --link-mode=copy."
         yield Finding("audit.dangling", "fail", None, "read", site.venv, message, remedy, {"links": lost[:20]})

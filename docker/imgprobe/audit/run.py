@@ -10,10 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from imgprobe import arch, child
-from imgprobe.audit import device_code, image, known, linking, packages, wheel
+from imgprobe.audit import device_code, image, known, loading, opened, overlaps, packages, wheel
+from imgprobe.audit.linking import Linker
 from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site, Survey
 from imgprobe.audit.tree import Tree
+from imgprobe.audit.usage import UsageReader
+from imgprobe.elf import MACHINES
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
@@ -29,8 +32,13 @@ class ImageConfig:
     entrypoint: list[str]
 
 
-def audit_paths(paths: Sequence[str], gpus: Sequence[Gpu], driver: Version | None = None) -> list[Finding]:
-    """Folders, wheels and files of this machine. Installed packages are judged against this machine's libraries."""
+def audit_paths(
+    paths: Sequence[str], gpus: Sequence[Gpu], driver: Version | None = None, cpus: Sequence[str] = ()
+) -> list[Finding]:
+    """Folders, wheels and files of this machine. Installed packages are judged against this machine's libraries.
+
+    `cpus` are the targets' own, as `uname -m` names them, where the targets imply any.
+    """
     survey = Survey(Tree())
     for path in map(os.path.abspath, paths):
         if os.path.isdir(path):
@@ -51,7 +59,7 @@ def audit_paths(paths: Sequence[str], gpus: Sequence[Gpu], driver: Version | Non
             wheel.add(survey, path)
         else:
             survey.problems[path] = "it is not a file"
-    return list(_common(survey, Loader(survey, os.environ), ", ".join(paths), gpus, driver))
+    return list(_common(survey, Loader(survey, os.environ), ", ".join(paths), gpus, driver, cpus))
 
 
 def audit_image(
@@ -77,16 +85,13 @@ def audit_image(
 
 
 def _common(
-    survey: Survey, loader: Loader, subject: str, gpus: Sequence[Gpu], driver: Version | None
+    survey: Survey, loader: Loader, subject: str, gpus: Sequence[Gpu], driver: Version | None, cpus: Sequence[str] = ()
 ) -> Iterator[Finding]:
-    yield from device_code.findings(survey, subject, gpus, driver)
-    shell = survey.binary("/bin/sh")
-    system = [site for site in survey.sites.values() if not survey.tree.stat(f"{site.venv}/pyvenv.cfg")]
+    usage = UsageReader(survey)
+    yield from device_code.findings(survey, usage, subject, gpus, driver)
     for site in survey.sites.values():
-        shared = [each for each in system if each is not site] if _sees_system(survey.tree, site) else []
-        yield from linking.Linker(site, shared, loader, shell.machine if shell else None).findings()
-        yield from linking.mixed(site, loader)
-        yield from packages.overwritten(site)
+        yield from _loading(survey, site, loader, usage, cpus)
+        yield from overlaps.findings(survey, site)
         yield from packages.dangling(site, survey.tree)
         if driver:
             yield from packages.runtime(site.venv, packages.cuda_of(site), gpus, driver)
@@ -98,6 +103,26 @@ def _common(
     for path, why in survey.problems.items():
         remedy = "Download or install it again, or audit it as a user who can read it."
         yield Finding("audit.unreadable", "fail", None, "read", path, f"It cannot be read: {why}.", remedy)
+
+
+def _loading(survey: Survey, site: Site, loader: Loader, usage: UsageReader, cpus: Sequence[str]) -> Iterator[Finding]:
+    shell = survey.binary("/bin/sh")
+    machine = shell.machine if shell else None
+    interpreter = survey.binary(path := f"{site.venv}/bin/python")
+    python = Library(survey.tree.resolve(path), interpreter, None) if interpreter else None
+    # A venv is for its own Python's CPU. A bare folder of packages is for the targets'.
+    named = [number for number, name in MACHINES.items() if name.replace("-", "_") in cpus]
+    wanted = [interpreter.machine] if interpreter else named or list(filter(None, [machine]))
+    yield from loading.foreign_cpus(site, wanted)
+
+    # Another CPU's libraries cannot be judged against this system's.
+    native = [each for each in site.libraries if each.binary.linkage and machine in (None, each.binary.machine)]
+    if native:
+        system = [each for each in survey.sites.values() if not survey.tree.stat(f"{each.venv}/pyvenv.cfg")]
+        shared = [each for each in system if each is not site] if _sees_system(survey.tree, site) else []
+        linker = Linker(site, shared, loader, machine, python)
+        yield from loading.LoadingJudge(survey, site, linker, usage, native).findings()
+        yield from opened.findings(site, linker, loader, survey.tree)
 
 
 def _system_sites(tree: Tree, venv: str) -> list[str]:

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import json
+import lzma
 import os
 import posixpath
 import re
 import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from imgprobe import requirements
 from imgprobe.audit import binary
 from imgprobe.audit.binary import Binary
 from imgprobe.audit.tree import Tree
 from imgprobe.elf import Corrupt
+from imgprobe.requirements import normal_name
 
 # imgtool leaves this in the metadata of each package that it builds.
 BUILT_MARKER = "imgtool.json"
+BAD_ARCHIVE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_LARGEST_SOURCE = 2**22
 _SITE = re.compile(r".*?/(?:site|dist)-packages(?=/)")
 
 
@@ -37,6 +46,11 @@ class Library:
     binary: Binary
     owner: Owner | None
 
+    @property
+    def title(self) -> str:
+        name = posixpath.basename(self.path)
+        return f"{name} of {self.owner}" if self.owner else name
+
 
 @dataclass
 class Site:
@@ -45,7 +59,8 @@ class Site:
     path: str
     owners: list[Owner] = field(default_factory=list)
     libraries: list[Library] = field(default_factory=list)
-    overwritten: dict[tuple[Owner, Owner], list[str]] = field(default_factory=dict)
+    overwritten: dict[tuple[Owner, Owner], dict[str, tuple[str, str]]] = field(default_factory=dict)
+    """For two packages, the paths that both install, with the digest that each records."""
     dangling: list[str] = field(default_factory=list)
     link_targets: set[str] = field(default_factory=set)
     """The folders that its links lead into."""
@@ -58,10 +73,6 @@ class Site:
         return any(owner.name == name for owner in self.owners)
 
 
-def normal_name(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 class Survey:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
@@ -72,6 +83,8 @@ class Survey:
         """Files that were asked for one by one."""
         self.problems: dict[str, str] = {}
         """Why each could not be read."""
+        self.origins: dict[Owner, str] = {}
+        """Each package's metadata folder, or its wheel."""
         self._read: dict[tuple[int, int], Binary | str | None] = {}
 
     def add_folder(self, folder: str) -> None:
@@ -132,6 +145,28 @@ class Survey:
             self.problems[path] = result
         return result if isinstance(result, Binary) else None
 
+    def sources(self, owner: Owner, suffix: str = ".py") -> Iterator[tuple[str, bytes]]:
+        """The name and the text of each of a package's source files."""
+        origin = self.origins.get(owner, "")
+        if origin.endswith(".whl"):
+            with contextlib.suppress(*BAD_ARCHIVE), zipfile.ZipFile(origin) as archive:
+                for member in archive.infolist():
+                    if member.filename.endswith(suffix) and member.file_size <= _LARGEST_SOURCE:
+                        yield member.filename, archive.read(member)
+        elif origin:
+            for row in self.tree.text(f"{origin}/RECORD").splitlines():
+                if (file := row.rsplit(",", 2)[0]).endswith(suffix):
+                    yield file, self.tree.read(f"{posixpath.dirname(origin)}/{file}", _LARGEST_SOURCE)
+
+    def pins(self, site: Site, name: str) -> Iterator[tuple[Owner, str]]:
+        """The packages that keep the named one from being upgraded, with their requirements."""
+        for owner in site.owners:
+            lines = re.findall(r"^Requires-Dist: (.*)", self.tree.text(f"{self.origins[owner]}/METADATA"), re.MULTILINE)
+            for requirement in filter(None, map(requirements.parse, lines)):
+                if requirement.name == name and re.search(r"==|<|~=", requirement.specifier):
+                    yield owner, str(requirement)
+                    break
+
     def _assign(self, found: list[tuple[str, Binary]], metadata: list[str], top: str) -> None:
         owners: dict[str, Owner | None] = dict.fromkeys(path for path, _ in found)
         by_site: dict[str, list[str]] = {}
@@ -155,6 +190,7 @@ class Survey:
             name, _, version = posixpath.basename(folder).removesuffix(".dist-info").partition("-")
             marker = self.tree.text(f"{folder}/{BUILT_MARKER}")
             site.owners.append(owner := Owner(normal_name(name), version, bool(marker), _says_cuda(marker)))
+            self.origins.setdefault(owner, folder)
             try:
                 rows = [row for row in csv.reader(self.tree.text(f"{folder}/RECORD").splitlines()) if len(row) > 1]
             except csv.Error as error:
@@ -164,7 +200,7 @@ class Survey:
                 if (path := f"{site.path}/{file}") in owners:
                     owners[path] = owner
                 if digest and (earlier := written.setdefault(file, (digest, owner)))[0] != digest:
-                    site.overwritten.setdefault((earlier[1], owner), []).append(file)
+                    site.overwritten.setdefault((earlier[1], owner), {})[file] = (earlier[0], digest)
 
     def _ask_dpkg(self, paths: set[str], owners: dict[str, Owner | None]) -> None:
         for name in self.tree.names("/var/lib/dpkg/info") if paths else ():

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import lzma
 import os
 import shutil
 import tempfile
 import zipfile
-import zlib
 
 from imgprobe.audit import binary
-from imgprobe.audit.survey import Library, Owner, Survey, normal_name
+from imgprobe.audit.survey import BAD_ARCHIVE, Library, Owner, Survey
 from imgprobe.elf import Corrupt, Source
+from imgprobe.requirements import normal_name
 
 # The largest wheels in use unpack to about 10 GiB, and their largest files to under 2.
 LARGEST_MEMBER = 8 * 2**30
 LARGEST_WHEEL = 64 * 2**30
-_BAD = (Corrupt, OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_BAD = (Corrupt, *BAD_ARCHIVE)
 
 
 def add(survey: Survey, path: str) -> None:
     name, _, rest = os.path.basename(path).partition("-")
     owner = Owner(normal_name(name), rest.partition("-")[0])
+    survey.origins.setdefault(owner, path)
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()

@@ -40,13 +40,14 @@ class Probe:
 
 
 AUDIT = Probe("audit")
+IMPORTS = Probe("imports")
 NODE = Probe("node")
 MEGATRON = Probe("megatron", "megatron.core", "megatron.train")
 COMMANDS = Probe("commands")
 PROBES = (
     AUDIT,
     NODE,
-    Probe("imports"),
+    IMPORTS,
     Probe("toolchain", gpu_id="toolchain.torch-compile", gpu_library="torch"),
     Probe("triton", "triton", "triton.run"),
     Probe("te", "transformer_engine", "te.run"),

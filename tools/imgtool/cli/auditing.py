@@ -9,6 +9,7 @@ from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
 from imgprobe.versions import Version
 from imgtool.check import waivers
+from imgtool.plan import platforms
 from imgtool.project import config_file
 from imgtool.report import note
 from imgtool.report.conclusion import conclude
@@ -19,7 +20,9 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
     wanted = None if named is None else arch.parse(named)
     config, origin = config_file.find(folder)
     if os.path.lexists(target) or target.startswith(("/", ".", "~")) or target.endswith((".whl", ".so")):
-        found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version)
+        implied = config.implied_platforms if named is None else platforms.implied(named)
+        cpus = [platform.machine for platform in implied]
+        found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version, cpus)
         checked = identity.checked_paths("files", [target], origin)
     else:
         found = _image(target, wanted, config.arch, version)

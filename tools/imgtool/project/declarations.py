@@ -28,14 +28,13 @@ def of_project(project: Project, resolved: Resolved) -> Declarations:
     direct: set[str] = set()
     for config, venv in zip(configs.values(), resolved.venvs, strict=True):
         direct |= _direct_in(venv, config, project)
-    declared = Declarations(tuple(sorted(direct)), _overridden(_uv_settings(project.lock.folder)))
-    return declared.extended(of_config(project.config))
+    return _with_overrides(tuple(sorted(direct)), project.lock.folder).extended(of_config(project.config))
 
 
 def of_venvs(folder: Path, config: Config, venv_folders: Sequence[str]) -> Declarations:
     """Return the declarations for venvs of this machine. They need no lock, and may belong to another project."""
     direct = _direct_in_venvs(folder, [Path(root) for root in venvs.find(venv_folders)])
-    return Declarations(direct, _overridden(_uv_settings(folder))).extended(of_config(config))
+    return _with_overrides(direct, folder).extended(of_config(config))
 
 
 def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
@@ -114,6 +113,12 @@ def _installed(root: Path) -> set[str]:
 def _uv_settings(folder: Path) -> dict[str, Any]:
     in_pyproject = config_file.read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {})
     return {**in_pyproject, **config_file.read_toml(folder / "uv.toml")}
+
+
+def _with_overrides(direct: tuple[str, ...] | None, folder: Path) -> Declarations:
+    settings = _uv_settings(folder)
+    restated = sorted({canonicalize_name(each.get("name", "")) for each in settings.get("dependency-metadata", ())})
+    return Declarations(direct, _overridden(settings), restated=tuple(restated))
 
 
 def _overridden(settings: Mapping[str, Any]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The real libraries load, for the user who is running them."""
+"""torch, Triton, Transformer Engine and Megatron-Core load together, for the user who is running them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from imgprobe.steps import Context, Outcome, Step, StepFailed
+from imgprobe.declarations import Declarations
+from imgprobe.steps import Outcome, Step, StepFailed
 from imgprobe.venvs import LIBRARIES, Venv
 
 # The module that loads a library's compiled parts, and a name that only the real one has.
@@ -22,23 +23,32 @@ _PROOF = {
 }
 
 
-def steps(context: Context) -> Iterator[Step]:
-    venv = context.venv
+def torch_steps(venv: Venv, declared: Declarations) -> Iterator[Step]:
+    if venv.has("torch"):
+        yield _step(venv, "torch", declared)
+
+
+def other_steps(venv: Venv, declared: Declarations) -> Iterator[Step]:
     present = [library for library in LIBRARIES if venv.has(library)]
     if not present:
         yield Step.settled("imports.installed", None, Outcome(f"None of {', '.join(LIBRARIES)} is installed.", "skip"))
         return
-    for library in present:
-        remedy = (
-            f"Reinstall {LIBRARIES[library][0]} with its dependencies, built for this torch. "
-            "If the venv links into uv's cache, that cache must be present and readable."
-        )
-        id = f"imports.{library.replace('_', '-').replace('.', '-')}"
-        yield Step(id, None, "ran-on-cpu", f"Importing {_PROOF[library][0]}", remedy, partial(_load, venv, library))
+    yield from (_step(venv, library, declared) for library in present if library != "torch")
     if venv.has("torch"):
         remedy = "Take the other copy off LD_LIBRARY_PATH and out of ld.so.conf, or remove it."
         yield Step("imports.libraries", None, "ran-on-cpu", "Listing what is loaded", remedy, _one_copy_of_each)
     yield Step("imports.user", None, "read", "Looking up the user", "Set HOME and USER.", _user)
+
+
+def _step(venv: Venv, library: str, declared: Declarations) -> Step:
+    id = f"imports.{library.replace('_', '-').replace('.', '-')}"
+    if declared.skips(library):
+        return Step.settled(id, None, Outcome(f"{library} is listed in [imports] skip.", "skip"))
+    remedy = (
+        f"Reinstall {LIBRARIES[library][0]} with its dependencies, built for this torch. "
+        "If the venv links into uv's cache, that cache must be present and readable."
+    )
+    return Step(id, None, "ran-on-cpu", f"Importing {_PROOF[library][0]}", remedy, partial(_load, venv, library))
 
 
 def _load(venv: Venv, library: str) -> Outcome:

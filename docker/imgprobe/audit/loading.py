@@ -1,0 +1,146 @@
+"""Findings about libraries that cannot be loaded, weighed by whether their packages load them."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from imgprobe import system_libraries
+from imgprobe.audit import variants
+from imgprobe.audit.linking import Linker, LinkFault
+from imgprobe.audit.settlement import UNSETTLED
+from imgprobe.audit.survey import Library, Owner, Site, Survey
+from imgprobe.audit.usage import Usage, UsageReader
+from imgprobe.audit.variants import Stack
+from imgprobe.elf import EM_CUDA, MACHINES
+from imgprobe.findings import Finding, Status
+
+
+def foreign_cpus(site: Site, machines: Collection[int]) -> Iterator[Finding]:
+    """A debugger, say, may carry helpers for other CPUs beside its own, so a package needs only one that suits."""
+    libraries = [each for each in site.libraries if each.binary.machine != EM_CUDA]
+    settled = {each.owner for each in libraries if each.binary.machine in machines}
+    wanted = " or ".join(MACHINES.get(machine, f"CPU {machine}") for machine in machines)
+    for library in libraries if machines else ():
+        if library.owner not in settled:
+            settled.add(library.owner)
+            has = MACHINES.get(library.binary.machine, f"CPU {library.binary.machine}")
+            message = f"{library.title} is for {has}, and the system that is to run it is {wanted}."
+            yield Finding("audit.cpu", "fail", None, "read", library.path, message, f"Install its wheel for {wanted}.")
+
+
+@dataclass(frozen=True)
+class LoadingJudge:
+    survey: Survey
+    site: Site
+    linker: Linker
+    usage: UsageReader
+    libraries: list[Library]
+    """Those of the site that are for the system's CPU."""
+
+    def findings(self) -> Iterator[Finding]:
+        warnings: dict[tuple[Owner | None, str], list[Finding]] = {}
+        for members in variants.families(self.libraries).values():
+            for library, finding in self._of_family(members):
+                if finding.status == "fail":
+                    yield finding
+                else:
+                    warnings.setdefault((library.owner, finding.id), []).append(finding)
+        for (owner, _), group in warnings.items():
+            yield from [_merged(owner, group)] if owner else group
+
+    def _of_family(self, members: list[Library]) -> Iterator[tuple[Library, Finding]]:
+        stack = Stack.of(self.site)
+        candidates = variants.candidates(members, stack)
+        faults = [(each, fault) for each in candidates or members if (fault := self.linker.fault(each))]
+        alternatives = len({id(each.binary) for each in members}) > 1
+        one_works = len(faults) < len(candidates or members)
+        for library, fault in faults:
+            finding = self._finding(library, fault)
+            usage = self.usage.of(library)
+            if alternatives and not (usage is Usage.REQUIRED and len(candidates) == len(members)):
+                if one_works:
+                    continue
+                if not variants.fits(library, stack) and (not candidates or not self.usage.is_main(library)):
+                    yield library, _unsettled(finding, f" None of its {len(members)} variants loads here.")
+                    continue
+            yield library, self._weighed(library, finding, usage, chosen=alternatives)
+
+    def _weighed(self, library: Library, finding: Finding, usage: Usage, chosen: bool) -> Finding:
+        if finding.status == "warn":
+            return _unsettled(finding)
+        if chosen or usage is Usage.REQUIRED or self.usage.is_main(library):
+            return finding
+        others = [each for each in self.libraries if each.owner == library.owner and each is not library]
+        if any(self.linker.fault(each) is None for each in others):
+            finding.evidence["loaded_on_demand"] = usage is Usage.CONDITIONAL
+            return _unsettled(finding, " The package's other libraries load.")
+        if usage is Usage.CONDITIONAL and not library.binary.fatbins and not self.linker.uses_gpu(library):
+            finding.evidence["loaded_on_demand"] = True
+            return _unsettled(finding, " The package may do without it.")
+        finding.evidence["optional"] = True
+        return finding
+
+    def _finding(self, library: Library, fault: LinkFault) -> Finding:
+        package = library.owner.name if library.owner else ""
+        evidence: dict[str, Any] = {"package": package} if package else {}
+        if fault.missing:
+            message = f"{library.title} needs {', '.join(fault.missing)}, which the loader cannot find."
+            stems = [name.partition(".so")[0] for name in fault.missing]
+            if fault.certain and (present := [name for stem in stems for name in self.linker.versions_of(stem)]):
+                message += f" The venv has {', '.join(present)}."
+            remedy = system_libraries.remedy(fault.missing, package)
+            evidence["missing"] = list(fault.missing)
+        elif fault.version and fault.provider:
+            message = f"{library.title} needs {fault.version}, which {fault.provider.path} is too old to have."
+            remedy = "Use a newer base image, or a wheel for an older manylinux."
+            if fault.kind != "glibc":
+                remedy = self._newer(fault.provider, package)
+            evidence["version"] = fault.version
+        else:
+            count, first = len(fault.undefined), fault.undefined[0][:200]
+            message = f"{library.title} uses {count} symbol(s) that nothing defines, such as {first}."
+            remedy = (
+                "It was built against another release of torch or of a library that it needs. "
+                f"Install a build of {package or 'it'} for the releases in this venv, or rebuild it against them."
+            )
+            if fault.provider:
+                message += f" {fault.provider.path} should define it."
+                remedy = self._newer(fault.provider, package)
+            evidence["undefined"] = list(fault.undefined[:20])
+        status: Status = "fail" if fault.certain else "warn"
+        return Finding(f"audit.{fault.kind}", status, None, "read", library.path, message, remedy, evidence)
+
+    def _newer(self, provider: Library, package: str) -> str:
+        """The remedy for a library that is older than the one that the package was built against."""
+        name = posixpath.basename(provider.path)
+        owner = next((each.owner for each in self.site.libraries if each.binary is provider.binary), None)
+        if not owner:
+            return f"Upgrade {name}, or keep {posixpath.dirname(provider.path)} off the library search path."
+        pins = [f"{other} pins it ({pin})" for other, pin in self.survey.pins(self.site, owner.name)]
+        pinned = f" {'; '.join(pins)}, so that takes an entry in [tool.uv] override-dependencies." if pins else ""
+        return (
+            f"It needs a newer {name} than {owner} has. Upgrade {owner.name}.{pinned} "
+            f"Or use a release of {package or 'the package'} that was built against {owner.version}."
+        )
+
+
+def _unsettled(finding: Finding, reason: str = "") -> Finding:
+    return replace(finding, status="warn", message=f"{finding.message}{reason}{UNSETTLED}")
+
+
+def _merged(owner: Owner, group: list[Finding]) -> Finding:
+    """One warning for all of a package's libraries that have the same kind of fault."""
+    first = next((each for each in group if each.evidence.get("loaded_on_demand")), group[0])
+    if len(group) == 1:
+        return first
+    evidence = {**first.evidence, "files": [each.subject for each in group]}
+    if missing := list(dict.fromkeys(name for each in group for name in each.evidence.get("missing", ()))):
+        needs = system_libraries.describe(missing)
+        message = f"{len(group)} libraries of {owner} need {needs}, which the loader cannot find.{UNSETTLED}"
+        remedy = system_libraries.remedy(missing, owner.name)
+        return replace(first, message=message, remedy=remedy, evidence={**evidence, "missing": missing})
+    more = f" {len(group) - 1} more of the package's libraries have such a fault.{UNSETTLED}"
+    return replace(first, message=first.message.replace(UNSETTLED, more), evidence=evidence)

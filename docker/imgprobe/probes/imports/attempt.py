@@ -1,0 +1,189 @@
+"""Imports modules in a process of their own, so that an abort or a hang is the result of that import alone."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from imgprobe import child
+from imgprobe.masking import mask
+from imgprobe.steps import Context, cause_of
+
+_POLL = 0.005
+_MOST_AT_ONCE = 4
+_LOG_KEPT = 2**20
+
+
+@dataclass
+class ImportAttempt:
+    error: str = ""
+    """One line that says what went wrong. It is empty if every module imported."""
+    details: str = ""
+    """The whole text of the exception, and of those that led to it."""
+    missing_module: str = ""
+    frames: list[str] = field(default_factory=list)
+    """The files of the traceback, outermost first."""
+    loaded: list[str] = field(default_factory=list)
+    """The shared libraries that the process has loaded."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """The shared libraries that it tried to load and could not, with the loader's reason."""
+    modules: list[str] = field(default_factory=list)
+    """The modules that were imported or asked for, down to their second level."""
+
+
+@dataclass(frozen=True)
+class ImportJob:
+    modules: tuple[str, ...]
+    folder: str | None = None
+    """A folder to search for modules too."""
+    fresh: bool = False
+    """It runs in a new Python, and not in a fork of this one."""
+
+
+class ImportPool:
+    """Runs jobs a few at a time, in order and ahead of need, and gives each result when it is asked for."""
+
+    def __init__(self, context: Context, jobs: Iterable[ImportJob]) -> None:
+        self._context = context
+        self._waiting = list(jobs)
+        self._started: dict[ImportJob, _ImportProcess] = {}
+        self._width = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)
+
+    def result(self, job: ImportJob) -> ImportAttempt:
+        if job not in self._started:
+            # The jobs before it were done by an earlier worker, or are no longer wanted.
+            later = self._waiting[self._waiting.index(job) + 1 :] if job in self._waiting else self._waiting
+            self._waiting = [job, *later]
+        reported = time.monotonic()
+        while True:
+            running = [process for process in self._started.values() if not process.has_ended()]
+            if self._waiting and len(running) < self._width:
+                following = self._waiting.pop(0)
+                self._started[following] = _ImportProcess(following, self._context)
+            elif job in self._started and self._started[job] not in running:
+                return self._started.pop(job).conclude()
+            else:
+                time.sleep(_POLL)
+            if time.monotonic() - reported > 0.5:
+                self._context.report(f"importing {', '.join(job.modules)}")
+                reported = time.monotonic()
+
+
+class _ImportProcess:
+    def __init__(self, job: ImportJob, context: Context) -> None:
+        folder = Path(tempfile.mkdtemp(dir=context.scratch))
+        self._log, self._answer = folder / "log", folder / "answer"
+        self._log.touch()
+        self._time_limit, self._began = context.time_limit, time.monotonic()
+        self._status: int | None = None
+        self._hung = False
+        sys.stdout.flush()
+        self._pid = os.fork()
+        if self._pid == 0:
+            log = os.open(self._log, os.O_WRONLY | os.O_APPEND)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            if job.fresh:
+                request = [job.modules, job.folder, str(self._answer)]
+                os.execv(sys.executable, child.command(sys.executable, __name__, request))
+            _report(job.modules, job.folder, str(self._answer))
+
+    def has_ended(self) -> bool:
+        if self._status is None:
+            ended, status = os.waitpid(self._pid, os.WNOHANG)
+            if ended:
+                self._status = os.waitstatus_to_exitcode(status)
+            elif time.monotonic() - self._began > self._time_limit:
+                self._hung = True
+                os.kill(self._pid, signal.SIGKILL)
+        return self._status is not None
+
+    def conclude(self) -> ImportAttempt:
+        """Passes on what the process printed, which belongs in this step's part of the log."""
+        with self._log.open("rb") as file:
+            file.seek(max(self._log.stat().st_size - _LOG_KEPT, 0))
+            log = mask(file.read().decode(errors="replace"), os.environ)
+        print(log, end="", flush=True)
+        if self._hung:
+            return ImportAttempt(f"it hung, and was stopped after {self._time_limit:g} s")
+        if self._status == 0 and self._answer.exists():
+            return ImportAttempt(**json.loads(self._answer.read_text()))
+        said = child.telling_line(log) or "it printed nothing"
+        return ImportAttempt(f"it aborted ({child.ending(self._status or 0)}): {said}", log)
+
+
+def _report(modules: Sequence[str], folder: str | None, answer: str) -> NoReturn:
+    """It never returns into the code of the process that it was forked from."""
+    status = 1
+    try:
+        if folder:
+            sys.path.append(folder)
+        Path(answer).write_text(json.dumps(asdict(_import(modules))))
+        status = 0
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _import(modules: Sequence[str]) -> ImportAttempt:
+    tried: set[str] = set()
+    asked: set[str] = set()
+
+    def watch(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "import":
+            asked.add(arguments[0])
+            if arguments[1]:  # Only an extension module's event has a file.
+                tried.add(str(arguments[1]))
+        elif event == "ctypes.dlopen" and os.path.isabs(str(arguments[0])):
+            tried.add(str(arguments[0]))
+
+    sys.addaudithook(watch)
+    # Some packages read the command line as they are imported.
+    del sys.argv[1:]
+    attempt = ImportAttempt()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except BaseException as error:
+        traceback.print_exc()
+        attempt = _failed(error)
+    attempt.loaded = _loaded_libraries()
+    for path in sorted(tried):
+        if os.path.isfile(path) and os.path.realpath(path) not in attempt.loaded:
+            # A package may replace the loader's error with its own, or carry on without the library.
+            try:
+                ctypes.CDLL(path)
+            except OSError as error:
+                attempt.refused[os.path.realpath(path)] = str(error)
+    attempt.modules = sorted({".".join(name.split(".")[:2]) for name in (*sys.modules, *asked)})
+    return attempt
+
+
+def _failed(error: BaseException) -> ImportAttempt:
+    chain: list[BaseException] = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    frames = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    return ImportAttempt(cause_of(error), mask("\n".join(map(str, chain)), os.environ), missing or "", frames)
+
+
+def _loaded_libraries() -> list[str]:
+    return sorted(set(re.findall(r" (/.*\.so[.0-9]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)))
+
+
+if __name__ == "__main__":
+    _report(*json.loads(sys.argv[1]))
