@@ -73,7 +73,9 @@ class Unsupported(Exception):
 
 
 def cause_of(error: BaseException) -> str:
-    text = mask(str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}", os.environ)
+    text = mask(
+        str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {str(error).strip()}", os.environ
+    )
     # CUDA's errors name the cause first and follow it with general advice; compilers' logs bury it.
     cause = child.telling_line(text, otherwise=text.strip().partition("\n")[0])
     origin = error

@@ -191,3 +191,13 @@ def test_a_folder_of_arm_packages_suits_a_grace_system(image):
 
     assert failures(183, "gh200") == set()
     assert failures(62, "gh200") == {("audit.cpu", None)}
+
+
+def test_a_cpu_variant_is_no_substitute_and_another_vendors_is_no_fault(image):
+    image.package("pkg", *(f"pkg/_ops_{kind}.so" for kind in ("cpu", "cuda", "rocm")))
+    image.library(f"{SITE}/pkg/_ops_cpu.so")
+    image.library(f"{SITE}/pkg/_ops_rocm.so", needs=["libamdhip64.so.6"])
+    image.library(f"{SITE}/pkg/_ops_cuda.so", needs=["libcudart.so.12"])
+    assert image.faults() == {"libraries": "fail"}
+    image.library(f"{SITE}/pkg/_ops_cuda.so")
+    assert image.faults() == {}

@@ -100,7 +100,7 @@ def test_a_deep_package_fails_only_through_a_package_that_imports_it(add, verify
     add("app", "import deep", requires=["deep", "plain"])
     result = verify()
     assert statuses(result) == {"app": "fail", "deep": "skip"}
-    assert "deep needs libcudart.so.999" in result.finding("imports.package", subject="app")["message"]
+    assert "libcudart.so.999, which deep needs" in result.finding("imports.package", subject="app")["message"]
 
 
 def test_packages_that_need_torch_are_imported_after_it_or_not_at_all(add, verify):

@@ -129,7 +129,8 @@ def _weighed(
         if usage.of(library) is not Usage.REQUIRED:
             return excused("warn", reason, serving_alternatives=[each.path for each in serving])
 
-    others_serve = any(serves(each) for each in neighbours if each.owner == library.owner)
+    parts = (x for x in neighbours if x.owner == library.owner and variants.family(x) != variants.family(library))
+    others_serve = any(map(serves, parts))
     name = library.owner.name if library.owner else ""
     for optional in known.OPTIONAL:
         if optional.package == name and re.search(optional.pattern, library.path):

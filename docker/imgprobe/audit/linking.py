@@ -143,7 +143,8 @@ class Linker:
             return any(each and each.soname not in loaded for each in others)
 
         absent = sorted(name.decode(errors="replace") for name in library.binary.undefined if not is_defined(name))
-        if not absent:
+        # Without torch in the venv, nothing can call a bridge to torch's stable interface.
+        if not absent or (not self.loaded_by_torch and all(name.startswith("aoti_torch_") for name in absent)):
             return None
         # A plugin may be given symbols by whichever program loads it. Python's extensions have only their own.
         entry_point = b"PyInit_" + posixpath.basename(library.path).partition(".")[0].encode(errors="replace")

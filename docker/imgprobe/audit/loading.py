@@ -54,27 +54,30 @@ class LoadingJudge:
     def _of_family(self, members: list[Library]) -> Iterator[tuple[Library, Finding]]:
         stack = Stack.of(self.site)
         candidates = variants.candidates(members, stack)
-        faults = [(each, fault) for each in candidates or members if (fault := self.linker.fault(each))]
-        alternatives = len({id(each.binary) for each in members}) > 1
-        one_works = len(faults) < len(candidates or members)
+        faults = [(each, self.linker.fault(each)) for each in candidates or members]
+        one_works = any(fault is None and not variants.is_for_cpu(each) for each, fault in faults)
+        has_variants = len({id(each.binary) for each in members}) > 1
         for library, fault in faults:
-            finding = self._finding(library, fault)
-            usage = self.usage.of(library)
-            if alternatives and not (usage is Usage.REQUIRED and len(candidates) == len(members)):
-                if one_works:
-                    continue
-                if not variants.fits(library, stack) and (not candidates or not self.usage.is_main(library)):
-                    yield library, _unsettled(finding, f" None of its {len(members)} variants loads here.")
-                    continue
-            yield library, self._weighed(library, finding, usage, chosen=alternatives)
+            if fault is None:
+                continue
+            finding, usage = self._finding(library, fault), self.usage.of(library)
+            # Variants in folders of their own share a name, so an import of that name does not say which is loaded.
+            imported_by_name = usage is Usage.REQUIRED and len(candidates) == len(members)
+            if not has_variants or imported_by_name:
+                yield library, self._weighed(library, finding, usage)
+            elif one_works:
+                continue
+            elif candidates:
+                yield library, self._weighed(library, finding, usage)
+            else:
+                yield library, _unsettled(finding, f" None of its {len(members)} variants is for this venv.")
 
-    def _weighed(self, library: Library, finding: Finding, usage: Usage, chosen: bool) -> Finding:
+    def _weighed(self, library: Library, finding: Finding, usage: Usage) -> Finding:
         if finding.status == "warn":
             return _unsettled(finding)
-        if chosen or usage is Usage.REQUIRED or self.usage.is_main(library):
+        if usage is Usage.REQUIRED or self.usage.is_main(library):
             return finding
-        others = [each for each in self.libraries if each.owner == library.owner and each is not library]
-        if any(self.linker.fault(each) is None for each in others):
+        if any(self.linker.fault(each) is None for each in self._other_parts(library)):
             finding.evidence["loaded_on_demand"] = usage is Usage.CONDITIONAL
             return _unsettled(finding, " The package's other libraries load.")
         if usage is Usage.CONDITIONAL and not library.binary.fatbins and not self.linker.uses_gpu(library):
@@ -82,6 +85,13 @@ class LoadingJudge:
             return _unsettled(finding, " The package may do without it.")
         finding.evidence["optional"] = True
         return finding
+
+    def _other_parts(self, library: Library) -> Iterator[Library]:
+        """The package's libraries that do another job. The copies that auditwheel bundles are not among them."""
+        for other in self.libraries:
+            is_part = other.owner == library.owner and ".libs/" not in other.path and not variants.is_for_cpu(other)
+            if is_part and variants.family(other) != variants.family(library):
+                yield other
 
     def _finding(self, library: Library, fault: LinkFault) -> Finding:
         package = library.owner.name if library.owner else ""

@@ -98,8 +98,8 @@ def _device_code(finding: Finding, own: _Import | None, is_loaded: bool, loaded:
             return _changed(finding, "fail", "But this is the one that the package loads here.")
         if not loaded.isdisjoint(map(os.path.realpath, serving)):
             return _changed(finding, "skip", "The package loads that one here.")
-    if evidence.get("for_other_gpus") and own and own.seen.imported:
-        return _changed(finding, "skip", "The package imports.")
+    if evidence.get("for_other_gpus") and own and own.finding.status in ("pass", "skip"):
+        return _changed(finding, "skip", "It is a part for another generation of GPUs.")
     if evidence.get("only_slower") and own and not own.seen.used:
         return _changed(finding, "skip", "Importing the project's own dependencies does not import this package.")
     return finding

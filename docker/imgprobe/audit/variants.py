@@ -21,6 +21,7 @@ _VARYING = re.compile(
 _FOR_CUDA = re.compile(r"(?<![a-z])cu(?:da)?[-_]?(1[1-9])[._]?([0-9])?(?![0-9])")
 _FOR_TORCH = re.compile(r"(?:torch|(?<![a-z])pt)[-_]?([12])[._]?([0-9]{1,2})(?![0-9])")
 _FOR_PYTHON = re.compile(r"\.cpython-(3)([0-9]+)")
+_FOR_OTHER_VENDOR = re.compile(r"(?<![a-z])(rocm|hip|xpu)(?![a-z])")
 _FOR_GPU = re.compile(r"(?<![a-z])(sm[-_]?[0-9]{2,3}|ampere|hopper|blackwell)|[-_/][0-9]{2,3}[af](?![a-z])")
 
 
@@ -52,7 +53,9 @@ def _name(library: Library) -> str:
 def family(library: Library) -> tuple[str, str]:
     """Equal for the alternatives of one library, even if they come in wheels such as NAME-cu12 and NAME-cu13."""
     package = library.owner.name if library.owner else ""
-    return _VARYING.sub("#", package), _VARYING.sub("#", _name(library).partition(".so")[0])
+    # A package may keep a library under its plain name beside NAME_cu12 and NAME_cu13.
+    name = re.sub(r"[-_]cu1[1-9](?![a-z0-9])", "", _name(library).partition(".so")[0])
+    return _VARYING.sub("#", package), _VARYING.sub("#", name)
 
 
 def families(libraries: Iterable[Library]) -> dict[tuple[str, str], list[Library]]:
@@ -66,6 +69,11 @@ def is_for_one_gpu(library: Library) -> bool:
     return bool(_FOR_GPU.search(_name(library)))
 
 
+def is_for_cpu(library: Library) -> bool:
+    """Such a variant loads where the one for CUDA does not, and is no substitute for it."""
+    return bool(re.search(r"(?<![a-z])cpu(?![a-z])", _name(library)))
+
+
 def cuda_in_name(library: Library) -> Version:
     match = _FOR_CUDA.search(f"{_name(library)} {library.owner.name if library.owner else ''}")
     return tuple(int(number) for number in match.groups() if number) if match else ()
@@ -73,7 +81,7 @@ def cuda_in_name(library: Library) -> Version:
 
 def fits(library: Library, stack: Stack) -> bool | None:
     """Whether its name says that it is for this torch, CUDA and Python. None if it does not settle that."""
-    verdicts: list[bool | None] = []
+    verdicts: list[bool | None] = [False] if _FOR_OTHER_VENDOR.search(_name(library)) else []
     if (python := _FOR_PYTHON.search(library.path)) and len(stack.python) > 1:
         verdicts.append(None if (3, int(python[2])) == stack.python[:2] else False)
     if (torch := _FOR_TORCH.search(_name(library))) and len(stack.torch) > 1:

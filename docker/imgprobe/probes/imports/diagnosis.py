@@ -16,7 +16,7 @@ from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
 _MISSING_LIBRARY = re.compile(r"(lib[\w+.-]*\.so[.0-9]*): cannot open shared object file")
 # How torch, Triton, the CUDA runtime, NVML and their wrappers say that there is no GPU or no driver.
 _NO_GPU = re.compile(
-    r"no NVIDIA driver|No CUDA GPUs are available|no CUDA-capable device|cudaErrorNoDevice|CUDA_ERROR_NO_DEVICE"
+    r"(NVIDIA|CUDA) driver\b(?!.*too old)|No CUDA GPUs are available|no CUDA-capable device|cudaErrorNoDevice|CUDA_ERROR_NO_DEVICE"
     r"|driver version is insufficient|cudaErrorInsufficientDriver|0 active driver|NVML Shared Library Not Found"
     r"|Driver Not Loaded|undefined symbol: (cu|nvml)[A-Z]|\blibcuda\.so|\blibnvidia-[\w-]+\.so"
     r"|(?i:\b(cuda|gpu) (is |device is |driver is )?(not available|unavailable|not found|required))"
@@ -57,9 +57,7 @@ def diagnose(attempt: ImportAttempt, package: Distribution | None, graph: Depend
     culprit = _owner(attempt.frames[-1], graph) if attempt.frames else None
     blamed = culprit or name
     if missing := _missing_libraries(attempt):
-        cause = (
-            f"{blamed if blamed != name else 'it'} needs {system_libraries.describe(missing)}, which is not installed"
-        )
+        cause = f"the loader cannot find {system_libraries.describe(missing)}, which {blamed} needs"
         first = _MISSING_LIBRARY.search(attempt.details)
         cause += f" ({first[0]})" if first else ""
         return Diagnosis(cause, system_libraries.remedy(missing, blamed), culprit, tuple(missing))
@@ -87,6 +85,8 @@ def _remedy(attempt: ImportAttempt, blamed: str, package: Distribution | None, g
     if top and not any(top in each.modules for each in graph.packages.values()):
         return f"Add the package that provides the module `{top}` to the project's dependencies."
     named = [each for each in graph.packages.values() if each.name != blamed and _is_named(each, attempt)]
+    # Of several wheels that make up one module, one is enough to name.
+    named = list({tuple(each.modules[:1]) or each.name: each for each in reversed(named)}.values())
     if package and package.name != blamed and package not in named:
         named.append(package)
     if named:
