@@ -16,7 +16,8 @@ from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
 _MISSING_LIBRARY = re.compile(r"(lib[\w+.-]*\.so[.0-9]*): cannot open shared object file")
 # How torch, Triton, the CUDA runtime, NVML and their wrappers say that there is no GPU or no driver.
 _NO_GPU = re.compile(
-    r"(NVIDIA|CUDA) driver\b(?!.*too old)|No CUDA GPUs are available|no CUDA-capable device|cudaErrorNoDevice|CUDA_ERROR_NO_DEVICE"
+    r"(NVIDIA|CUDA) driver\b(?!.*too old)|No CUDA GPUs are available|no CUDA-capable device"
+    r"|cudaErrorNoDevice|CUDA_ERROR_NO_DEVICE"
     r"|driver version is insufficient|cudaErrorInsufficientDriver|0 active driver|NVML Shared Library Not Found"
     r"|Driver Not Loaded|undefined symbol: (cu|nvml)[A-Z]|\blibcuda\.so|\blibnvidia-[\w-]+\.so"
     r"|(?i:\b(cuda|gpu) (is |device is |driver is )?(not available|unavailable|not found|required))"
