@@ -7,26 +7,14 @@ import json
 import sys
 from pathlib import Path
 
-from imgprobe import (
-    __version__,
-    arch,
-    commands,
-    declarations,
-    devices,
-    drivers,
-    identity,
-    manifest,
-    output,
-    probes,
-    recipes,
-    waivers,
-)
+from imgprobe import __version__, arch, commands, declarations, devices, drivers, manifest, probes, recipes, waivers
 from imgprobe.assembler import patch, rule
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
-from imgprobe.progress import Sender
-from imgprobe.reporting import Reporting
+from imgprobe.report import identity, output
+from imgprobe.report.destination import Reporting
+from imgprobe.report.progress import Sender
 from imgprobe.verify import Request, validate, verify
 
 

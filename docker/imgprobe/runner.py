@@ -21,7 +21,7 @@ from imgprobe import child, known_errors
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.masking import mask
-from imgprobe.progress import Watcher
+from imgprobe.report.progress import Watcher
 from imgprobe.steps import Outcome
 from imgprobe.venvs import Venv
 

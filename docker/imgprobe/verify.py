@@ -23,7 +23,7 @@ from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.manifest import Manifest
 from imgprobe.probes import DEFAULT_TIMEOUT, Probe
-from imgprobe.progress import Watcher
+from imgprobe.report.progress import Watcher
 from imgprobe.runner import Runner
 from imgprobe.schedule import Schedule
 from imgprobe.venvs import Venv

@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from imgprobe import formats, summary
 from imgprobe.findings import Finding
+from imgprobe.report import formats, summary
 
 IMAGE = {"image": "team/train:v1", "digests": ["sha256:abc"], "platform": "linux/amd64"}
 RUN = {"losses": [5.0, 3.0, None], "step_seconds": [9.0, 0.02, 0.01], "seconds": 9.5, "log": "the log"}

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from imgprobe import facts, formats, identity, progress, summary
 from imgprobe.findings import Finding, ok
 from imgprobe.gpus import BY_ARCH
+from imgprobe.report import facts, formats, identity, progress, summary
 from imgtool.check import unprobed, waivers
 from imgtool.plan.config import Config, Waiver
 

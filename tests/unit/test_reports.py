@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import IMGTOOL, environment, imgtool, run, write_files
-from imgprobe import baseline, known_errors, progress
+from imgprobe import known_errors
 from imgprobe.findings import Finding
+from imgprobe.report import baseline, progress
 
 VERIFY = ["verify", "--venv", sys.prefix, "--arch=10.3", "--probe=commands"]
 

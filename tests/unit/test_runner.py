@@ -4,11 +4,12 @@ import os
 import sys
 
 from helpers import write_files
-from imgprobe import manifest, summary
+from imgprobe import manifest
 from imgprobe import verify as probing
 from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
-from imgprobe.progress import Watcher
+from imgprobe.report import summary
+from imgprobe.report.progress import Watcher
 from imgprobe.runner import Runner, Task
 from imgprobe.venvs import Venv
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 
-from imgprobe import curves, ranks, recipes
+from imgprobe import ranks, recipes
 from imgprobe.gpus import Gpu
 from imgprobe.probes import megatron_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Run, Setting
+from imgprobe.report import curves
 from imgprobe.runner import FRESH_FOLDERS
 from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, Unsupported
 

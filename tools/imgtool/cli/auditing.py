@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
-from imgprobe import arch, drivers, identity
+from imgprobe import arch, drivers
 from imgprobe.arch import ArchSet
 from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
+from imgprobe.report import identity
 from imgprobe.versions import Version
 from imgtool.check import waivers
 from imgtool.plan import platforms

@@ -10,7 +10,7 @@ from typing import Any
 from imgprobe import devices, findings
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
-from imgprobe.summary import printable
+from imgprobe.report.summary import printable
 from imgtool.check import host
 from imgtool.engine import builders, client, command, disk
 from imgtool.project import uv

@@ -1,7 +1,8 @@
 """The `patch` command, on venvs of this machine."""
 
-from imgprobe import arch, identity
+from imgprobe import arch
 from imgprobe.assembler import patch
+from imgprobe.report import identity
 from imgtool.check import waivers
 from imgtool.cli import planning
 from imgtool.report.conclusion import conclude

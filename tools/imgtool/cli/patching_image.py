@@ -5,10 +5,11 @@ from pathlib import Path
 
 import docker
 
-from imgprobe import arch, findings, identity
+from imgprobe import arch, findings
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgprobe.report import identity
 from imgprobe.verify import Request
 from imgtool.check import unprobed, waivers
 from imgtool.cli import gate, planning

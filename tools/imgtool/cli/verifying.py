@@ -7,12 +7,13 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe import arch, commands, devices, identity, masking
+from imgprobe import arch, commands, devices, masking
 from imgprobe import verify as probing
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgprobe.progress import Watcher
-from imgprobe.reporting import Reporting
+from imgprobe.report import identity
+from imgprobe.report.destination import Reporting
+from imgprobe.report.progress import Watcher
 from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.check import unprobed, waivers

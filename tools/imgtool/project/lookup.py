@@ -7,9 +7,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from imgprobe import identity
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgprobe.report import identity
 from imgtool.plan.config import Config
 from imgtool.project import config_file, freshness, indexes, manifests, stacks
 from imgtool.project.indexes import Access

@@ -2,7 +2,7 @@
 
 import sys
 
-from imgprobe.summary import printable
+from imgprobe.report.summary import printable
 
 
 def note(text: str) -> None:

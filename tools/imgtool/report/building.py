@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from imgprobe.summary import printable
+from imgprobe.report.summary import printable
 from imgtool.buildlog import BuildStep, Progress, short_title
 from imgtool.report import note
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from imgprobe import output
 from imgprobe.findings import Finding
+from imgprobe.report import output
 from imgtool.report import github
 
 

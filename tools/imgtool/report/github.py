@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from imgprobe import formats, grouping
 from imgprobe.findings import Finding
-from imgprobe.summary import printable
+from imgprobe.report import formats, grouping
+from imgprobe.report.summary import printable
 
 _KINDS = {"fail": "error", "warn": "warning"}
 # GitHub drops a step's summary that is over 1 MiB.

@@ -8,10 +8,10 @@ from typing import Any
 import docker
 from docker.types import DeviceRequest
 
-from imgprobe import identity
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgprobe.progress import Watcher
+from imgprobe.report import identity
+from imgprobe.report.progress import Watcher
 from imgprobe.verify import Request
 from imgtool.engine.client import Image
 from imgtool.verify import supplied

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import docker
 
-from imgprobe import identity
 from imgprobe.errors import BadInput
+from imgprobe.report import identity
 from imgtool.engine import client
 from imgtool.engine.client import Image
 from imgtool.engine.registry import Registry

@@ -11,11 +11,12 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgprobe import child, commands, declarations, findings, identity
+from imgprobe import child, commands, declarations, findings
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
-from imgprobe.progress import Lines, Watcher
+from imgprobe.report import identity
+from imgprobe.report.progress import Lines, Watcher
 from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.engine import containers

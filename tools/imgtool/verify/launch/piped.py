@@ -17,8 +17,8 @@ from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.masking import mask
-from imgprobe.progress import Watcher
-from imgprobe.summary import printable
+from imgprobe.report.progress import Watcher
+from imgprobe.report.summary import printable
 from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.verify import supplied

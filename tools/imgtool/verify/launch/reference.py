@@ -4,8 +4,8 @@ import os
 
 from pydantic import TypeAdapter, ValidationError
 
-from imgprobe import identity
 from imgprobe.errors import BadInput
+from imgprobe.report import identity
 from imgtool.plan import references
 from imgtool.plan.config import Base
 

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from imgprobe import curves
 from imgprobe.findings import Finding
-from imgprobe.summary import printable
+from imgprobe.report import curves
+from imgprobe.report.summary import printable
 
 _STATUS = "imgprobe-status: "
 _LOG = "imgprobe-log: "

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree import ElementTree
 
-from imgprobe import curves, facts, grouping, summary
 from imgprobe.findings import Finding, ok
+from imgprobe.report import curves, facts, grouping, summary
 
 
 def markdown(findings: Sequence[Finding]) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from imgprobe import baseline, findings, formats, output
+from imgprobe import findings
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgprobe.progress import Terminal
+from imgprobe.report import baseline, formats, output
+from imgprobe.report.progress import Terminal
 
 _FILES = {
     "report.json": lambda found: findings.to_json(found) + "\n",

@@ -7,10 +7,11 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
-from imgprobe import curves, grouping, identity, probes, waivers
+from imgprobe import probes, waivers
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import BY_ARCH, Gpu
-from imgprobe.grouping import Entry, listed
+from imgprobe.report import curves, grouping, identity
+from imgprobe.report.grouping import Entry, listed
 
 _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from imgprobe import curves, summary
 from imgprobe import findings as reports
 from imgprobe.findings import Finding
+from imgprobe.report import curves, summary
 
 
 def conclude(findings: Sequence[Finding], as_json: bool) -> int:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
-from imgprobe import curves, facts
 from imgprobe import findings as reports
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, Status
+from imgprobe.report import curves, facts
 
 _ID = "check.baseline"
 _BEST_FIRST = ("pass", "warn", "skip", "fail")
