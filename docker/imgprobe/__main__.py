@@ -12,10 +12,10 @@ from imgprobe.assembler import patch, rule
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request, validate, verify
 from imgprobe.report import identity, output
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Sender
-from imgprobe.verify import Request, validate, verify
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -19,8 +19,8 @@ from megatron.core.ssm import mamba_mixer
 
 from imgprobe import recipes
 from imgprobe.gpus import GPUS
+from imgprobe.harness.rank import Place
 from imgprobe.probes import cpu_shims, group, megatron_loop, megatron_model
-from imgprobe.rank import Place
 
 
 def claim_a_gpu():

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from helpers import write_files
-from imgprobe import ranks
-from imgprobe.steps import Context, StepFailed, Unsupported
+from imgprobe.harness import ranks
+from imgprobe.harness.steps import Context, StepFailed, Unsupported
 
 WORK = """
 import ctypes, os, time

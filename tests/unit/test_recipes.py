@@ -10,9 +10,9 @@ from imgprobe.devices import Device, Devices
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH
+from imgprobe.harness.schedule import Schedule
 from imgprobe.probes import megatron_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Setting
-from imgprobe.schedule import Schedule
 from imgprobe.venvs import Venv
 
 GOOD = [5.0, 4.0, 3.0, 2.0, 1.5, 1.0]

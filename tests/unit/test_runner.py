@@ -5,12 +5,12 @@ import sys
 
 from helpers import write_files
 from imgprobe import manifest
-from imgprobe import verify as probing
 from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
+from imgprobe.harness import verification as probing
+from imgprobe.harness.runner import Runner, Task
 from imgprobe.report import summary
 from imgprobe.report.progress import Watcher
-from imgprobe.runner import Runner, Task
 from imgprobe.venvs import Venv
 
 PROBE = """

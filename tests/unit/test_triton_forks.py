@@ -9,8 +9,8 @@ import pytest
 from helpers import ALL, write_files
 from imgprobe import arch, venvs
 from imgprobe.assembler.patch import patch
+from imgprobe.harness.steps import Context
 from imgprobe.probes import triton
-from imgprobe.steps import Context
 from imgtool.plan import pins
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Package

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from imgprobe import child
+from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.masking import mask
-from imgprobe.steps import Context, Outcome, Step, StepFailed
 
 _DRAIN = 2
 

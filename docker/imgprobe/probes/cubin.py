@@ -5,7 +5,7 @@ from __future__ import annotations
 from imgprobe.audit import fatbin
 from imgprobe.elf import EM_CUDA, Elf, Source
 from imgprobe.gpus import Gpu
-from imgprobe.steps import StepFailed
+from imgprobe.harness.steps import StepFailed
 
 
 def check(data: bytes, gpu: Gpu) -> None:

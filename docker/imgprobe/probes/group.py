@@ -6,8 +6,8 @@ import datetime
 import os
 
 from imgprobe.gpus import BY_ARCH
+from imgprobe.harness.rank import Place
 from imgprobe.probes import reference
-from imgprobe.rank import Place
 
 
 def join(place: Place, arch: str | None) -> str:

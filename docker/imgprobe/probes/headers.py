@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from imgprobe import toolkit, versions
+from imgprobe.harness.steps import Context, Outcome, StepFailed
 from imgprobe.probes import cuda_sources, nvcc
-from imgprobe.steps import Context, Outcome, StepFailed
 
 
 class Part(NamedTuple):

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 
-from imgprobe import ranks, recipes
+from imgprobe import recipes
 from imgprobe.gpus import Gpu
+from imgprobe.harness import ranks
+from imgprobe.harness.runner import FRESH_FOLDERS
+from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, Unsupported
 from imgprobe.probes import megatron_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Run, Setting
 from imgprobe.report import curves
-from imgprobe.runner import FRESH_FOLDERS
-from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, Unsupported
 
 _CPU_REMEDY = (
     "Check the `imports` findings, and that Megatron-Core's dataset helper is built, as it is in the wheel. "

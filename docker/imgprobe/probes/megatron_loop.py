@@ -19,12 +19,12 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 
+from imgprobe.harness.rank import Place
+from imgprobe.harness.steps import StepFailed
 from imgprobe.probes import group, megatron_model
 from imgprobe.probes.megatron_model import VOCABULARY, need
 from imgprobe.probes.megatron_verdicts import Result
-from imgprobe.rank import Place
 from imgprobe.recipes import STEPS, Run
-from imgprobe.steps import StepFailed
 
 # At three times this the experts' loss is chaotic: simulated FP8 strays from BF16 by 19%, where here it is 0.4%.
 _LEARNING_RATE = 1e-3

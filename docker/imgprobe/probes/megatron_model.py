@@ -13,9 +13,9 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.transformer import transformer_config
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
+from imgprobe.harness.steps import Unsupported
 from imgprobe.probes.megatron_rank import is_familiar, release
 from imgprobe.recipes import PRECISIONS, Run
-from imgprobe.steps import Unsupported
 
 VOCABULARY = 128
 _FORMER_NAMES = {"cuda_graph_modules": "cuda_graph_scope"}

@@ -10,10 +10,10 @@ from dataclasses import asdict
 from typing import Any
 
 from imgprobe import recipes, versions
+from imgprobe.harness.rank import Place
+from imgprobe.harness.steps import Unsupported, cause_of
 from imgprobe.probes import group
-from imgprobe.rank import Place
 from imgprobe.recipes import Run
-from imgprobe.steps import Unsupported, cause_of
 from imgprobe.venvs import LIBRARIES
 
 

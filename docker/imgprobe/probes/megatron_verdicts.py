@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from imgprobe.harness.steps import Outcome
 from imgprobe.recipes import Precision
 from imgprobe.report import curves
-from imgprobe.steps import Outcome
 
 # Batches differ, so a model that learns nothing still wanders by a few percent. A healthy run falls by a third.
 _LEAST_FALL = 0.1

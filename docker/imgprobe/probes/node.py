@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from imgprobe import ranks
 from imgprobe.gpus import Gpu
+from imgprobe.harness import ranks
+from imgprobe.harness.rank import Place
+from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.probes import group, reference
-from imgprobe.rank import Place
-from imgprobe.steps import Context, Outcome, Step, StepFailed
 
 _ROUNDS = 5
 # Enough on GPUs for the links to be the limit, and not the latency.

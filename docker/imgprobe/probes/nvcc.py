@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from imgprobe import versions
-from imgprobe.steps import StepFailed
+from imgprobe.harness.steps import StepFailed
 from imgprobe.venvs import Venv
 
 

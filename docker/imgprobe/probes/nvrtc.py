@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import StepFailed
 from imgprobe.probes import cubin
-from imgprobe.steps import StepFailed
 from imgprobe.versions import show
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from imgprobe.gpus import Gpu
-from imgprobe.steps import StepFailed
+from imgprobe.harness.steps import StepFailed
 
 
 def gpu_device(gpu: Gpu, index: int = 0) -> str:

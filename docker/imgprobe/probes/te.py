@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step
 from imgprobe.probes import nvrtc, reference, te_calls, te_nvrtc, te_triton, triton
-from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step
 
 # Each of these would let a call succeed without the compile that it is here to trigger.
 _BYPASSES = ("NVTE_DISABLE_NVRTC", "NVTE_NORM_FWD_USE_CUDNN", "NVTE_NORM_BWD_USE_CUDNN")

@@ -11,8 +11,8 @@ from pathlib import Path
 from imgprobe import toolkit, versions
 from imgprobe.elf import Elf, Source
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import Outcome, StepFailed
 from imgprobe.probes.nvrtc import Nvrtc
-from imgprobe.steps import Outcome, StepFailed
 from imgprobe.venvs import Venv
 
 # The names below are private to TE. They were read from this release, and compile with it.

@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import Outcome
 from imgprobe.probes import cubin, te_calls
-from imgprobe.steps import Outcome
 
 
 class _CompileOnly:

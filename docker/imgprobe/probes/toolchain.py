@@ -12,8 +12,8 @@ from pathlib import Path
 
 from imgprobe import toolkit
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.probes import cubin, headers, nvcc, nvrtc, torch_compile
-from imgprobe.steps import Context, Outcome, Step, StepFailed
 from imgprobe.versions import show
 
 _EXTENSION = """

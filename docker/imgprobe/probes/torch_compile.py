@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import Outcome, StepFailed, Unsupported
 from imgprobe.probes import reference
-from imgprobe.steps import Outcome, StepFailed, Unsupported
 from imgprobe.venvs import Venv
 
 ID = "toolchain.torch-compile"

@@ -15,8 +15,8 @@ from imgprobe.assembler.entry import Entry
 from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
 from imgprobe.probes import cubin, reference, triton_driver
-from imgprobe.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
 from imgprobe.venvs import Venv
 from imgprobe.versions import show
 

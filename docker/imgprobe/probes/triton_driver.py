@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from imgprobe.gpus import Gpu
-from imgprobe.steps import Outcome, Step, Unsupported
+from imgprobe.harness.steps import Outcome, Step, Unsupported
 
 
 def steps(gpus: Sequence[Gpu]) -> Iterator[Step]:

@@ -9,8 +9,8 @@ from imgprobe import arch, findings
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request
 from imgprobe.report import identity
-from imgprobe.verify import Request
 from imgtool.check import unprobed, waivers
 from imgtool.cli import gate, planning
 from imgtool.engine import builders, client

@@ -10,7 +10,7 @@ import docker
 from imgprobe import declarations, findings, manifest, probes
 from imgprobe.arch import ArchSet
 from imgprobe.findings import Finding
-from imgprobe.verify import Request
+from imgprobe.harness.verification import Request
 from imgtool import resources
 from imgtool.check import unprobed
 from imgtool.engine import containers

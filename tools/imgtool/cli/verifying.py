@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgprobe import arch, commands, devices, masking
-from imgprobe import verify as probing
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgprobe.harness import verification as probing
+from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
-from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.check import unprobed, waivers
 from imgtool.plan.config import Config

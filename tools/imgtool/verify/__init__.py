@@ -10,9 +10,9 @@ from docker.types import DeviceRequest
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.progress import Watcher
-from imgprobe.verify import Request
 from imgtool.engine.client import Image
 from imgtool.verify import supplied
 

@@ -15,9 +15,9 @@ from imgprobe import child, commands, declarations, findings
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.progress import Lines, Watcher
-from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.engine import containers
 from imgtool.engine.client import Image

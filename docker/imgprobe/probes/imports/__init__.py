@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from imgprobe import declarations
+from imgprobe.harness.steps import Context, Step
 from imgprobe.probes.imports import core, unmet
 from imgprobe.probes.imports.distributions import DependencyGraph
 from imgprobe.probes.imports.packages import PackageImporter
-from imgprobe.steps import Context, Step
 
 
 def steps(context: Context) -> Iterator[Step]:

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from imgprobe import child
+from imgprobe.harness.steps import Context, cause_of
 from imgprobe.masking import mask
-from imgprobe.steps import Context, cause_of
 
 _POLL = 0.005
 _MOST_AT_ONCE = 4

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from imgprobe.declarations import Declarations
-from imgprobe.steps import Outcome, Step, StepFailed
+from imgprobe.harness.steps import Outcome, Step, StepFailed
 from imgprobe.venvs import LIBRARIES, Venv
 
 # The module that loads a library's compiled parts, and a name that only the real one has.

@@ -10,11 +10,11 @@ from typing import Any
 
 from imgprobe.audit.settlement import OBSERVED, Observation
 from imgprobe.declarations import Declarations
+from imgprobe.harness.steps import Context, Outcome, Step
 from imgprobe.probes.imports import diagnosis
 from imgprobe.probes.imports.attempt import ImportAttempt, ImportJob, ImportPool
 from imgprobe.probes.imports.diagnosis import Diagnosis
 from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
-from imgprobe.steps import Context, Outcome, Step
 from imgprobe.venvs import LIBRARIES
 
 _REMEDY = "See the end of the log in the evidence. To leave it out, list it in [imports] skip."

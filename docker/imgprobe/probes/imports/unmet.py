@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from imgprobe.declarations import Declarations
 from imgprobe.findings import Status
+from imgprobe.harness.steps import Outcome, Step
 from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
 from imgprobe.requirements import Requirement
-from imgprobe.steps import Outcome, Step
 
 _ID = "imports.requirements"
 

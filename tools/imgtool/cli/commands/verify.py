@@ -54,7 +54,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Prove an image or a venv for each target, on its GPU if one is here."""
-    from imgprobe.verify import Request
+    from imgprobe.harness.verification import Request
     from imgtool.cli import verifying
 
     request = Request(

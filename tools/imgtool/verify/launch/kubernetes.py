@@ -2,7 +2,7 @@
 
 import yaml
 
-from imgprobe.verify import Request
+from imgprobe.harness.verification import Request
 from imgtool.verify import supplied
 
 

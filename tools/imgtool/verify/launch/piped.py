@@ -16,10 +16,10 @@ from imgprobe import child
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
-from imgprobe.verify import Request
 from imgtool import resources
 from imgtool.verify import supplied
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe import child
+from imgprobe.harness.steps import Context, StepFailed, Unsupported
 from imgprobe.masking import mask
-from imgprobe.steps import Context, StepFailed, Unsupported
 
 _POLL = 0.1
 
@@ -74,7 +74,7 @@ def _start(function: str, argument: object, number: int, count: int, parent: Pat
     request = {"function": function, "argument": argument, "place": place}
     with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
-            child.command(sys.executable, "imgprobe.rank", request),
+            child.command(sys.executable, "imgprobe.harness.rank", request),
             env={**os.environ, **env},
             stdin=subprocess.DEVNULL,
             stdout=log,

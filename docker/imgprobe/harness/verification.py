@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch, child, known_errors, node, probes, recipes, venvs
+from imgprobe import arch, child, known_errors, probes, recipes, venvs
 from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.commands import Command
@@ -21,11 +21,12 @@ from imgprobe.devices import Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
+from imgprobe.harness import node_findings
+from imgprobe.harness.runner import Runner
+from imgprobe.harness.schedule import Schedule
 from imgprobe.manifest import Manifest
 from imgprobe.probes import DEFAULT_TIMEOUT, Probe
 from imgprobe.report.progress import Watcher
-from imgprobe.runner import Runner
-from imgprobe.schedule import Schedule
 from imgprobe.venvs import Venv
 
 _MOST_JOBS = 4
@@ -116,8 +117,8 @@ def _add(schedule: Schedule, probe: Probe, request: Request, environments: Seque
     if not having and probe.library:
         yield _absent(probe, environments, bool(request.probes or (probe is probes.MEGATRON and request.recipes)))
     elif probe is probes.NODE:
-        yield node.describe(schedule.devices)
-        yield from node.judge_driver(schedule.devices, having, schedule.present)
+        yield node_findings.describe(schedule.devices)
+        yield from node_findings.judge_driver(schedule.devices, having, schedule.present)
         for venv in (each for each in having if each.has("torch")):
             schedule.add_node(venv)
     elif probe is probes.IMPORTS:

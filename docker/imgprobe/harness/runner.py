@@ -20,9 +20,9 @@ from typing import IO, Any
 from imgprobe import child, known_errors
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
+from imgprobe.harness.steps import Outcome
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
-from imgprobe.steps import Outcome
 from imgprobe.venvs import Venv
 
 _LOG_TAIL = 3000
@@ -169,7 +169,7 @@ def _child(
         cleanup.callback(os.close, events)
         try:
             process = subprocess.Popen(
-                child.command(task.venv.python, "imgprobe.worker", request),
+                child.command(task.venv.python, "imgprobe.harness.worker", request),
                 cwd=folder,
                 env={**os.environ, **dict.fromkeys(FRESH_FOLDERS, folder), **task.env},
                 stdin=subprocess.DEVNULL,

@@ -14,9 +14,9 @@ from imgprobe.declarations import Declarations
 from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
+from imgprobe.harness.runner import Task
 from imgprobe.probes import Probe
 from imgprobe.recipes import Setting
-from imgprobe.runner import Task
 from imgprobe.venvs import Venv
 
 

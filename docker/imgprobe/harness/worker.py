@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe.gpus import BY_ARCH
-from imgprobe.steps import Context, Outcome, Step, StepFailed, Unsupported, cause_of
+from imgprobe.harness.steps import Context, Outcome, Step, StepFailed, Unsupported, cause_of
 from imgprobe.venvs import Venv
 
 

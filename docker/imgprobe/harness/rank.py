@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from imgprobe.steps import Unsupported, cause_of
+from imgprobe.harness.steps import Unsupported, cause_of
 
 
 @dataclass(frozen=True)
