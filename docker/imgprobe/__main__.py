@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from imgprobe import __version__, arch, commands, declarations, devices, drivers, manifest, probes, recipes, waivers
+from imgprobe import __version__, arch, commands, declarations, drivers, manifest, probes, recipes, waivers
 from imgprobe.assembler import patch, rule
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
@@ -16,6 +16,7 @@ from imgprobe.harness.verification import Request, validate, verify
 from imgprobe.report import identity, output
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Sender
+from imgprobe.system import devices
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from imgprobe import findings, recipes
-from imgprobe.devices import Device, Devices
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH
 from imgprobe.harness.schedule import Schedule
 from imgprobe.probes import megatron_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Setting
-from imgprobe.venvs import Venv
+from imgprobe.system.devices import Device, Devices
+from imgprobe.system.venvs import Venv
 
 GOOD = [5.0, 4.0, 3.0, 2.0, 1.5, 1.0]
 EVERYTHING = ["attn", "mamba", "moe_router", "moe_preprocess"]

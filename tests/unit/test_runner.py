@@ -5,13 +5,13 @@ import sys
 
 from helpers import write_files
 from imgprobe import manifest
-from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
 from imgprobe.harness import verification as probing
 from imgprobe.harness.runner import Runner, Task
 from imgprobe.report import summary
 from imgprobe.report.progress import Watcher
-from imgprobe.venvs import Venv
+from imgprobe.system.devices import Device, Devices
+from imgprobe.system.venvs import Venv
 
 PROBE = """
 import ctypes, os, subprocess, sys, time

@@ -7,10 +7,11 @@ import venv as stdlib_venv
 import pytest
 
 from helpers import ALL, write_files
-from imgprobe import arch, venvs
+from imgprobe import arch
 from imgprobe.assembler.patch import patch
 from imgprobe.harness.steps import Context
 from imgprobe.probes import triton
+from imgprobe.system import venvs
 from imgtool.plan import pins
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Package

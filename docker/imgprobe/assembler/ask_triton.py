@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from imgprobe import child
 from imgprobe.gpus import Gpu
+from imgprobe.system import child
 from imgprobe.versions import Version
 
 

@@ -19,7 +19,7 @@ from imgprobe.assembler import installations, ptxas
 from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler, Slot
 from imgprobe.gpus import Gpu
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 
 _BIN = "backends/nvidia/bin"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from imgprobe.assembler import releases
 from imgprobe.assembler.releases import Release
 from imgprobe.gpus import Gpu
-from imgprobe.venvs import LIBRARIES, Venv
+from imgprobe.system.venvs import LIBRARIES, Venv
 
 
 @dataclass(frozen=True)

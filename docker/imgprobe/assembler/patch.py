@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from imgprobe import child, venvs
 from imgprobe.assembler import ask_triton, installations, ptxas, releases, rule, verdict
 from imgprobe.assembler.entry import Entry
 from imgprobe.assembler.installations import Installation
@@ -15,8 +14,9 @@ from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, Status
 from imgprobe.gpus import Gpu
-from imgprobe.toolkit import SPARE_PATH
-from imgprobe.venvs import Venv
+from imgprobe.system import child, venvs
+from imgprobe.system.toolkit import SPARE_PATH
+from imgprobe.system.venvs import Venv
 from imgprobe.versions import Version, show
 
 

@@ -7,10 +7,11 @@ import re
 import subprocess
 from pathlib import Path
 
-from imgprobe import toolkit, versions
+from imgprobe import versions
 from imgprobe.assembler.rule import Assembler
 from imgprobe.gpus import GPUS
-from imgprobe.venvs import Venv
+from imgprobe.system import toolkit
+from imgprobe.system.venvs import Venv
 
 
 def measure(path: str | Path) -> Assembler | None:

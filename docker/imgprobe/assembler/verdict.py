@@ -11,7 +11,7 @@ from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 from imgprobe.versions import Version, show
 
 REINSTALL = "Reinstall Triton: uv pip install --reinstall-package triton --no-cache triton==VERSION."

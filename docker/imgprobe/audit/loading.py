@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from imgprobe import system_libraries
 from imgprobe.audit import variants
 from imgprobe.audit.linking import Linker, LinkFault
 from imgprobe.audit.settlement import UNSETTLED
@@ -16,6 +15,7 @@ from imgprobe.audit.usage import Usage, UsageReader
 from imgprobe.audit.variants import Stack
 from imgprobe.elf import EM_CUDA, MACHINES
 from imgprobe.findings import Finding, Status
+from imgprobe.system import system_libraries
 
 
 def foreign_cpus(site: Site, machines: Collection[int]) -> Iterator[Finding]:

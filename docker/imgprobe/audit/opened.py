@@ -8,7 +8,6 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from imgprobe import system_libraries
 from imgprobe.audit import variants
 from imgprobe.audit.linking import Linker
 from imgprobe.audit.loader import Loader
@@ -17,6 +16,7 @@ from imgprobe.audit.tree import Tree
 from imgprobe.audit.variants import Stack
 from imgprobe.elf import Corrupt, Elf, Source
 from imgprobe.findings import Finding
+from imgprobe.system import system_libraries
 
 _ID = "audit.opened"
 # These are several files that must be of one release, and cuDNN opens its parts only when it needs them.

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from imgprobe import arch, child
+from imgprobe import arch
 from imgprobe.audit import device_code, image, known, loading, opened, overlaps, packages, wheel
 from imgprobe.audit.linking import Linker
 from imgprobe.audit.loader import Loader
@@ -20,6 +20,7 @@ from imgprobe.elf import MACHINES
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
+from imgprobe.system import child
 from imgprobe.versions import Version
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from imgprobe import drivers, known_errors, versions
 from imgprobe.assembler.rule import cuda_major
-from imgprobe.devices import Devices
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
-from imgprobe.venvs import Venv
+from imgprobe.system.devices import Devices
+from imgprobe.system.venvs import Venv
 
 
 def describe(devices: Devices) -> Finding:

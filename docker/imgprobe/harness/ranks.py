@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe import child
 from imgprobe.harness.steps import Context, StepFailed, Unsupported
 from imgprobe.masking import mask
+from imgprobe.system import child
 
 _POLL = 0.1
 

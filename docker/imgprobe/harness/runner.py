@@ -17,13 +17,14 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from imgprobe import child, known_errors
+from imgprobe import known_errors
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
-from imgprobe.venvs import Venv
+from imgprobe.system import child
+from imgprobe.system.venvs import Venv
 
 _LOG_TAIL = 3000
 # A step that prints without end must not exhaust the memory.

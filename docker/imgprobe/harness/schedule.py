@@ -11,13 +11,13 @@ from typing import Any
 from imgprobe import declarations, probes, recipes
 from imgprobe.commands import Command
 from imgprobe.declarations import Declarations
-from imgprobe.devices import Device, Devices
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.harness.runner import Task
 from imgprobe.probes import Probe
 from imgprobe.recipes import Setting
-from imgprobe.venvs import Venv
+from imgprobe.system.devices import Device, Devices
+from imgprobe.system.venvs import Venv
 
 
 @dataclass

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe import child
 from imgprobe.findings import Level, Status
 from imgprobe.gpus import Gpu
 from imgprobe.masking import mask
-from imgprobe.venvs import Venv
+from imgprobe.system import child
+from imgprobe.system.venvs import Venv
 
 GPU_REMEDY = (
     "If this probe's compile steps passed, suspect the node: check that `nvidia-smi` works and that the driver "

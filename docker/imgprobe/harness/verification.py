@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch, child, known_errors, probes, recipes, venvs
+from imgprobe import arch, known_errors, probes, recipes
 from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.commands import Command
 from imgprobe.declarations import Declarations
-from imgprobe.devices import Devices
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
@@ -27,7 +26,9 @@ from imgprobe.harness.schedule import Schedule
 from imgprobe.manifest import Manifest
 from imgprobe.probes import DEFAULT_TIMEOUT, Probe
 from imgprobe.report.progress import Watcher
-from imgprobe.venvs import Venv
+from imgprobe.system import child, venvs
+from imgprobe.system.devices import Devices
+from imgprobe.system.venvs import Venv
 
 _MOST_JOBS = 4
 MOST_RANKS = 16

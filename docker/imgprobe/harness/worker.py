@@ -17,7 +17,7 @@ from typing import Any
 
 from imgprobe.gpus import BY_ARCH
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed, Unsupported, cause_of
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 
 
 def _perform(step: Step) -> Outcome:

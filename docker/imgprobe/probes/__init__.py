@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from imgprobe.errors import BadInput
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 
 DEFAULT_TIMEOUT = 300
 

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 
-from imgprobe import child
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.masking import mask
+from imgprobe.system import child
 
 _DRAIN = 2
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from imgprobe import toolkit, versions
+from imgprobe import versions
 from imgprobe.harness.steps import Context, Outcome, StepFailed
 from imgprobe.probes import cuda_sources, nvcc
+from imgprobe.system import toolkit
 
 
 class Part(NamedTuple):

@@ -14,7 +14,7 @@ from imgprobe.harness.rank import Place
 from imgprobe.harness.steps import Unsupported, cause_of
 from imgprobe.probes import group
 from imgprobe.recipes import Run
-from imgprobe.venvs import LIBRARIES
+from imgprobe.system.venvs import LIBRARIES
 
 
 def train(place: Place, fields: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from imgprobe import versions
 from imgprobe.harness.steps import StepFailed
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 
 
 def run(*command: str | Path) -> str:

@@ -8,12 +8,13 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from imgprobe import toolkit, versions
+from imgprobe import versions
 from imgprobe.elf import Elf, Source
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepFailed
 from imgprobe.probes.nvrtc import Nvrtc
-from imgprobe.venvs import Venv
+from imgprobe.system import toolkit
+from imgprobe.system.venvs import Venv
 
 # The names below are private to TE. They were read from this release, and compile with it.
 _KNOWN_RELEASE = (2, 21)

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from imgprobe import toolkit
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.probes import cubin, headers, nvcc, nvrtc, torch_compile
+from imgprobe.system import toolkit
 from imgprobe.versions import show
 
 _EXTENSION = """

@@ -10,7 +10,7 @@ from typing import Any
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepFailed, Unsupported
 from imgprobe.probes import reference
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 
 ID = "toolchain.torch-compile"
 REMEDY = (

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from imgprobe import child
 from imgprobe.assembler import ask_triton, installations, ptxas, releases, verdict
 from imgprobe.assembler.entry import Entry
 from imgprobe.assembler.installations import Installation
@@ -17,7 +16,8 @@ from imgprobe.assembler.rule import Assembler
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
 from imgprobe.probes import cubin, reference, triton_driver
-from imgprobe.venvs import Venv
+from imgprobe.system import child
+from imgprobe.system.venvs import Venv
 from imgprobe.versions import show
 
 _OTHER_REMEDY = "Try another Triton release. The evidence has the end of the compiler's log."

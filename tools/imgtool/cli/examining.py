@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from imgprobe import devices, findings
+from imgprobe import findings
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.report.summary import printable
+from imgprobe.system import devices
 from imgtool.check import host
 from imgtool.engine import builders, client, command, disk
 from imgtool.project import uv

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe import arch, commands, devices, masking
+from imgprobe import arch, commands, masking
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.harness import verification as probing
@@ -15,6 +15,7 @@ from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
+from imgprobe.system import devices
 from imgtool import resources
 from imgtool.check import unprobed, waivers
 from imgtool.plan.config import Config

@@ -6,7 +6,7 @@ from dataclasses import replace
 from imgprobe import waivers
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
-from imgprobe.toolkit import DEFAULT_HOME
+from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.plan import labels, layers, pins, sources, toolkits, variables
 from imgtool.plan.config import Config
 from imgtool.plan.inputs import Inputs

@@ -11,7 +11,7 @@ from imgprobe.assembler import releases, rule
 from imgprobe.assembler.releases import Release
 from imgprobe.assembler.rule import Assembler, Mode, Slot
 from imgprobe.gpus import Gpu
-from imgprobe.toolkit import DEFAULT_HOME, SPARE_PATH
+from imgprobe.system.toolkit import DEFAULT_HOME, SPARE_PATH
 from imgtool.plan import toolkits
 from imgtool.plan.model import Pairs, Venv
 from imgtool.plan.packages import Package

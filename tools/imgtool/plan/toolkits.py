@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from imgprobe import versions
 from imgprobe.assembler.rule import Assembler
 from imgprobe.errors import BadInput
-from imgprobe.toolkit import DEFAULT_HOME
+from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.plan.model import Venv
 
 NVCC = "nvidia-cuda-nvcc"

@@ -8,8 +8,8 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from imgprobe import venvs
 from imgprobe.declarations import Declarations
+from imgprobe.system import venvs
 from imgtool.plan.config import Config, VenvConfig
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Venv

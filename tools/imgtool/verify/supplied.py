@@ -11,13 +11,14 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgprobe import child, commands, declarations, findings
+from imgprobe import commands, declarations, findings
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.progress import Lines, Watcher
+from imgprobe.system import child
 from imgtool import resources
 from imgtool.engine import containers
 from imgtool.engine.client import Image

@@ -17,9 +17,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from imgprobe import child
 from imgprobe.harness.steps import Context, cause_of
 from imgprobe.masking import mask
+from imgprobe.system import child
 
 _POLL = 0.005
 _MOST_AT_ONCE = 4

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from imgprobe.declarations import Declarations
 from imgprobe.harness.steps import Outcome, Step, StepFailed
-from imgprobe.venvs import LIBRARIES, Venv
+from imgprobe.system.venvs import LIBRARIES, Venv
 
 # The module that loads a library's compiled parts, and a name that only the real one has.
 _PROOF = {

@@ -8,10 +8,10 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from imgprobe import system_libraries
 from imgprobe.audit.known import DRIVER
 from imgprobe.probes.imports.attempt import ImportAttempt
 from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
+from imgprobe.system import system_libraries
 
 _MISSING_LIBRARY = re.compile(r"(lib[\w+.-]*\.so[.0-9]*): cannot open shared object file")
 # How torch, Triton, the CUDA runtime, NVML and their wrappers say that there is no GPU or no driver.

@@ -15,7 +15,7 @@ from imgprobe.probes.imports import diagnosis
 from imgprobe.probes.imports.attempt import ImportAttempt, ImportJob, ImportPool
 from imgprobe.probes.imports.diagnosis import Diagnosis
 from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
-from imgprobe.venvs import LIBRARIES
+from imgprobe.system.venvs import LIBRARIES
 
 _REMEDY = "See the end of the log in the evidence. To leave it out, list it in [imports] skip."
 

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
-from imgprobe import child
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
@@ -20,6 +19,7 @@ from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
+from imgprobe.system import child
 from imgtool import resources
 from imgtool.verify import supplied
 

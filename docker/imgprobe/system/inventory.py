@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from imgprobe import child
+from imgprobe.system import child
 
 _TRITON_PTXAS = "backends/nvidia/bin/ptxas"
 

@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from imgprobe.venvs import Venv
+from imgprobe.system.venvs import Venv
 
 DEFAULT_HOME = "/usr/local/cuda"
 # Where an image keeps the assembler that imgtool brought, if it had none that suited.

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import imgprobe
+
 # Only this package is loaded, by its path. Putting its parent on sys.path would show the venv under test
 # every library that is installed beside imgtool.
 _BOOTSTRAP = """
@@ -27,7 +29,7 @@ class ChildFailed(Exception):
 
 
 def command(python: str | Path, module: str, request: object) -> list[str]:
-    package = str(Path(__file__).with_name("__init__.py"))
+    package = str(Path(imgprobe.__file__))
     return [str(python), "-B", "-c", _BOOTSTRAP, package, module, json.dumps(request)]
 
 

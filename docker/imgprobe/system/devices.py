@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgprobe import child
+from imgprobe.system import child
 
 _NVML_NOT_SUPPORTED = 3
 
@@ -34,7 +34,7 @@ class Devices:
 
 def detect() -> Devices:
     try:
-        found = child.ask(sys.executable, "imgprobe.devices")
+        found = child.ask(sys.executable, "imgprobe.system.devices")
     except child.ChildFailed as error:
         return Devices(why_none=f"the NVIDIA driver failed: {error}")
     if isinstance(found, str):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from imgprobe import child
+from imgprobe.system import child
 
 # Module name, and the distributions that may provide it.
 LIBRARIES = {
@@ -52,7 +52,7 @@ class Venv:
 def inspect(root: str, python: str | None = None) -> Venv:
     """Raises ChildFailed if the environment's Python does not run."""
     python = python or os.path.join(root, "bin", "python")
-    return Venv(root, python, **child.ask(python, "imgprobe.inventory"))
+    return Venv(root, python, **child.ask(python, "imgprobe.system.inventory"))
 
 
 def find(folders: Iterable[str], depth: int = _SEARCH_DEPTH) -> list[str]:

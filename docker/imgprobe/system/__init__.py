@@ -1,0 +1,1 @@
+"""Finds out what the machine or the image has: GPUs, venvs, toolkits and system libraries."""
