@@ -9,8 +9,9 @@ import sys
 import atheris
 
 with atheris.instrument_imports():
-    from imgprobe.audit import binary, rule
-    from imgprobe.elf import Corrupt, Source
+    from imgprobe.audit import rule
+    from imgprobe.binaries import binary
+    from imgprobe.binaries.elf import Corrupt, Source
     from imgprobe.gpus import GPUS
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from imgprobe import arch
-from imgprobe.audit import binary
 from imgprobe.audit.run import audit_paths
+from imgprobe.binaries import binary
 from small_image import EXTENSION, SITE
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 from helpers import ALL, imgtool, run, tiny_wheel, uv_project, write_files
 from imgprobe import arch
-from imgprobe.audit import binary, fatbin, rule, wheel
+from imgprobe.audit import rule, wheel
 from imgprobe.audit.run import audit_image, audit_paths
-from imgprobe.elf import Corrupt, Source
+from imgprobe.binaries import binary, fatbin
+from imgprobe.binaries.elf import Corrupt, Source
 from imgtool.plan.platforms import AMD64
 from imgtool.plan.target import Target
 from imgtool.project.lockfile import Lockfile

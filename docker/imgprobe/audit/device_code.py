@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from imgprobe import drivers
 from imgprobe.audit import known, rule, variants
-from imgprobe.audit.binary import Binary
 from imgprobe.audit.rule import Verdict
 from imgprobe.audit.settlement import UNSETTLED
 from imgprobe.audit.survey import Library, Owner, Survey
 from imgprobe.audit.usage import Usage, UsageReader
 from imgprobe.audit.variants import Stack
-from imgprobe.elf import EM_CUDA, MACHINES
+from imgprobe.binaries.binary import Binary
+from imgprobe.binaries.elf import EM_CUDA, MACHINES
 from imgprobe.findings import Finding, Status
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version, show

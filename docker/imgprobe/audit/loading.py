@@ -13,7 +13,7 @@ from imgprobe.audit.settlement import UNSETTLED
 from imgprobe.audit.survey import Library, Owner, Site, Survey
 from imgprobe.audit.usage import Usage, UsageReader
 from imgprobe.audit.variants import Stack
-from imgprobe.elf import EM_CUDA, MACHINES
+from imgprobe.binaries.elf import EM_CUDA, MACHINES
 from imgprobe.findings import Finding, Status
 from imgprobe.system import system_libraries
 

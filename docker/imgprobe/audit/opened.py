@@ -14,7 +14,7 @@ from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site
 from imgprobe.audit.tree import Tree
 from imgprobe.audit.variants import Stack
-from imgprobe.elf import Corrupt, Elf, Source
+from imgprobe.binaries.elf import Corrupt, Elf, Source
 from imgprobe.findings import Finding
 from imgprobe.system import system_libraries
 

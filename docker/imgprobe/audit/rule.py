@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from imgprobe import drivers
-from imgprobe.audit.fatbin import Code, Fatbin
+from imgprobe.binaries.fatbin import Code, Fatbin
 from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version

@@ -16,7 +16,7 @@ from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site, Survey
 from imgprobe.audit.tree import Tree
 from imgprobe.audit.usage import UsageReader
-from imgprobe.elf import MACHINES
+from imgprobe.binaries.elf import MACHINES
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu

@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from imgprobe import requirements
-from imgprobe.audit import binary
-from imgprobe.audit.binary import Binary
 from imgprobe.audit.tree import Tree
-from imgprobe.elf import Corrupt
+from imgprobe.binaries import binary
+from imgprobe.binaries.binary import Binary
+from imgprobe.binaries.elf import Corrupt
 from imgprobe.requirements import normal_name
 
 # imgtool leaves this in the metadata of each package that it builds.

@@ -7,9 +7,9 @@ import shutil
 import tempfile
 import zipfile
 
-from imgprobe.audit import binary
 from imgprobe.audit.survey import BAD_ARCHIVE, Library, Owner, Survey
-from imgprobe.elf import Corrupt, Source
+from imgprobe.binaries import binary
+from imgprobe.binaries.elf import Corrupt, Source
 from imgprobe.requirements import normal_name
 
 # The largest wheels in use unpack to about 10 GiB, and their largest files to under 2.

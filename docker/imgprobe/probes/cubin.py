@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from imgprobe.audit import fatbin
-from imgprobe.elf import EM_CUDA, Elf, Source
+from imgprobe.binaries import fatbin
+from imgprobe.binaries.elf import EM_CUDA, Elf, Source
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import StepFailed
 

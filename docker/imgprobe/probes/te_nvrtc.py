@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgprobe import versions
-from imgprobe.elf import Elf, Source
+from imgprobe.binaries.elf import Elf, Source
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepFailed
 from imgprobe.probes.nvrtc import Nvrtc

@@ -7,10 +7,9 @@ import re
 from array import array
 from dataclasses import dataclass, field
 
-from imgprobe import elf
-from imgprobe.audit import fatbin
-from imgprobe.audit.fatbin import Fatbin
-from imgprobe.elf import Corrupt, Elf, Linkage, Source
+from imgprobe.binaries import elf, fatbin
+from imgprobe.binaries.elf import Corrupt, Elf, Linkage, Source
+from imgprobe.binaries.fatbin import Fatbin
 
 _GLOBAL = 1
 _LOADABLE = (2, 3)

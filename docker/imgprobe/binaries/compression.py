@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 
-from imgprobe.elf import Corrupt
+from imgprobe.binaries.elf import Corrupt
 
 
 def lz4(data: bytes, size: int) -> bytes:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from imgprobe.audit import compression
-from imgprobe.elf import EM_CUDA, Corrupt, Elf, Source
+from imgprobe.binaries import compression
+from imgprobe.binaries.elf import EM_CUDA, Corrupt, Elf, Source
 from imgprobe.versions import Version
 
 MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
