@@ -21,7 +21,8 @@ from megatron.core.tensor_parallel import layers  # noqa: E402
 
 from imgprobe import gpus, recipes  # noqa: E402
 from imgprobe.harness.rank import Place
-from imgprobe.probes import cpu_shims, group, megatron_loop  # noqa: E402
+from imgprobe.probes.common import process_group
+from imgprobe.probes.megatron import cpu_shims, training_loop
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -73,7 +74,7 @@ def losses(run):
     cpu_shims.for_megatron()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         place = Place(0, 1, folder, folder)
-        return megatron_loop.train(on_cpu, group.join(place, None), place).losses
+        return training_loop.train(on_cpu, process_group.join(place, None), place).losses
 
 
 for recipe, arch, system in (("dense", "10.3", "B300"), ("moe", "10.3", "B300"), ("moe", "9.0", "H100")):

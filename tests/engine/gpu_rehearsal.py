@@ -20,7 +20,8 @@ from megatron.core.ssm import mamba_mixer
 from imgprobe import recipes
 from imgprobe.gpus import GPUS
 from imgprobe.harness.rank import Place
-from imgprobe.probes import cpu_shims, group, megatron_loop, megatron_model
+from imgprobe.probes.common import process_group
+from imgprobe.probes.megatron import cpu_shims, model_setup, training_loop
 
 
 def claim_a_gpu():
@@ -43,17 +44,17 @@ def rehearse(run):
     os.environ.update(run.env)
     folder = tempfile.mkdtemp()
     place = Place(0, 1, folder, folder)
-    config = megatron_model.configure(run)
-    model, optimizer, _ = megatron_loop.prepare(run, config, group.join(place, None), place)
+    config = model_setup.configure(run)
+    model, optimizer, _ = training_loop.prepare(run, config, process_group.join(place, None), place)
     recipe = fp4_utils.get_fp4_recipe(config) if config.fp4 else config.fp8 and fp8_utils.get_fp8_recipe(config)
     built = {
         "layers": sorted({type(module).__name__ for module in model.modules()}),
         "recipe": recipe and type(recipe).__name__,
         "widths": sorted({size for name, w in model.named_parameters() if "linear_" in name for size in w.shape}),
-        "digest": megatron_loop._digest(model, optimizer),
+        "digest": training_loop._digest(model, optimizer),
     }
     if config.cuda_graph_impl != "none":
-        helper = megatron_loop.graph_helper(run, config, model, optimizer)
+        helper = training_loop.graph_helper(run, config, model, optimizer)
         samples, options = helper._get_cuda_graph_input_data()
         inspect.signature(te.graph.make_graphed_callables).bind(helper.flattened_callables, samples, **options)
         inspect.signature(helper.create_cudagraphs).bind()

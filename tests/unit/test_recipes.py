@@ -10,7 +10,7 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH
 from imgprobe.harness.schedule import Schedule
-from imgprobe.probes import megatron_verdicts as verdicts
+from imgprobe.probes.megatron import run_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Setting
 from imgprobe.system.devices import Device, Devices
 from imgprobe.system.venvs import Venv

@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import imgtool, run, tiny_wheel, write_files
-from imgprobe.probes.cuda_sources import certain_includes
+from imgprobe.probes.toolchain.shipped_sources import certain_includes
 
 TOOLKIT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.2.2"
 BUILDER = "from torch.utils.cpp_extension import load\n"

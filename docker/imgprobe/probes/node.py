@@ -12,7 +12,7 @@ from imgprobe.gpus import Gpu
 from imgprobe.harness import ranks
 from imgprobe.harness.rank import Place
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
-from imgprobe.probes import group, reference
+from imgprobe.probes.common import comparison, process_group
 
 _ROUNDS = 5
 # Enough on GPUs for the links to be the limit, and not the latency.
@@ -28,7 +28,7 @@ def touch_steps(context: Context) -> Iterator[Step]:
 
 
 def _touch(gpu: Gpu, index: int) -> Outcome:
-    return multiply(reference.gpu_device(gpu, index))
+    return multiply(comparison.gpu_device(gpu, index))
 
 
 def multiply(device: str) -> Outcome:
@@ -36,7 +36,7 @@ def multiply(device: str) -> Outcome:
 
     torch.manual_seed(0)
     a, b = torch.randn(2, 512, 512).bfloat16()
-    error = reference.compare("a BF16 matmul", a.to(device) @ b.to(device), a.double() @ b.double(), 1e-2)
+    error = comparison.compare("a BF16 matmul", a.to(device) @ b.to(device), a.double() @ b.double(), 1e-2)
     return Outcome("A BF16 matmul matches the CPU's.", evidence={"error": error})
 
 
@@ -58,7 +58,7 @@ def group_steps(context: Context) -> Iterator[Step]:
 
 
 def all_reduce(place: Place, arch: str | None) -> dict[str, Any]:
-    device = group.join(place, arch)
+    device = process_group.join(place, arch)
     import torch
 
     # Small whole numbers, so that the sum is exact in any order. They differ by place, by rank and by round.
@@ -68,11 +68,11 @@ def all_reduce(place: Place, arch: str | None) -> dict[str, Any]:
         values = pattern * (place.rank + 1) + turn
         place.mark(f"waiting for all-reduce {turn + 1}")
         torch.distributed.all_reduce(torch.zeros(1, device=device))
-        group.wait_for(device)
+        process_group.wait_for(device)
         place.mark(f"in all-reduce {turn + 1}")
         began = time.perf_counter()
         torch.distributed.all_reduce(values)
-        group.wait_for(device)
+        process_group.wait_for(device)
         times.append(time.perf_counter() - began)
         if wrong := int((values != pattern * sum(range(place.count + 1)) + turn * place.count).sum()):
             raise StepFailed(f"{wrong} of {values.numel()} sums are wrong")

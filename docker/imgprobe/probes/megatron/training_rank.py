@@ -12,7 +12,7 @@ from typing import Any
 from imgprobe import recipes, versions
 from imgprobe.harness.rank import Place
 from imgprobe.harness.steps import Unsupported, cause_of
-from imgprobe.probes import group
+from imgprobe.probes.common import process_group
 from imgprobe.recipes import Run
 from imgprobe.system.venvs import LIBRARIES
 
@@ -25,11 +25,11 @@ def train(place: Place, fields: dict[str, Any]) -> dict[str, Any]:
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
         # Nothing is gained by compiling fused functions for a CPU, and it takes longer than the training.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    device = group.join(place, run.arch)
+    device = process_group.join(place, run.arch)
     if not run.arch:
         load("cpu_shims").for_megatron()
     try:
-        return asdict(load("megatron_loop").train(run, device, place))
+        return asdict(load("training_loop").train(run, device, place))
     except (NameError, AttributeError, TypeError) as error:
         # No release means its experts to run without TE or a GPU, and some trip over the absence.
         if run.arch or "num_moe_experts" not in run.options or is_familiar("megatron.core"):
@@ -54,7 +54,7 @@ def load(name: str) -> Any:
     importlib.import_module("torch")
     importlib.import_module("megatron.core")
     try:
-        return importlib.import_module(f"imgprobe.probes.{name}")
+        return importlib.import_module(f"imgprobe.probes.megatron.{name}")
     except ImportError as error:
         if is_familiar("megatron.core") or not (error.name or "").startswith("megatron"):
             raise

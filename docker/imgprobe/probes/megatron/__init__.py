@@ -13,7 +13,7 @@ from imgprobe.gpus import Gpu
 from imgprobe.harness import ranks
 from imgprobe.harness.runner import FRESH_FOLDERS
 from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, Unsupported
-from imgprobe.probes import megatron_verdicts as verdicts
+from imgprobe.probes.megatron import run_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Run, Setting
 from imgprobe.report import curves
 
@@ -69,7 +69,7 @@ def _train(context: Context, run: Run, count: int = 1, env: dict[str, str] | Non
 
     if run.precision != "bf16" and not run.te:
         raise Unsupported(f"{PRECISIONS[run.precision].title} needs Transformer Engine, which is not installed.")
-    function = "imgprobe.probes.megatron_rank:train"
+    function = "imgprobe.probes.megatron.training_rank:train"
     found = ranks.launch(context, function, asdict(run), count, {**run.env, **(env or {})}, describe)
     return [verdicts.Result(**each) for each in found]
 
@@ -104,7 +104,7 @@ def config_steps(context: Context) -> Iterator[Step]:
 
 
 def _configs(context: Context, recipe: str, gpu: Gpu) -> Outcome:
-    from imgprobe.probes import megatron_rank
+    from imgprobe.probes.megatron import training_rank
 
     try:
         importlib.import_module("torch")
@@ -114,7 +114,7 @@ def _configs(context: Context, recipe: str, gpu: Gpu) -> Outcome:
         if "libcuda.so.1: cannot open" not in str(error):
             raise
         return Outcome("This torch or TE needs the NVIDIA driver merely to load, and none is present.", "skip")
-    model = megatron_rank.load("megatron_model")
+    model = training_rank.load("model_setup")
     valid, reasons = [], {}
     for system in recipes.systems(gpu):
         for run in recipes.runs(recipe, _setting(context, gpu, system)):

@@ -7,7 +7,7 @@ import os
 
 from imgprobe.gpus import BY_ARCH
 from imgprobe.harness.rank import Place
-from imgprobe.probes import reference
+from imgprobe.probes.common import comparison
 
 
 def join(place: Place, arch: str | None) -> str:
@@ -17,7 +17,7 @@ def join(place: Place, arch: str | None) -> str:
     import torch
 
     torch.set_num_threads(1)
-    device = reference.gpu_device(BY_ARCH[arch], place.rank) if arch else "cpu"
+    device = comparison.gpu_device(BY_ARCH[arch], place.rank) if arch else "cpu"
     place.mark("joining the other ranks")
     torch.distributed.init_process_group(
         "nccl" if arch else "gloo",

@@ -7,7 +7,8 @@ from typing import Any
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome
-from imgprobe.probes import cubin, te_calls
+from imgprobe.probes.common import cubin
+from imgprobe.probes.te import calls
 
 
 class _CompileOnly:
@@ -48,7 +49,7 @@ def _install() -> _CompileOnly:
     import triton
     from triton.runtime.jit import JITFunction
 
-    from imgprobe.probes import cpu_shims
+    from imgprobe.probes.megatron import cpu_shims
 
     driver = _CompileOnly()
     launch = JITFunction.run
@@ -71,7 +72,7 @@ def compile_kernels(gpu: Gpu) -> Outcome:
     driver = _install()
     driver.capability, driver.cubins, driver.compiling = gpu.capability, {}, False
     out_of_reach = []
-    for call in te_calls.TRITON_CALLS:
+    for call in calls.TRITON_CALLS:
         try:
             call("cpu")
         except Exception as error:

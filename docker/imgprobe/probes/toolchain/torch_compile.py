@@ -9,7 +9,7 @@ from typing import Any
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepFailed, Unsupported
-from imgprobe.probes import reference
+from imgprobe.probes.common import comparison
 from imgprobe.system.venvs import Venv
 
 ID = "toolchain.torch-compile"
@@ -39,7 +39,7 @@ def on_cpu(venv: Venv) -> Outcome:
 def on_gpu(venv: Venv, gpu: Gpu) -> Outcome:
     if not venv.has("torch") or not venv.has("triton"):
         return Outcome("On a GPU, torch.compile needs both torch and Triton, and this venv lacks one.", "skip")
-    error_size = _compile_and_compare(venv, lambda x, y: (x.sin() + y * 2).sum(1), reference.gpu_device(gpu), {})
+    error_size = _compile_and_compare(venv, lambda x, y: (x.sin() + y * 2).sum(1), comparison.gpu_device(gpu), {})
     message = f"torch.compile makes a Triton kernel that runs on {gpu.sm} and matches eager torch."
     return Outcome(message, evidence={"error": error_size})
 
@@ -77,4 +77,4 @@ def _compile_and_compare(
     if not was_compiled:
         remedy = "Unset TORCHDYNAMO_SUPPRESS_ERRORS, and verify again to see the error that it hides."
         raise StepFailed("torch fell back to eager mode", remedy)
-    return reference.compare("the compiled function", result, function(x, y), 1e-3)
+    return comparison.compare("the compiled function", result, function(x, y), 1e-3)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from imgprobe import versions
 from imgprobe.harness.steps import Context, Outcome, StepFailed
-from imgprobe.probes import cuda_sources, nvcc
+from imgprobe.probes.toolchain import nvcc, shipped_sources
 from imgprobe.system import toolkit
 
 
@@ -46,7 +46,7 @@ _FEWEST_CENTRAL_SOURCES = 3
 
 def outcomes(context: Context) -> Iterator[tuple[str, Outcome]]:
     """Gives a subject and an outcome for each package that lacks a header, and one for all the others."""
-    packages = list(cuda_sources.packages())
+    packages = list(shipped_sources.packages())
     if not packages:
         return
     compiler = next(iter(toolkit.programs("nvcc", context.venv)), None)
@@ -73,7 +73,9 @@ def outcomes(context: Context) -> Iterator[tuple[str, Outcome]]:
         yield "", Outcome(message, evidence={"packages": complete, "nvcc": str(compiler)})
 
 
-def _lacking(context: Context, compiler: Path, package: cuda_sources.Package, needing: dict[str, list[str]]) -> Outcome:
+def _lacking(
+    context: Context, compiler: Path, package: shipped_sources.Package, needing: dict[str, list[str]]
+) -> Outcome:
     affected = sorted({source for sources in needing.values() for source in sources})
     total = len(package.sources)
     is_central = not package.has_native_code and total >= _FEWEST_CENTRAL_SOURCES and len(affected) > total / 2

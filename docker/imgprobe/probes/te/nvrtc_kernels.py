@@ -12,7 +12,7 @@ from imgprobe import versions
 from imgprobe.binaries.elf import Elf, Source
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepFailed
-from imgprobe.probes.nvrtc import Nvrtc
+from imgprobe.probes.common.nvrtc import Nvrtc
 from imgprobe.system import toolkit
 from imgprobe.system.venvs import Venv
 

@@ -15,7 +15,8 @@ from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.rule import Assembler
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
-from imgprobe.probes import cubin, reference, triton_driver
+from imgprobe.probes.common import comparison, cubin
+from imgprobe.probes.triton import driver_search
 from imgprobe.system import child
 from imgprobe.system.venvs import Venv
 from imgprobe.versions import show
@@ -26,7 +27,7 @@ _OTHER_REMEDY = "Try another Triton release. The evidence has the end of the com
 def steps(context: Context) -> Iterator[Step]:
     if context.venv.has("triton"):
         yield from _default_steps(context)
-        yield from triton_driver.steps(context.gpus)
+        yield from driver_search.steps(context.gpus)
     for fork in installations.forks(context.venv):
         for gpu, outcome in _assess_fork(context.venv, fork, context.gpus).items():
             yield replace(Step.settled("triton.assembler", gpu, outcome), subject=fork.subject(context.venv))
@@ -54,7 +55,7 @@ def gpu_steps(context: Context) -> Iterator[Step]:
             return Outcome("Running a kernel and checking its result needs torch, which this venv lacks.", "skip")
         if not context.venv.has("triton"):
             return Outcome("The kernels are written for `import triton`, and this venv has only a fork.", "skip")
-        return run_kernels(reference.gpu_device(gpu))
+        return run_kernels(comparison.gpu_device(gpu))
 
     yield Step("triton.run", gpu, "ran-on-gpu", f"Running Triton kernels on {gpu.sm}", GPU_REMEDY, run)
 
@@ -139,7 +140,7 @@ def _compile(kernel: Any, signature: dict[str, str], constants: dict[str, int], 
 
 
 def _elementwise(gpu: Gpu) -> Outcome:
-    from imgprobe.probes import triton_kernels as kernels
+    from imgprobe.probes.triton import kernels as kernels
 
     _compile(kernels.add, {"x": "*fp32", "y": "*fp32", "out": "*fp32", "n": "i32"}, {"BLOCK": kernels.BLOCK}, gpu)
     return Outcome(f"An elementwise kernel compiles for {gpu.sm}.")
@@ -147,7 +148,7 @@ def _elementwise(gpu: Gpu) -> Outcome:
 
 def _matmul(gpu: Gpu) -> Outcome:
     """Triton 3.5.0 compiles simple kernels for sm_103 and aborts only on tensor-core code."""
-    from imgprobe.probes import triton_kernels as kernels
+    from imgprobe.probes.triton import kernels as kernels
 
     signature = {"a": "*fp16", "b": "*fp16", "out": "*fp32", "n": "i32", "k": "i32"}
     ptx = _compile(kernels.matmul, signature, kernels.TILE, gpu)
@@ -160,7 +161,7 @@ def run_kernels(device: str) -> Outcome:
     """Launch both kernels and compare with torch. Triton's interpreter can run this on the CPU too."""
     import torch
 
-    from imgprobe.probes import triton_kernels as kernels
+    from imgprobe.probes.triton import kernels as kernels
 
     torch.manual_seed(0)
     size = 1000  # not a multiple of the block, so that the mask matters
@@ -175,7 +176,7 @@ def run_kernels(device: str) -> Outcome:
     kernels.matmul[grid](a.to(device), b.to(device), product, n, k, **kernels.TILE)
 
     errors = {
-        "elementwise": reference.compare("the elementwise kernel", total, x + y, 1e-6),
-        "matmul": reference.compare("the matmul", product, a.double() @ b.double(), 1e-3),
+        "elementwise": comparison.compare("the elementwise kernel", total, x + y, 1e-6),
+        "matmul": comparison.compare("the matmul", product, a.double() @ b.double(), 1e-3),
     }
     return Outcome("An elementwise kernel and a tensor-core matmul run and match torch.", evidence={"errors": errors})

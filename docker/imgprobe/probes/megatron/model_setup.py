@@ -14,7 +14,7 @@ from megatron.core.transformer import transformer_config
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 from imgprobe.harness.steps import Unsupported
-from imgprobe.probes.megatron_rank import is_familiar, release
+from imgprobe.probes.megatron.training_rank import is_familiar, release
 from imgprobe.recipes import PRECISIONS, Run
 
 VOCABULARY = 128

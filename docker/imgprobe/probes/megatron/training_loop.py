@@ -21,9 +21,10 @@ from megatron.core.transformer.module import Float16Module
 
 from imgprobe.harness.rank import Place
 from imgprobe.harness.steps import StepFailed
-from imgprobe.probes import group, megatron_model
-from imgprobe.probes.megatron_model import VOCABULARY, need
-from imgprobe.probes.megatron_verdicts import Result
+from imgprobe.probes.common import process_group
+from imgprobe.probes.megatron import model_setup
+from imgprobe.probes.megatron.model_setup import VOCABULARY, need
+from imgprobe.probes.megatron.run_verdicts import Result
 from imgprobe.recipes import STEPS, Run
 
 # At three times this the experts' loss is chaotic: simulated FP8 strays from BF16 by 19%, where here it is 0.4%.
@@ -34,7 +35,7 @@ _TOKENIZER = SimpleNamespace(vocab_size=VOCABULARY, eod=VOCABULARY - 1, unique_i
 
 def train(run: Run, device: str, place: Place) -> Result:
     place.mark("building the model")
-    config = megatron_model.configure(run)
+    config = model_setup.configure(run)
     model, optimizer, left_out = prepare(run, config, device, place)
     batches = _batches(run, device, place)
     losses: list[float] = []
@@ -64,7 +65,7 @@ def train(run: Run, device: str, place: Place) -> Result:
         )
         place.mark(f"updating the weights in step {step + 1}")
         optimizer.step()
-        group.wait_for(device)
+        process_group.wait_for(device)
         seconds.append(time.perf_counter() - began)
         losses.append(float(result["loss"]))
         weights.append(_digest(model, optimizer))
@@ -72,7 +73,7 @@ def train(run: Run, device: str, place: Place) -> Result:
     # No rank may leave while another still needs it. The group is not destroyed: that can hang on live CUDA graphs.
     place.mark("finishing")
     torch.distributed.all_reduce(torch.zeros(1, device=device))
-    group.wait_for(device)
+    process_group.wait_for(device)
     return Result(losses, weights, seconds, graphed, left_out)
 
 
@@ -99,13 +100,13 @@ def prepare(run: Run, config: Any, device: str, place: Place) -> tuple[Any, Any,
     )
     torch.manual_seed(run.seed)
     tensor_parallel.model_parallel_cuda_manual_seed(run.seed, te_rng_tracker=config.use_te_rng_tracker)
-    bare, left_out = megatron_model.build(run, config)
+    bare, left_out = model_setup.build(run, config)
     in_bf16 = Float16Module(config, bare.to(device))
     # For graphs, Megatron's own training gives the gradients' hooks a stream of their own.
-    group.wait_for(device)
+    process_group.wait_for(device)
     with torch.cuda.stream(torch.cuda.Stream()) if graphs else contextlib.nullcontext():
         model = DistributedDataParallel(config, DistributedDataParallelConfig(), in_bf16)
-    group.wait_for(device)
+    process_group.wait_for(device)
     settings = OptimizerConfig(
         optimizer="adam", lr=_LEARNING_RATE, bf16=True, params_dtype=torch.bfloat16, clip_grad=1.0
     )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from imgprobe.probes import reference
+from imgprobe.probes.common import comparison
 
 # By name: TE's result, the reference, and the relative error allowed.
 Results = dict[str, tuple[Any, Any, float]]
@@ -16,7 +16,7 @@ _BF16 = 2e-2
 
 
 def check(results: Results) -> dict[str, float]:
-    return {name: reference.compare(name, *result) for name, result in results.items()}
+    return {name: comparison.compare(name, *result) for name, result in results.items()}
 
 
 def layer_norm(device: str) -> Results:

@@ -9,7 +9,9 @@ from functools import partial
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step
-from imgprobe.probes import nvrtc, reference, te_calls, te_nvrtc, te_triton, triton
+from imgprobe.probes import triton
+from imgprobe.probes.common import comparison, nvrtc
+from imgprobe.probes.te import calls, nvrtc_kernels, triton_kernels
 
 # Each of these would let a call succeed without the compile that it is here to trigger.
 _BYPASSES = ("NVTE_DISABLE_NVRTC", "NVTE_NORM_FWD_USE_CUDNN", "NVTE_NORM_BWD_USE_CUDNN")
@@ -36,13 +38,13 @@ def steps(context: Context) -> Iterator[Step]:
             f"{nvrtc.remedy(gpu)} TE also needs that CUDA's headers, in CUDA_HOME or NVTE_CUDA_INCLUDE_DIR: "
             "cuda-toolkit[cudart,crt,cccl] has them."
         )
-        run = partial(te_nvrtc.compile_kernels, context.venv, gpu)
+        run = partial(nvrtc_kernels.compile_kernels, context.venv, gpu)
         yield Step("te.nvrtc", gpu, "compiled", f"Compiling TE {version}'s NVRTC kernels for {gpu.sm}", remedy, run)
         if context.venv.has("triton"):
             assembler = triton.assess(context.venv, gpu)
             doing = f"Compiling TE {version}'s Triton kernels for {gpu.sm}"
             remedy = triton.compile_remedy(context.venv, gpu, assembler)
-            run = partial(te_triton.compile_kernels, gpu)
+            run = partial(triton_kernels.compile_kernels, gpu)
             yield Step("te.triton", gpu, "compiled", doing, remedy, run, assembler.evidence)
 
 
@@ -55,8 +57,8 @@ def _run(gpu: Gpu) -> Outcome:
     for variable in _BYPASSES:
         os.environ.pop(variable, None)
     _load()
-    device = reference.gpu_device(gpu)
+    device = comparison.gpu_device(gpu)
     errors = {}
-    for call in (*te_calls.NVRTC_CALLS, *te_calls.TRITON_CALLS):
-        errors.update(te_calls.check(call(device)))
+    for call in (*calls.NVRTC_CALLS, *calls.TRITON_CALLS):
+        errors.update(calls.check(call(device)))
     return Outcome("TE's NVRTC and Triton kernels run and match torch.", evidence={"errors": errors})

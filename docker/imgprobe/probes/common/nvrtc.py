@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import StepFailed
-from imgprobe.probes import cubin
+from imgprobe.probes.common import cubin
 from imgprobe.versions import show
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
-from imgprobe.probes import cubin, headers, nvcc, nvrtc, torch_compile
+from imgprobe.probes.common import cubin, nvrtc
+from imgprobe.probes.toolchain import headers, nvcc, torch_compile
 from imgprobe.system import toolkit
 from imgprobe.versions import show
 
