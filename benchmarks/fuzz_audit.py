@@ -9,7 +9,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports():
-    from imgprobe.audit import rule
+    from imgprobe.audit import coverage
     from imgprobe.binaries import binary
     from imgprobe.binaries.elf import Corrupt, Source
     from imgprobe.gpus import GPUS
@@ -17,7 +17,7 @@ with atheris.instrument_imports():
 
 def parse(data: bytes) -> None:
     with contextlib.suppress(Corrupt):
-        rule.judge(binary.parse(Source.of_bytes(data), linking=True).fatbins, GPUS[-1], driver=(580,))
+        coverage.judge(binary.parse(Source.of_bytes(data), linking=True).fatbins, GPUS[-1], driver=(580,))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-from imgprobe import __version__, arch, commands, declarations, drivers, manifest, probes, recipes, waivers
-from imgprobe.assembler import patch, rule
+from imgprobe import __version__, arch, declarations, drivers, manifest, probes, recipes, stored_commands, waivers
+from imgprobe.assembler import patch, selection
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     verifying.add_argument("--image", metavar="NAME@DIGEST", help="what this container was started from")
     verifying.add_argument("--quiet", action="store_true", help="show no progress")
     patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's assembler (default: look for one)")
-    patching.add_argument("--ptxas-mode", choices=rule.MODES, default="auto")
+    patching.add_argument("--ptxas-mode", choices=selection.MODES, default="auto")
     # For imgtool's own use in its containers.
     for command in (verifying, auditing):
         command.add_argument("--image-config", type=json.loads, help=argparse.SUPPRESS)
@@ -77,7 +77,7 @@ def _audit(args: argparse.Namespace, targets: str | None) -> list[Finding]:
 
 
 def _verify(args: argparse.Namespace, targets: str | None) -> int:
-    own = [*commands.stored(), *(commands.parse(args.commands) if args.commands else ())]
+    own = [*stored_commands.stored(), *(stored_commands.parse(args.commands) if args.commands else ())]
     request = Request(
         venvs=tuple(args.venv or ()),
         arch=targets,

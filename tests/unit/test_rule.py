@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imgprobe.assembler import releases, rule
-from imgprobe.assembler.rule import Assembler, Slot
+from imgprobe.assembler import releases, selection
+from imgprobe.assembler.selection import Assembler, Slot
 from imgprobe.gpus import GPUS
 
 VERSIONS = st.sampled_from([(12, 4, 99), (12, 8, 93), (12, 9, 86), (13, 0, 88), (13, 2, 86), (13, 5, 37)])
@@ -17,7 +17,7 @@ VERSIONS = st.sampled_from([(12, 4, 99), (12, 8, 93), (12, 9, 86), (13, 0, 88), 
 def test_auto_gives_the_newest_that_is_accepted_knows_the_gpu_and_is_no_downgrade(release, gpu, offered, cuda):
     bundled = Assembler.predicted("bundled", release.bundled[release.slot(gpu)])
     toolkits = [Assembler.predicted(f"toolkit{index}", version) for index, version in enumerate(offered)]
-    choice = rule.choose("auto", Slot((gpu,), bundled.version, bundled), toolkits, release.accepts, cuda)
+    choice = selection.choose("auto", Slot((gpu,), bundled.version, bundled), toolkits, release.accepts, cuda)
 
     assert choice.version >= bundled.version
     assert release.accepts(choice.version)
@@ -30,19 +30,20 @@ def test_auto_gives_the_newest_that_is_accepted_knows_the_gpu_and_is_no_downgrad
 
     linked = None if choice is bundled else choice
     assert (
-        rule.choose("auto", Slot((gpu,), bundled.version, bundled, linked), toolkits, release.accepts, cuda) == choice
+        selection.choose("auto", Slot((gpu,), bundled.version, bundled, linked), toolkits, release.accepts, cuda)
+        == choice
     )
 
 
 def test_the_spare_is_taken_only_for_a_gpu_that_nothing_else_knows():
     bundled, spare = Assembler.predicted("bundled", (12, 8, 93)), Assembler.predicted("spare", (12, 9, 86))
     chosen = {
-        gpu.arch: rule.choose("auto", Slot((gpu,), bundled.version, bundled), [], bool, 12, spare) for gpu in GPUS
+        gpu.arch: selection.choose("auto", Slot((gpu,), bundled.version, bundled), [], bool, 12, spare) for gpu in GPUS
     }
     assert [arch for arch, assembler in chosen.items() if assembler is spare] == ["10.3"]
 
 
 def test_a_venvs_cuda():
-    assert rule.cuda_major({"torch": "2.9.0+cu129", "nvidia-cuda-runtime": "13.0"}) == 12
-    assert rule.cuda_major({"torch": "2.11.0", "nvidia-cuda-runtime": "13.0.96"}) == 13
-    assert rule.cuda_major({"triton": "3.6.0"}) is None
+    assert selection.cuda_major({"torch": "2.9.0+cu129", "nvidia-cuda-runtime": "13.0"}) == 12
+    assert selection.cuda_major({"torch": "2.11.0", "nvidia-cuda-runtime": "13.0.96"}) == 13
+    assert selection.cuda_major({"triton": "3.6.0"}) is None

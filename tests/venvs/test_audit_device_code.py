@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from helpers import ALL, imgtool, run, tiny_wheel, uv_project, write_files
 from imgprobe import arch
-from imgprobe.audit import rule, wheel
+from imgprobe.audit import coverage, wheel
 from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.binaries import binary, fatbin
 from imgprobe.binaries.elf import Corrupt, Source
@@ -244,7 +244,7 @@ def test_any_damage_to_real_nvcc_output_is_read_or_refused(make):
             read = binary.parse(Source.of_bytes(bytes(damaged)), linking=True)
         except Corrupt:
             return
-        assert rule.judge(read.fatbins, GPUS[2]).loading <= len(read.fatbins)
+        assert coverage.judge(read.fatbins, GPUS[2]).loading <= len(read.fatbins)
 
     mutate()
     assert peak_memory_kb() - before < 200_000

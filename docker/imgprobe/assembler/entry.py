@@ -17,7 +17,7 @@ from pathlib import Path
 
 from imgprobe.assembler import installations, ptxas
 from imgprobe.assembler.installations import Installation
-from imgprobe.assembler.rule import Assembler, Slot
+from imgprobe.assembler.selection import Assembler, Slot
 from imgprobe.gpus import Gpu
 from imgprobe.system.venvs import Venv
 

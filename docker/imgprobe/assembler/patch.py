@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from imgprobe.assembler import ask_triton, installations, ptxas, releases, rule, verdict
+from imgprobe.assembler import ask_triton, installations, ptxas, releases, selection, verdict
 from imgprobe.assembler.entry import Entry
 from imgprobe.assembler.installations import Installation
-from imgprobe.assembler.rule import Assembler, Mode, Slot
+from imgprobe.assembler.selection import Assembler, Mode, Slot
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, Status
 from imgprobe.gpus import Gpu
@@ -116,7 +116,9 @@ def _patch_triton(
         if not targets and (mode == "auto" or not os.path.lexists(entry.path)):
             continue
         slot = replace(slots.get(name) or entry.measure(()), targets=targets)
-        choice = rule.choose(mode, slot, toolkits, accepted.__contains__, rule.cuda_major(venv.packages), spare)
+        choice = selection.choose(
+            mode, slot, toolkits, accepted.__contains__, selection.cuda_major(venv.packages), spare
+        )
         if spare and choice is spare:
             choice = _installed(spare)
         if choice and choice != (slot.linked or slot.bundled) and entry.is_shared:

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from imgprobe import versions
-from imgprobe.assembler.rule import Assembler
+from imgprobe.assembler.selection import Assembler
 from imgprobe.gpus import GPUS
 from imgprobe.system import toolkit
 from imgprobe.system.venvs import Venv

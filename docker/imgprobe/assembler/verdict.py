@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from imgprobe.assembler import installations, ptxas, releases
 from imgprobe.assembler.installations import Installation
-from imgprobe.assembler.rule import Assembler, Mode, Slot
+from imgprobe.assembler.selection import Assembler, Mode, Slot
 from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
 from imgprobe.system.venvs import Venv

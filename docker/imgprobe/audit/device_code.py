@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from imgprobe import drivers
-from imgprobe.audit import known, rule, variants
-from imgprobe.audit.rule import Verdict
+from imgprobe.audit import coverage, known_libraries, variants
+from imgprobe.audit.coverage import Verdict
 from imgprobe.audit.settlement import UNSETTLED
 from imgprobe.audit.survey import Library, Owner, Survey
 from imgprobe.audit.usage import Usage, UsageReader
@@ -43,7 +43,7 @@ def findings(
     libraries = _distinct(survey.libraries)
     sites = {id(library): site for site in survey.sites.values() for library in site.libraries}
     for gpu in gpus:
-        verdicts = {x.path: rule.judge(x.binary.fatbins, gpu, _is_strict(x.owner), driver) for x in libraries}
+        verdicts = {x.path: coverage.judge(x.binary.fatbins, gpu, _is_strict(x.owner), driver) for x in libraries}
         for library in libraries:
             site = sites.get(id(library))
             finding = _finding(library, verdicts[library.path], gpu, driver, survey.named, Stack.of(site))
@@ -89,7 +89,7 @@ def _distinct(libraries: Sequence[Library]) -> list[Library]:
 
 
 def _is_strict(owner: Owner | None) -> bool:
-    return owner is not None and (owner.built_here or owner.name in known.STRICT)
+    return owner is not None and (owner.built_here or owner.name in known_libraries.STRICT)
 
 
 def _weighed(
@@ -132,7 +132,7 @@ def _weighed(
     parts = (x for x in neighbours if x.owner == library.owner and variants.family(x) != variants.family(library))
     others_serve = any(map(serves, parts))
     name = library.owner.name if library.owner else ""
-    for optional in known.OPTIONAL:
+    for optional in known_libraries.OPTIONAL:
         if optional.package == name and re.search(optional.pattern, library.path):
             return excused("warn", f"That may be harmless: {optional.reason}.", for_other_gpus=for_other_gpus)
     named_for_others = for_other_gpus and variants.is_for_one_gpu(library)
@@ -167,12 +167,12 @@ def _finding(
     said = _MEANING[verdict.name].format(sm=gpu.sm, affected=verdict.affected, total=len(fatbins))
     message = f"{library.title} {said}."
     remedy, only_slower = None, verdict.name == "generic"
-    if verdict.status == "warn" and owner and (why := known.EXPECTED.get((owner.name, verdict.name))):
+    if verdict.status == "warn" and owner and (why := known_libraries.EXPECTED.get((owner.name, verdict.name))):
         verdict, message = replace(verdict, status="pass"), f"{message} That is expected: {why}."
     if verdict.status in ("fail", "warn"):
         message += f" It holds {', '.join(holds)}."
-        remedy = known.remedy(owner.name if owner else "", gpu)
-        isa = min((code.isa for code in codes if code.ptx and rule.kind(code, gpu)), default=())
+        remedy = known_libraries.remedy(owner.name if owner else "", gpu)
+        isa = min((code.isa for code in codes if code.ptx and coverage.kind(code, gpu)), default=())
         if isa and (verdict.name == "ptx-only" or (driver and driver[0] < drivers.for_ptx(isa))):
             message += f" Its PTX {show(isa)} needs driver {drivers.for_ptx(isa)} or later."
             # Then no node that can run the venv's CUDA lacks the driver for it.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from imgprobe import versions
-from imgprobe.audit.known import DRIVER
+from imgprobe.audit.known_libraries import DRIVER
 from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site
 

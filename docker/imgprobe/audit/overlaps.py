@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 
-from imgprobe.audit import known, usage
+from imgprobe.audit import known_libraries, usage
 from imgprobe.audit.survey import Owner, Site, Survey
 from imgprobe.audit.tree import Tree
 from imgprobe.audit.variants import Stack
@@ -24,7 +24,7 @@ def findings(survey: Survey, site: Site) -> Iterator[Finding]:
         used = {file: recorded for file, recorded in digests.items() if _top_level(file) in tops}
         if not used:
             continue
-        code = {file: recorded for file, recorded in used.items() if known.CODE_FILE.search(file)}
+        code = {file: recorded for file, recorded in used.items() if known_libraries.CODE_FILE.search(file)}
         # Namespace packages each bring an __init__.py, which often differs only in its comments.
         serious = [file for file in code if not file.endswith("__init__.py")]
         status, outcome, remedy = _judge(survey.tree, site, pair, code if serious else {})
@@ -70,7 +70,7 @@ def _can_be_used(survey: Survey, pair: tuple[Owner, Owner], top: str) -> bool:
     module = top.removesuffix("/").partition(".")[0]
     if any(module == owner.name.replace("-", "_") for owner in pair):
         return True
-    if not module.isidentifier() or known.STRAY_MODULE.fullmatch(module):
+    if not module.isidentifier() or known_libraries.STRAY_MODULE.fullmatch(module):
         return False
     if top.endswith("/") or ".so" in top:
         return True

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from imgprobe import arch
-from imgprobe.audit import device_code, image, known, loading, opened, overlaps, packages, wheel
+from imgprobe.audit import device_code, image, known_libraries, loading, opened, overlaps, site_faults, wheel
 from imgprobe.audit.linking import Linker
 from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site, Survey
@@ -71,12 +71,12 @@ def audit_image(
     tree = Tree(top, enter_mounts=config is not None)
     survey = Survey(tree)
     survey.add_folder("/")
-    survey.libraries = [each for each in survey.libraries if not known.BESIDE_THE_POINT.search(each.path)]
+    survey.libraries = [each for each in survey.libraries if not known_libraries.BESIDE_THE_POINT.search(each.path)]
     env, name = (config.env, config.name) if config else (dict(os.environ), "/")
     loader = Loader(survey, env)
     return [
         *_common(survey, loader, name, gpus, driver),
-        *(finding for site in survey.sites.values() for finding in packages.root_only(site, tree)),
+        *(finding for site in survey.sites.values() for finding in site_faults.root_only(site, tree)),
         *image.driver_libraries(tree, loader, driver),
         *image.nccl_plugins(survey, loader, env),
         *image.torchrun(tree, env),
@@ -93,14 +93,14 @@ def _common(
     for site in survey.sites.values():
         yield from _loading(survey, site, loader, usage, cpus)
         yield from overlaps.findings(survey, site)
-        yield from packages.dangling(site, survey.tree)
+        yield from site_faults.dangling(site, survey.tree)
         if driver:
-            yield from packages.runtime(site.venv, packages.cuda_of(site), gpus, driver)
-    if driver and not any(map(packages.cuda_of, survey.sites.values())):
+            yield from site_faults.runtime(site.venv, site_faults.cuda_of(site), gpus, driver)
+    if driver and not any(map(site_faults.cuda_of, survey.sites.values())):
         linkages = filter(None, (each.binary.linkage for each in survey.libraries))
         names = " ".join(name for each in linkages for name in (each.soname or "", *each.needed))
         majors = set(map(int, re.findall(r"libcudart\.so\.([0-9]{1,3})\b", names)))
-        yield from packages.runtime(subject, majors, gpus, driver)
+        yield from site_faults.runtime(subject, majors, gpus, driver)
     for path, why in survey.problems.items():
         remedy = "Download or install it again, or audit it as a user who can read it."
         yield Finding("audit.unreadable", "fail", None, "read", path, f"It cannot be read: {why}.", remedy)

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from enum import IntEnum
 
-from imgprobe.audit import known
+from imgprobe.audit import known_libraries
 from imgprobe.audit.survey import Library, Owner, Survey
 
 # What torch's extension template calls a package's main library.
@@ -39,7 +39,7 @@ class UsageReader:
     def is_main(self, library: Library) -> bool:
         """Packages often guard the import of their main library, and are useless without it all the same."""
         owner, stem = library.owner, _stem(library)
-        if not owner or owner.built_here or owner.name in known.STRICT or owner.name.startswith("nvidia-"):
+        if not owner or owner.built_here or owner.name in known_libraries.STRICT or owner.name.startswith("nvidia-"):
             return True
         return bool(_MAIN_NAME.fullmatch(stem)) or stem.removeprefix("lib").strip("_") == owner.name.replace("-", "_")
 

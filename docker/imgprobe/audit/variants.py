@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from imgprobe import versions
-from imgprobe.assembler.rule import cuda_major
+from imgprobe.assembler.selection import cuda_major
 from imgprobe.audit.survey import Library, Site
 from imgprobe.versions import Version
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from imgprobe import declarations, probes, recipes
-from imgprobe.commands import Command
 from imgprobe.declarations import Declarations
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.harness.runner import Task
 from imgprobe.probes import Probe
 from imgprobe.recipes import Setting
+from imgprobe.stored_commands import Command
 from imgprobe.system.devices import Device, Devices
 from imgprobe.system.venvs import Venv
 

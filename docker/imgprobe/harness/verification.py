@@ -15,7 +15,6 @@ from typing import Any
 from imgprobe import arch, known_errors, probes, recipes
 from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
-from imgprobe.commands import Command
 from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
@@ -26,6 +25,7 @@ from imgprobe.harness.schedule import Schedule
 from imgprobe.manifest import Manifest
 from imgprobe.probes import DEFAULT_TIMEOUT, Probe
 from imgprobe.report.progress import Watcher
+from imgprobe.stored_commands import Command
 from imgprobe.system import child, venvs
 from imgprobe.system.devices import Devices
 from imgprobe.system.venvs import Venv

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from imgprobe import drivers
-from imgprobe.assembler.rule import cuda_major
+from imgprobe.assembler.selection import cuda_major
 from imgprobe.findings import Status
 from imgprobe.versions import parse
 from imgtool.check import known, system_cuda

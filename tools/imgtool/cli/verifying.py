@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe import arch, commands, masking
+from imgprobe import arch, masking, stored_commands
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.harness import verification as probing
@@ -98,7 +98,7 @@ def _refuse_conflicts(where: Where, request: Request, files: Path | None) -> Non
 def _completed(request: Request, where: Where, folder: Path, config: Config) -> Request:
     """With what the config and the other flags imply."""
     targets = None if request.arch is None else str(arch.parse(request.arch))
-    own = tuple(commands.parse(stored_commands(config)))
+    own = tuple(stored_commands.parse(stored_commands(config)))
     request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
     if request.venvs:
         request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))

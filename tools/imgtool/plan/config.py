@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from imgprobe import arch, waivers
-from imgprobe.assembler.rule import Mode
+from imgprobe.assembler.selection import Mode
 from imgprobe.errors import BadInput
 from imgtool.plan import platforms
 from imgtool.plan.platforms import Platform

@@ -7,9 +7,9 @@ reaches every venv and every fork of Triton, so it is set only where one value s
 import re
 from collections.abc import Sequence
 
-from imgprobe.assembler import releases, rule
+from imgprobe.assembler import releases, selection
 from imgprobe.assembler.releases import Release
-from imgprobe.assembler.rule import Assembler, Mode, Slot
+from imgprobe.assembler.selection import Assembler, Mode, Slot
 from imgprobe.gpus import Gpu
 from imgprobe.system.toolkit import DEFAULT_HOME, SPARE_PATH
 from imgtool.plan import toolkits
@@ -35,8 +35,8 @@ def predict(
     """What one of this Triton's entries will get, leaving out any toolkit that the base image may have."""
     targets = tuple(gpu for gpu in gpus if release.slot(gpu) == name)
     slot = Slot(targets, release.bundled[name], Assembler.predicted(_entry(venv, name), release.bundled[name]))
-    return rule.choose(
-        mode, slot, toolkits.assemblers(venv, home), release.accepts, rule.cuda_major(venv.versions), SPARE
+    return selection.choose(
+        mode, slot, toolkits.assemblers(venv, home), release.accepts, selection.cuda_major(venv.versions), SPARE
     )
 
 

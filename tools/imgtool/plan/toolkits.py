@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from imgprobe import versions
-from imgprobe.assembler.rule import Assembler
+from imgprobe.assembler.selection import Assembler
 from imgprobe.errors import BadInput
 from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.plan.model import Venv

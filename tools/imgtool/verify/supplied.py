@@ -11,7 +11,7 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgprobe import commands, declarations, findings
+from imgprobe import declarations, findings, stored_commands
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
@@ -59,7 +59,7 @@ def flags(request: Request) -> list[str]:
         *(f"--{name}={value}" for name, values in repeated.items() for value in values),
         *(f"--{name}={value}" for name, value in single.items() if value),
         *["--require-gpu"] * request.require_gpu,
-        *[f"--commands={commands.to_json(request.commands)}"] * bool(request.commands),
+        *[f"--commands={stored_commands.to_json(request.commands)}"] * bool(request.commands),
     ]
 
 

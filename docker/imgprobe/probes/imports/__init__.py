@@ -8,7 +8,7 @@ from imgprobe import declarations
 from imgprobe.harness.steps import Context, Step
 from imgprobe.probes.imports import core, unmet
 from imgprobe.probes.imports.distributions import DependencyGraph
-from imgprobe.probes.imports.packages import PackageImporter
+from imgprobe.probes.imports.importer import PackageImporter
 
 
 def steps(context: Context) -> Iterator[Step]:

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from imgprobe.audit.known import DRIVER
+from imgprobe.audit.known_libraries import DRIVER
 from imgprobe.probes.imports.attempt import ImportAttempt
 from imgprobe.probes.imports.distributions import DependencyGraph, Distribution
 from imgprobe.system import system_libraries

@@ -12,7 +12,7 @@ from importlib import machinery, metadata
 from pathlib import Path
 
 from imgprobe import requirements
-from imgprobe.audit.known import STRAY_MODULE
+from imgprobe.audit.known_libraries import STRAY_MODULE
 from imgprobe.requirements import Requirement, normal_name
 
 _NATIVE = re.compile(r"\.so[.0-9]*$")

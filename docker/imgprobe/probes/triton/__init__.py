@@ -12,7 +12,7 @@ from typing import Any
 from imgprobe.assembler import ask_triton, installations, ptxas, releases, verdict
 from imgprobe.assembler.entry import Entry
 from imgprobe.assembler.installations import Installation
-from imgprobe.assembler.rule import Assembler
+from imgprobe.assembler.selection import Assembler
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, StepFailed
 from imgprobe.probes.common import comparison, cubin

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from imgprobe import drivers
-from imgprobe.assembler.rule import cuda_major
-from imgprobe.audit import known
+from imgprobe.assembler.selection import cuda_major
+from imgprobe.audit import known_libraries
 from imgprobe.audit.survey import Site
 from imgprobe.audit.tree import Tree
 from imgprobe.findings import Finding
@@ -19,7 +19,7 @@ from imgprobe.versions import Version
 def dangling(site: Site, tree: Tree) -> Iterator[Finding]:
     python = f"{site.venv}/bin/python"
     lost = [python] if tree.stat(f"{site.venv}/pyvenv.cfg") and not tree.stat(python) else []
-    if lost := lost + [path for path in site.dangling if known.CODE_FILE.search(path)]:
+    if lost := lost + [path for path in site.dangling if known_libraries.CODE_FILE.search(path)]:
         message = f"{len(lost)} of its links lead nowhere, such as {lost[0]}. A package of such links imports as empty."
         remedy = "Keep uv's cache and Python where the venv was made with them, or install with --link-mode=copy."
         yield Finding("audit.dangling", "fail", None, "read", site.venv, message, remedy, {"links": lost[:20]})
