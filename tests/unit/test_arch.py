@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.gpus import GPUS
+from imgtool.config.schema import ArchVariable
 from imgtool.plan import variables
-from imgtool.plan.config import ArchVariable
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from helpers import ALL, git_commit, imgtool, serving, tiny_wheel, uv_project, w
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgtool.check import check
+from imgtool.config import config_file
+from imgtool.config.platforms import AMD64
 from imgtool.plan import toolkits
-from imgtool.plan.platforms import AMD64
-from imgtool.project import config_file, lookup
+from imgtool.project import lookup
 from imgtool.project.resolve import resolve
 
 COMPILED = "py3-none-manylinux_2_28_x86_64"

@@ -12,12 +12,13 @@ from imgprobe.findings import Finding
 from imgtool.buildlog import Progress
 from imgtool.check import host, promotion
 from imgtool.cli import planning
+from imgtool.config import matrix
+from imgtool.config.platforms import ARM64
+from imgtool.config.schema import Config
 from imgtool.engine import buildcache, builders, registry
 from imgtool.engine.buildx import BuildFailed
-from imgtool.plan import matrix, references
+from imgtool.plan import references
 from imgtool.plan.caches import Caches
-from imgtool.plan.config import Config
-from imgtool.plan.platforms import ARM64
 from imgtool.report import github
 
 

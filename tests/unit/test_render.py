@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from helpers import ALL, CHECKOUT
 from imgprobe import arch
 from imgprobe.errors import BadInput
+from imgtool.config.platforms import AMD64, ARM64
+from imgtool.config.schema import Config
 from imgtool.plan import layers, toolkits
-from imgtool.plan.config import Config
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Git, Package
 from imgtool.plan.patching import make_patch
-from imgtool.plan.platforms import AMD64, ARM64
 from imgtool.plan.target import Target
 from imgtool.project import context
 from imgtool.render import render, render_patch

@@ -18,7 +18,7 @@ from imgprobe.audit import coverage, wheel
 from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.binaries import binary, fatbin
 from imgprobe.binaries.elf import Corrupt, Source
-from imgtool.plan.platforms import AMD64
+from imgtool.config.platforms import AMD64
 from imgtool.plan.target import Target
 from imgtool.project.lockfile import Lockfile
 

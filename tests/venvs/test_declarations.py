@@ -7,7 +7,7 @@ import pytest
 from helpers import imgtool, lock, tiny_wheel, uv, write_files
 from imgprobe import declarations
 from imgprobe.declarations import Declarations
-from imgtool.plan.config import Config
+from imgtool.config.schema import Config
 from imgtool.project.declarations import of_venvs
 
 PYPROJECT = """

@@ -7,8 +7,8 @@ from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
 from imgtool.check.case import Case
 from imgtool.check.rules import RULES
+from imgtool.config.schema import Config
 from imgtool.plan import toolkits
-from imgtool.plan.config import Config
 from imgtool.plan.inputs import Resolved
 
 

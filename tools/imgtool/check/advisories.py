@@ -9,7 +9,7 @@ from imgprobe import arch
 from imgprobe.gpus import Gpu
 from imgprobe.versions import parse
 from imgtool.check.case import Case, Verdict
-from imgtool.plan.advisory import Advisory
+from imgtool.config.advisory import Advisory
 
 # This advisory is reported as check.pairs, the id that existing waivers and baselines know it by.
 _PAIR = "te-2.21-torch-2.16"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from imgprobe.findings import Finding
-from imgtool.plan.config import Config
+from imgtool.config.schema import Config
 
 ID = "check.base"
 _BARE_SYSTEM = re.compile(r"((docker\.io/)?library/|docker\.io/)?(debian|ubuntu|python)([:@].*)?")

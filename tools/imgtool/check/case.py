@@ -7,7 +7,7 @@ from typing import Any
 from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
-from imgtool.plan.config import Config
+from imgtool.config.schema import Config
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Venv
 

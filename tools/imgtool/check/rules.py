@@ -7,8 +7,8 @@ from imgprobe.gpus import Gpu
 from imgprobe.versions import parse, show
 from imgtool.check import advisories, compilers, cuda_majors, known, system_cuda, torch_builds
 from imgtool.check.case import Case, Verdict
+from imgtool.config.platforms import ARM64
 from imgtool.plan import pins, toolkits
-from imgtool.plan.platforms import ARM64
 
 
 def _from_base(case: Case, what: str) -> Iterator[Verdict]:

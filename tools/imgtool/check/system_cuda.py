@@ -2,7 +2,7 @@
 
 import re
 
-from imgtool.plan.config import Config
+from imgtool.config.schema import Config
 
 # The second is the copy of the default base that tools/dev bootstraps.
 _WITHOUT_CUDA = (Config().base, "imgtool-dev-base:13")

@@ -9,9 +9,7 @@ from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.versions import Version
-from imgtool.check import waivers
-from imgtool.plan import platforms
-from imgtool.project import config_file
+from imgtool.config import config_file, platforms, waivers
 from imgtool.report import note
 from imgtool.report.conclusion import conclude
 

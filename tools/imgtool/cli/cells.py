@@ -8,15 +8,16 @@ from imgprobe import arch
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgtool.check import base_image, check, waivers
+from imgtool.check import base_image, check
 from imgtool.cli import planning
+from imgtool.config import config_file, matrix, secrets, waivers
+from imgtool.config.platforms import Platform
 from imgtool.engine.bakefile import Options
-from imgtool.plan import matrix, references
+from imgtool.plan import references
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
-from imgtool.plan.platforms import Platform
-from imgtool.project import config_file, declarations, secrets
+from imgtool.project import declarations
 from imgtool.project.lookup import Project
 from imgtool.project.resolve import resolve
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from imgprobe import drivers
 from imgprobe.findings import Finding
-from imgtool.check import base_image, waivers
+from imgtool.check import base_image
 from imgtool.check import check as check_lock
 from imgtool.cli import planning
+from imgtool.config import waivers
 from imgtool.project import declarations
 from imgtool.project.resolve import resolve
 from imgtool.report.conclusion import conclude

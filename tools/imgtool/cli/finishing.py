@@ -7,11 +7,11 @@ from pathlib import Path
 from imgprobe import findings
 from imgprobe.findings import Finding
 from imgtool import resources
-from imgtool.check import waivers
 from imgtool.cli import gate, proving, publishing
 from imgtool.cli.cells import Job
 from imgtool.cli.placing import Place
 from imgtool.cli.publishing import Part
+from imgtool.config import waivers
 from imgtool.engine import containers
 from imgtool.engine.client import Image
 from imgtool.engine.registry import Registry, RegistryFailed

@@ -7,8 +7,9 @@ import tomlkit
 from imgprobe.errors import BadInput
 from imgtool.check import base_image
 from imgtool.cli import planning
-from imgtool.plan.config import Config
-from imgtool.project import config_file, declarations, lookup, manifests, resolve, stacks
+from imgtool.config import config_file
+from imgtool.config.schema import Config
+from imgtool.project import declarations, lookup, manifests, resolve, stacks
 from imgtool.report import note
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"

@@ -10,10 +10,11 @@ from imgprobe import findings
 from imgtool import resources
 from imgtool.cli import cells, planning
 from imgtool.cli.cells import Cell, Job
+from imgtool.config import config_file
 from imgtool.engine import bakefile
 from imgtool.plan import references
 from imgtool.plan.caches import Caches
-from imgtool.project import config_file, context, history, indexes
+from imgtool.project import context, history, indexes
 from imgtool.render import pipelines
 from imgtool.report import github, note
 from imgtool.report.conclusion import conclude_each

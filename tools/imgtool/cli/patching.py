@@ -3,8 +3,8 @@
 from imgprobe import arch
 from imgprobe.assembler import patch
 from imgprobe.report import identity
-from imgtool.check import waivers
 from imgtool.cli import planning
+from imgtool.config import waivers
 from imgtool.report.conclusion import conclude
 
 

@@ -11,13 +11,13 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
-from imgtool.check import unprobed, waivers
+from imgtool.check import unprobed
 from imgtool.cli import gate, planning
+from imgtool.config import platforms, waivers
+from imgtool.config.schema import Config
 from imgtool.engine import builders, client
 from imgtool.engine.bakefile import Options
 from imgtool.engine.client import Image
-from imgtool.plan import platforms
-from imgtool.plan.config import Config
 from imgtool.plan.make import waiver_arguments
 from imgtool.plan.patching import make_patch
 from imgtool.plan.target import Target

@@ -8,9 +8,9 @@ import docker
 
 from imgprobe.errors import MachineLacks
 from imgtool.cli.cells import Cell
+from imgtool.config.platforms import Platform
 from imgtool.engine import builders, client
 from imgtool.engine.builders import Builder
-from imgtool.plan.platforms import Platform
 
 
 @dataclass(frozen=True, eq=False)

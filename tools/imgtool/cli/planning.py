@@ -7,12 +7,12 @@ from pathlib import Path
 
 from imgprobe import arch
 from imgprobe.arch import ArchSet
-from imgtool.plan import platforms
-from imgtool.plan.config import Config
+from imgtool.config import config_file, platforms
+from imgtool.config.platforms import Platform
+from imgtool.config.schema import Config
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
-from imgtool.plan.platforms import Platform
-from imgtool.project import config_file, lookup
+from imgtool.project import lookup
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.report import note

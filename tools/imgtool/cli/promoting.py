@@ -8,10 +8,10 @@ from imgprobe import arch, findings
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool.check import promotion
+from imgtool.config import config_file
+from imgtool.config.schema import REFERENCE, Config
 from imgtool.engine import builders, registry
 from imgtool.plan import labels, references
-from imgtool.plan.config import REFERENCE, Config
-from imgtool.project import config_file
 from imgtool.report import note
 from imgtool.report.conclusion import conclude
 

@@ -11,12 +11,12 @@ from imgprobe.findings import Finding
 from imgtool import resources
 from imgtool.cli.cells import Cell
 from imgtool.cli.placing import Place
+from imgtool.config.platforms import Platform
 from imgtool.engine import client, registry
 from imgtool.engine.client import Image
 from imgtool.engine.registry import Registry
 from imgtool.plan import layers, references
 from imgtool.plan.model import Plan
-from imgtool.plan.platforms import Platform
 from imgtool.report import note
 
 _GB = 10**9

@@ -4,8 +4,9 @@ import shlex
 from pathlib import Path
 
 from imgtool.cli import planning
+from imgtool.config import secrets
 from imgtool.engine import bakefile
-from imgtool.project import context, secrets
+from imgtool.project import context
 from imgtool.project.resolve import resolve
 from imgtool.report import note
 

@@ -17,10 +17,11 @@ from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
 from imgprobe.system import devices
 from imgtool import resources
-from imgtool.check import unprobed, waivers
-from imgtool.plan.config import Config
+from imgtool.check import unprobed
+from imgtool.config import config_file, waivers
+from imgtool.config.schema import Config
 from imgtool.plan.make import stored_commands
-from imgtool.project import config_file, declarations, history
+from imgtool.project import declarations, history
 from imgtool.report import github, note
 
 _REPORTS_KEPT = 20

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from imgtool.config.platforms import Platform
 from imgtool.plan.caches import csv_field
 from imgtool.plan.model import NEWLINE
-from imgtool.plan.platforms import Platform
 
 Compression = Literal["zstd", "gzip"]
 

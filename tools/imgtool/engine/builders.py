@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool.config import platforms
+from imgtool.config.platforms import Platform
 from imgtool.engine import command
-from imgtool.plan import platforms
-from imgtool.plan.platforms import Platform
 
 
 @dataclass(frozen=True)

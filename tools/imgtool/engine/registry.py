@@ -12,9 +12,9 @@ import docker.auth
 import docker.errors
 
 from imgprobe.errors import MachineLacks
+from imgtool.config.platforms import Platform
 from imgtool.engine import command
 from imgtool.plan import references
-from imgtool.plan.platforms import Platform
 
 # Seconds before each further try.
 PAUSES = (1, 3, 9)

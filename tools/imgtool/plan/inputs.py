@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from imgtool.plan.advisory import Advisory
+from imgtool.config.advisory import Advisory
+from imgtool.config.platforms import Platform
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Package
-from imgtool.plan.platforms import Platform
 from imgtool.plan.target import Target
 
 # The image's copy of each local package is told to count as changed only when this variable does. uv would otherwise

@@ -8,8 +8,8 @@ from functools import cached_property
 
 from imgprobe.arch import ArchSet
 from imgprobe.declarations import Declarations
+from imgtool.config.platforms import Platform
 from imgtool.plan.packages import File, Git, Package
-from imgtool.plan.platforms import Platform
 
 Pairs = tuple[tuple[str, str], ...]
 # A Dockerfile has no way to write a line break in a value, so one is passed in as this build argument.

@@ -16,8 +16,8 @@ from packaging.utils import canonicalize_name
 
 from imgprobe import versions
 from imgprobe.arch import ArchSet
+from imgtool.config.schema import Config, PackageConfig
 from imgtool.plan import toolkits, variables
-from imgtool.plan.config import Config, PackageConfig
 from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs
 from imgtool.plan.layers import stage_name
 from imgtool.plan.model import Builder, Layer, Pairs, Part, SourceBuild, Venv

@@ -7,7 +7,7 @@ from packaging import tags
 from packaging.markers import Marker
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from imgtool.plan.platforms import Platform
+from imgtool.config.platforms import Platform
 
 _NEWEST_GLIBC = 60
 

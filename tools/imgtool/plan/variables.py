@@ -1,7 +1,7 @@
 """The architecture set in each build system's own syntax, as read from its build scripts."""
 
 from imgprobe.arch import ArchSet
-from imgtool.plan.config import ArchVariable
+from imgtool.config.schema import ArchVariable
 from imgtool.plan.model import Pairs
 
 # NVIDIA's container runtime and enroot inject no driver without these.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from imgtool.plan.config import PackageConfig
+from imgtool.config.schema import PackageConfig
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import Package

@@ -10,10 +10,11 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.declarations import Declarations
 from imgprobe.system import venvs
-from imgtool.plan.config import Config, VenvConfig
+from imgtool.config import config_file
+from imgtool.config.schema import Config, VenvConfig
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Venv
-from imgtool.project import config_file, manifests
+from imgtool.project import manifests
 from imgtool.project.lookup import Project
 from imgtool.project.resolve import inferred_venvs
 

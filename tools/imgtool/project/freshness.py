@@ -14,7 +14,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
-from imgtool.project import config_file, uv
+from imgtool.config import config_file
+from imgtool.project import uv
 from imgtool.project.lockfile import Entry, Lockfile
 
 _ELSEWHERE = {"git", "url", "path", "directory", "editable", "virtual"}

@@ -11,9 +11,10 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from imgprobe.errors import BadInput
+from imgtool.config import config_file
 from imgtool.plan.packages import File, Git, Package, without_credentials
 from imgtool.plan.target import Target
-from imgtool.project import config_file, uv
+from imgtool.project import uv
 
 Entry = Mapping[str, Any]
 _LOCAL = ("editable", "directory", "path")

@@ -10,8 +10,9 @@ from packaging.utils import canonicalize_name
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import identity
-from imgtool.plan.config import Config
-from imgtool.project import config_file, freshness, indexes, manifests, stacks
+from imgtool.config import config_file
+from imgtool.config.schema import Config
+from imgtool.project import freshness, indexes, manifests, stacks
 from imgtool.project.indexes import Access
 from imgtool.project.lockfile import Lockfile
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from imgtool.project import config_file
+from imgtool.config import config_file
 
 # A lock lists every package, so a GPU project has one of these in it.
 _GPU_PACKAGE = re.compile(

@@ -10,12 +10,13 @@ from packaging.utils import canonicalize_name
 
 from imgprobe import versions
 from imgprobe.errors import BadInput
-from imgtool.plan.config import VenvConfig
+from imgtool.config import advisory_files, config_file
+from imgtool.config.platforms import Platform
+from imgtool.config.schema import VenvConfig
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Venv
-from imgtool.plan.platforms import Platform
 from imgtool.plan.target import Target
-from imgtool.project import advisory_files, config_file, cuda_sources, torch_requirements, uv
+from imgtool.project import cuda_sources, torch_requirements, uv
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"

@@ -13,10 +13,11 @@ import tomlkit
 from docker.utils.build import exclude_paths
 
 from imgprobe.errors import BadInput
+from imgtool.config import config_file, secrets
 from imgtool.plan.inputs import REBUILD_VARIABLE
 from imgtool.plan.model import Plan, SourceBuild
 from imgtool.plan.sources import in_image
-from imgtool.project import config_file, context, secrets
+from imgtool.project import context
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 

@@ -13,9 +13,9 @@ import tomlkit
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import resources
-from imgtool.plan import platforms
+from imgtool.config import platforms
+from imgtool.config.platforms import Platform
 from imgtool.plan.packages import File, Package, pylock
-from imgtool.plan.platforms import Platform
 from imgtool.plan.target import Target
 from imgtool.project import indexes, uv
 from imgtool.project.indexes import Access

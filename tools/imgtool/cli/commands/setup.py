@@ -53,6 +53,6 @@ def schema() -> None:
     """Print the config's JSON schema."""
     import json
 
-    from imgtool.plan.config import Config
+    from imgtool.config.schema import Config
 
     print(json.dumps(Config.model_json_schema(), indent=2))

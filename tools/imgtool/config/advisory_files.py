@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from imgprobe.errors import BadInput
-from imgtool.plan.advisory import Advisory
-from imgtool.project import config_file
+from imgtool.config import config_file
+from imgtool.config.advisory import Advisory
 from imgtool.project.lookup import Project
 
 BUILT_IN = Path(__file__).parents[1] / "check" / "advisories.toml"

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from imgprobe.errors import BadInput
-from imgtool.plan.config import Config
+from imgtool.config.schema import Config
 
 NAME = "imgtool.toml"
 _FLAGS = {"ptxas": "--ptxas-mode", "platforms": "--platform"}

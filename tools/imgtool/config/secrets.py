@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from imgprobe.errors import BadInput
-from imgtool.plan.config import Config, Secret
+from imgtool.config.schema import Config, Secret
 
 
 def file_of(folder: Path, secret: Secret) -> Path | None:

@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from imgprobe import arch, waivers
 from imgprobe.assembler.selection import Mode
 from imgprobe.errors import BadInput
-from imgtool.plan import platforms
-from imgtool.plan.platforms import Platform
+from imgtool.config import platforms
+from imgtool.config.platforms import Platform
 
 # Docker's grammar of references: an optional registry, a path, an optional tag.
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from imgprobe import arch
 from imgprobe.errors import BadInput
-from imgtool.plan.config import Name
+from imgtool.config.schema import Name
 
 
 def _package_pattern(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from imgprobe import probes, recipes, waivers
 from imgprobe.findings import Finding
-from imgtool.plan.config import Waiver
+from imgtool.config.schema import Waiver
 
 _PREFIXES = (*probes.NAMES, "check", "patch")
 # Whether a run has these findings depends on its machine and its flags.

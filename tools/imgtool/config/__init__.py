@@ -1,0 +1,1 @@
+"""The config file: its schema, loading, matrix, waivers and secrets."""
