@@ -14,10 +14,10 @@ from imgtool.cli.finishing import Built, Finish
 from imgtool.cli.placing import Place
 from imgtool.config import secrets
 from imgtool.engine import builders, client, disk
+from imgtool.locks.indexes import Access
 from imgtool.plan import references
 from imgtool.plan.caches import Caches
 from imgtool.plan.model import Plan
-from imgtool.project.indexes import Access
 from imgtool.report import note
 from imgtool.report.conclusion import conclude_each
 

@@ -14,7 +14,7 @@ from imgprobe.report.summary import printable
 from imgprobe.system import devices
 from imgtool.check import host
 from imgtool.engine import builders, client, command, disk
-from imgtool.project import uv
+from imgtool.locks import uv
 from imgtool.report import github
 
 

@@ -18,10 +18,11 @@ from imgtool.config.schema import Config
 from imgtool.engine import builders, client
 from imgtool.engine.bakefile import Options
 from imgtool.engine.client import Image
+from imgtool.locks import indexes, stacks
 from imgtool.plan.make import waiver_arguments
 from imgtool.plan.patching import make_patch
 from imgtool.plan.target import Target
-from imgtool.project import declarations, indexes, stacks
+from imgtool.project import declarations
 from imgtool.project.context import Item
 from imgtool.render import render_patch
 from imgtool.report import note

@@ -11,12 +11,13 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from imgtool.config.schema import PackageConfig
+from imgtool.locks import uv
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import Package
 from imgtool.plan.recipes import CUDA_BUILDS
 from imgtool.plan.target import Target
-from imgtool.project import hints, uv
+from imgtool.project import hints
 from imgtool.project.lookup import Project
 
 _SCRIPTS = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")

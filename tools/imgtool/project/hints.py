@@ -6,10 +6,10 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from imgtool.config import config_file
+from imgtool.locks import indexes, stacks
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
-from imgtool.project import indexes, stacks
 from imgtool.project.lookup import Project
 from imgtool.project.source import Source
 

@@ -12,9 +12,10 @@ from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgtool.config import config_file
 from imgtool.config.schema import Config
-from imgtool.project import freshness, indexes, manifests, stacks
-from imgtool.project.indexes import Access
-from imgtool.project.lockfile import Lockfile
+from imgtool.locks import freshness, indexes, stacks
+from imgtool.locks.indexes import Access
+from imgtool.locks.lockfile import Lockfile
+from imgtool.project import manifests
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from imgprobe.errors import BadInput
 from imgtool.config import advisory_files, config_file
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
+from imgtool.locks import uv
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Venv
 from imgtool.plan.target import Target
-from imgtool.project import cuda_sources, torch_requirements, uv
+from imgtool.project import cuda_sources, torch_requirements
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"

@@ -15,11 +15,11 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgtool import resources
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
+from imgtool.locks import indexes, uv
+from imgtool.locks.indexes import Access
+from imgtool.locks.lockfile import Lockfile
 from imgtool.plan.packages import File, Package, pylock
 from imgtool.plan.target import Target
-from imgtool.project import indexes, uv
-from imgtool.project.indexes import Access
-from imgtool.project.lockfile import Lockfile
 
 DEFAULT = "megatron"
 _CHECK_NETWORK = "Check the network. Name a mirror in UV_DEFAULT_INDEX, and its authority with --ca-bundle."

@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.project import uv
-from imgtool.project.lockfile import Entry, Lockfile
+from imgtool.locks import uv
+from imgtool.locks.lockfile import Entry, Lockfile
 
 _ELSEWHERE = {"git", "url", "path", "directory", "editable", "virtual"}
 

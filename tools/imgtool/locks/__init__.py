@@ -1,0 +1,1 @@
+"""Reads and makes locks with uv, and knows how to reach their package indexes."""
