@@ -15,9 +15,9 @@ from imgtool.cli import planning
 from imgtool.config import matrix
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import buildcache, builders, registry
+from imgtool.engine import buildcache, builders
 from imgtool.engine.buildx import BuildFailed
-from imgtool.plan import references
+from imgtool.image import references, registry
 from imgtool.plan.caches import Caches
 from imgtool.report import github
 

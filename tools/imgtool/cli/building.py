@@ -14,8 +14,8 @@ from imgtool.cli.finishing import Built, Finish
 from imgtool.cli.placing import Place
 from imgtool.config import secrets
 from imgtool.engine import builders, client, disk
+from imgtool.image import references
 from imgtool.locks.indexes import Access
-from imgtool.plan import references
 from imgtool.plan.caches import Caches
 from imgtool.plan.model import Plan
 from imgtool.report import note

@@ -13,7 +13,7 @@ from imgtool.cli import planning
 from imgtool.config import config_file, matrix, secrets, waivers
 from imgtool.config.platforms import Platform
 from imgtool.engine.bakefile import Options
-from imgtool.plan import references
+from imgtool.image import references
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan

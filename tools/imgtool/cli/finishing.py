@@ -14,11 +14,10 @@ from imgtool.cli.publishing import Part
 from imgtool.config import waivers
 from imgtool.engine import containers
 from imgtool.engine.client import Image
-from imgtool.engine.registry import Registry, RegistryFailed
-from imgtool.plan import references
+from imgtool.image import references, sbom
+from imgtool.image.registry import Registry, RegistryFailed
 from imgtool.plan.model import Plan
 from imgtool.project import history
-from imgtool.render import sbom
 from imgtool.report import note
 
 

@@ -15,11 +15,11 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import resources
 from imgtool.buildlog import Progress
-from imgtool.engine import buildx, client, registry
+from imgtool.engine import buildx, client
 from imgtool.engine.bakefile import Options, Target
 from imgtool.engine.builders import Builder
 from imgtool.engine.client import Image
-from imgtool.plan import references
+from imgtool.image import references, registry
 from imgtool.project import context, history
 from imgtool.project.context import Item
 from imgtool.report import building, github, note

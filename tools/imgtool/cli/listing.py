@@ -12,8 +12,8 @@ from imgtool.cli import cells, planning
 from imgtool.cli.cells import Cell, Job
 from imgtool.config import config_file
 from imgtool.engine import bakefile
+from imgtool.image import references
 from imgtool.locks import indexes
-from imgtool.plan import references
 from imgtool.plan.caches import Caches
 from imgtool.project import context, history
 from imgtool.render import pipelines

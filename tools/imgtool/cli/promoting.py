@@ -10,8 +10,8 @@ from imgprobe.findings import Finding
 from imgtool.check import promotion
 from imgtool.config import config_file
 from imgtool.config.schema import REFERENCE, Config
-from imgtool.engine import builders, registry
-from imgtool.plan import labels, references
+from imgtool.engine import builders
+from imgtool.image import labels, references, registry
 from imgtool.report import note
 from imgtool.report.conclusion import conclude
 

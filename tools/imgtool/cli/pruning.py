@@ -9,7 +9,7 @@ import docker.errors
 
 from imgtool import resources
 from imgtool.engine import buildcache, client, containers
-from imgtool.plan import references
+from imgtool.image import references
 from imgtool.project import history
 
 # A younger container may belong to a run that is going on.

@@ -12,10 +12,11 @@ from imgtool import resources
 from imgtool.cli.cells import Cell
 from imgtool.cli.placing import Place
 from imgtool.config.platforms import Platform
-from imgtool.engine import client, registry
+from imgtool.engine import client
 from imgtool.engine.client import Image
-from imgtool.engine.registry import Registry
-from imgtool.plan import layers, references
+from imgtool.image import references, registry
+from imgtool.image.registry import Registry
+from imgtool.plan import layers
 from imgtool.plan.model import Plan
 from imgtool.report import note
 

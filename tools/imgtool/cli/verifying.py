@@ -128,8 +128,8 @@ def _new_report_folder() -> Path | None:
 
 def _in_image(where: Where, folder: Path, request: Request, configured: str | None, watcher: Watcher) -> list[Finding]:
     from imgtool.engine import client
-    from imgtool.plan import labels
-    from imgtool.verify import Sandbox, pull, verify_image
+    from imgtool.image import labels, pull
+    from imgtool.verify import Sandbox, verify_image
 
     with client.connect() as api:
         if (name := where.image) is None and not (name := history.last_built(folder)):

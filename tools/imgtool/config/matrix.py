@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgtool.config.schema import Config, Matrix, Selection
-from imgtool.plan import references
+from imgtool.image import references
 
 # Each axis with the key that it sets, in the order of a cell's name.
 AXES = {"stack": "stack", "base": "base", "python": "python", "ptxas": "ptxas", "arch": "arch", "platform": "platforms"}

@@ -13,7 +13,7 @@ import requests
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.engine import command
 from imgtool.engine.streams import read_tar
-from imgtool.plan import references
+from imgtool.image import references
 
 # Creating the first container of a large image can mean unpacking it.
 _TIMEOUT = 1800

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 import docker
 
 from imgprobe.errors import MachineLacks
-from imgtool.plan import labels, layers
+from imgtool.image import labels
+from imgtool.plan import layers
 from imgtool.plan.model import Plan
 
 _GB = 10**9

@@ -8,7 +8,8 @@ from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.config.schema import Config
-from imgtool.plan import labels, layers, pins, sources, toolkits, variables
+from imgtool.image import labels
+from imgtool.plan import layers, pins, sources, toolkits, variables
 from imgtool.plan.inputs import Inputs
 from imgtool.plan.model import Pairs, Plan, Venv
 

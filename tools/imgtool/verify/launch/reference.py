@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from imgprobe.errors import BadInput
 from imgprobe.report import identity
 from imgtool.config.schema import Base
-from imgtool.plan import references
+from imgtool.image import references
 
 
 def is_file(name: str) -> bool:

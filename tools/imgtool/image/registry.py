@@ -14,7 +14,7 @@ import docker.errors
 from imgprobe.errors import MachineLacks
 from imgtool.config.platforms import Platform
 from imgtool.engine import command
-from imgtool.plan import references
+from imgtool.image import references
 
 # Seconds before each further try.
 PAUSES = (1, 3, 9)

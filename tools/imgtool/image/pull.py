@@ -8,8 +8,8 @@ from imgprobe.errors import BadInput
 from imgprobe.report import identity
 from imgtool.engine import client
 from imgtool.engine.client import Image
-from imgtool.engine.registry import Registry
-from imgtool.plan import references
+from imgtool.image import references
+from imgtool.image.registry import Registry
 
 
 def find_or_pull(api: docker.APIClient, name: str, note: Callable[[str], None]) -> Image:
