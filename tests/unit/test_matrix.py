@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgtool.buildlog import Progress
 from imgtool.check import host, promotion
+from imgtool.ci import github
 from imgtool.cli import planning
 from imgtool.config import matrix
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
 from imgtool.engine import buildcache, builders
+from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
 from imgtool.image import references, registry
 from imgtool.plan.caches import Caches
-from imgtool.report import github
 
 
 def cells(text):

@@ -10,8 +10,8 @@ from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.versions import Version
 from imgtool.config import config_file, platforms, waivers
-from imgtool.report import note
-from imgtool.report.conclusion import conclude
+from imgtool.console import note
+from imgtool.console.conclusion import conclude
 
 
 def audit(target: str, folder: Path, named: str | None, driver: str | None, as_json: bool) -> int:

@@ -13,13 +13,13 @@ from imgtool.cli.cells import Job
 from imgtool.cli.finishing import Built, Finish
 from imgtool.cli.placing import Place
 from imgtool.config import secrets
+from imgtool.console import note
+from imgtool.console.conclusion import conclude_each
 from imgtool.engine import builders, client, disk
 from imgtool.image import references
 from imgtool.locks.indexes import Access
 from imgtool.plan.caches import Caches
 from imgtool.plan.model import Plan
-from imgtool.report import note
-from imgtool.report.conclusion import conclude_each
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from imgtool.check import base_image
 from imgtool.check import check as check_lock
 from imgtool.cli import planning
 from imgtool.config import waivers
+from imgtool.console.conclusion import conclude
 from imgtool.project import declarations
 from imgtool.project.resolve import resolve
-from imgtool.report.conclusion import conclude
 
 
 def check(flags: planning.Flags, driver: str | None, as_json: bool) -> int:

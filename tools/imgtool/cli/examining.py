@@ -13,9 +13,9 @@ from imgprobe.findings import Finding
 from imgprobe.report.summary import printable
 from imgprobe.system import devices
 from imgtool.check import host
+from imgtool.ci import github
 from imgtool.engine import builders, client, command, disk
 from imgtool.locks import uv
-from imgtool.report import github
 
 
 def doctor(require_gpu: bool, as_json: bool) -> int:

@@ -12,13 +12,13 @@ from imgtool.cli.cells import Job
 from imgtool.cli.placing import Place
 from imgtool.cli.publishing import Part
 from imgtool.config import waivers
+from imgtool.console import note
 from imgtool.engine import containers
 from imgtool.engine.client import Image
 from imgtool.image import references, sbom
 from imgtool.image.registry import Registry, RegistryFailed
 from imgtool.plan.model import Plan
 from imgtool.project import history
-from imgtool.report import note
 
 
 @dataclass(frozen=True)

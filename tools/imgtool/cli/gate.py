@@ -14,15 +14,16 @@ from imgprobe import findings
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import resources
-from imgtool.buildlog import Progress
+from imgtool.ci import github
+from imgtool.console import build_progress, note
 from imgtool.engine import buildx, client
 from imgtool.engine.bakefile import Options, Target
 from imgtool.engine.builders import Builder
+from imgtool.engine.buildlog import Progress
 from imgtool.engine.client import Image
 from imgtool.image import references, registry
 from imgtool.project import context, history
 from imgtool.project.context import Item
-from imgtool.report import building, github, note
 
 _LOGS_KEPT = 20
 
@@ -112,7 +113,7 @@ def _afresh(target: Target, stage: str) -> Target:
 def _bake(
     builder: Builder, targets: Sequence[Target], progress: Progress, log: TextIO, redact: Callable[[str], str]
 ) -> dict[str, list[str]]:
-    with github.fold(f"Build {', '.join(target.name for target in targets)}"), building.watch(progress) as show:
+    with github.fold(f"Build {', '.join(target.name for target in targets)}"), build_progress.watch(progress) as show:
 
         def on_line(raw: str) -> None:
             print(line := redact(raw), file=log)

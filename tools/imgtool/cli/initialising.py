@@ -9,9 +9,9 @@ from imgtool.check import base_image
 from imgtool.cli import planning
 from imgtool.config import config_file
 from imgtool.config.schema import Config
+from imgtool.console import note
 from imgtool.locks import stacks
 from imgtool.project import declarations, lookup, manifests, resolve
-from imgtool.report import note
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
 _IDEAS = """# tag = "team/train:latest"

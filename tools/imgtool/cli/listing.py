@@ -8,17 +8,17 @@ from typing import Any
 
 from imgprobe import findings
 from imgtool import resources
+from imgtool.ci import github, pipelines
 from imgtool.cli import cells, planning
 from imgtool.cli.cells import Cell, Job
 from imgtool.config import config_file
+from imgtool.console import note
+from imgtool.console.conclusion import conclude_each
 from imgtool.engine import bakefile
 from imgtool.image import references
 from imgtool.locks import indexes
 from imgtool.plan.caches import Caches
 from imgtool.project import context, history
-from imgtool.render import pipelines
-from imgtool.report import github, note
-from imgtool.report.conclusion import conclude_each
 
 
 @dataclass(frozen=True)

@@ -86,8 +86,8 @@ def joined(lists: list[str] | None) -> str | None:
 
 
 def caches(folder: Path, read: list[str] | None, written: list[str] | None, branch: str | None) -> "Caches":
+    from imgtool.ci import branches
     from imgtool.plan.caches import Caches
-    from imgtool.project import branches
 
     if not read and not written:
         return Caches()

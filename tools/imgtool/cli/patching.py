@@ -5,7 +5,7 @@ from imgprobe.assembler import patch
 from imgprobe.report import identity
 from imgtool.cli import planning
 from imgtool.config import waivers
-from imgtool.report.conclusion import conclude
+from imgtool.console.conclusion import conclude
 
 
 def patch_venvs(flags: planning.Flags, folders: list[str], ptxas: str | None, as_json: bool) -> int:

@@ -15,6 +15,8 @@ from imgtool.check import unprobed
 from imgtool.cli import gate, planning
 from imgtool.config import platforms, waivers
 from imgtool.config.schema import Config
+from imgtool.console import note
+from imgtool.console.conclusion import conclude
 from imgtool.engine import builders, client
 from imgtool.engine.bakefile import Options
 from imgtool.engine.client import Image
@@ -25,8 +27,6 @@ from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item
 from imgtool.render import render_patch
-from imgtool.report import note
-from imgtool.report.conclusion import conclude
 from imgtool.verify import Sandbox, supplied, verify_image
 
 _SPARE = "spare-ptxas"

@@ -10,12 +10,12 @@ from imgprobe.arch import ArchSet
 from imgtool.config import config_file, platforms
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import Config
+from imgtool.console import note
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.project import lookup
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
-from imgtool.report import note
 
 
 @dataclass(frozen=True)

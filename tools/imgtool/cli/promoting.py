@@ -10,10 +10,10 @@ from imgprobe.findings import Finding
 from imgtool.check import promotion
 from imgtool.config import config_file
 from imgtool.config.schema import REFERENCE, Config
+from imgtool.console import note
+from imgtool.console.conclusion import conclude
 from imgtool.engine import builders
 from imgtool.image import labels, references, registry
-from imgtool.report import note
-from imgtool.report.conclusion import conclude
 
 
 def promote(reference: str, tags: Sequence[str], paths: Sequence[Path], required: str | None, as_json: bool) -> int:

@@ -13,11 +13,12 @@ from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgtool import resources
 from imgtool.check import unprobed
+from imgtool.ci import github
+from imgtool.console import note
 from imgtool.engine import containers
 from imgtool.engine.client import Image
 from imgtool.plan.model import Plan
 from imgtool.project import history
-from imgtool.report import github, note
 from imgtool.verify import STRICT, user, verify_image
 from imgtool.verify.audit import audit_image
 

@@ -12,13 +12,13 @@ from imgtool import resources
 from imgtool.cli.cells import Cell
 from imgtool.cli.placing import Place
 from imgtool.config.platforms import Platform
+from imgtool.console import note
 from imgtool.engine import client
 from imgtool.engine.client import Image
 from imgtool.image import references, registry
 from imgtool.image.registry import Registry
 from imgtool.plan import layers
 from imgtool.plan.model import Plan
-from imgtool.report import note
 
 _GB = 10**9
 _REMEDY = "Split what goes into that layer, or raise `max-layer-gb` if the registry allows."

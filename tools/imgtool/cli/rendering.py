@@ -5,10 +5,10 @@ from pathlib import Path
 
 from imgtool.cli import planning
 from imgtool.config import secrets
+from imgtool.console import note
 from imgtool.engine import bakefile
 from imgtool.project import context
 from imgtool.project.resolve import resolve
-from imgtool.report import note
 
 
 def render(flags: planning.Flags, output: Path, network: str | None) -> int:

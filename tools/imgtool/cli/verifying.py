@@ -18,11 +18,12 @@ from imgprobe.report.progress import Watcher
 from imgprobe.system import devices
 from imgtool import resources
 from imgtool.check import unprobed
+from imgtool.ci import github
 from imgtool.config import config_file, waivers
 from imgtool.config.schema import Config
+from imgtool.console import note
 from imgtool.plan.make import stored_commands
 from imgtool.project import declarations, history
-from imgtool.report import github, note
 
 _REPORTS_KEPT = 20
 _LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")

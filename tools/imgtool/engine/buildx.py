@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from imgtool.buildlog import Progress, short_title
 from imgtool.engine import bakefile, builders, command
 from imgtool.engine.bakefile import Target
 from imgtool.engine.builders import Builder
+from imgtool.engine.buildlog import Progress, short_title
 
 # A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
 # then fails on it, and no prune removes it while the engine runs.

@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.text import Text
 
 from imgprobe.report.summary import printable
-from imgtool.buildlog import BuildStep, Progress, short_title
-from imgtool.report import note
+from imgtool.console import note
+from imgtool.engine.buildlog import BuildStep, Progress, short_title
 
 _MOST_SHOWN = 8
 _WIDTH = 100

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from imgprobe.findings import Finding
 from imgprobe.report import output
-from imgtool.report import github
+from imgtool.ci import github
 
 
 def conclude(findings: Sequence[Finding], as_json: bool) -> int:
