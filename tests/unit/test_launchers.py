@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from helpers import imgtool, run, write_files
-from imgtool.verify.launch import reference
+from imgtool.launchers import image_names
 
 DIGEST = "sha256:" + "ab" * 32
 IMAGE = f"registry.example.com/team/train@{DIGEST}"
@@ -47,8 +47,8 @@ def launch(tmp_path):
     ],
 )
 def test_each_launcher_gets_the_name_in_its_own_form(name, pyxis, apptainer):
-    assert reference.for_pyxis(reference.checked(name)) == pyxis
-    assert reference.for_apptainer(reference.checked(name)) == f"docker://{apptainer}"
+    assert image_names.for_pyxis(image_names.checked(name)) == pyxis
+    assert image_names.for_apptainer(image_names.checked(name)) == f"docker://{apptainer}"
 
 
 def test_srun_is_given_the_image_for_pyxis_and_the_report_is_tied_to_it(launch, tmp_path):

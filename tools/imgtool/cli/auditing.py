@@ -32,7 +32,7 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
 def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:
     from imgtool.engine import client
     from imgtool.image import labels
-    from imgtool.verify.audit import audit_image
+    from imgtool.launchers.image_audit import audit_image
 
     with client.connect() as api:
         image = client.find_image(api, name)

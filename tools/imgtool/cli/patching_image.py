@@ -20,6 +20,8 @@ from imgtool.console.conclusion import conclude
 from imgtool.engine import builders, client
 from imgtool.engine.bakefile import Options
 from imgtool.engine.client import Image
+from imgtool.launchers import supplied
+from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
 from imgtool.plan.make import waiver_arguments
 from imgtool.plan.patching import make_patch
@@ -27,7 +29,6 @@ from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item
 from imgtool.render import render_patch
-from imgtool.verify import Sandbox, supplied, verify_image
 
 _SPARE = "spare-ptxas"
 

@@ -17,10 +17,11 @@ from imgtool.ci import github
 from imgtool.console import note
 from imgtool.engine import containers
 from imgtool.engine.client import Image
+from imgtool.launchers import own_user
+from imgtool.launchers.container import STRICT, verify_image
+from imgtool.launchers.image_audit import audit_image
 from imgtool.plan.model import Plan
 from imgtool.project import history
-from imgtool.verify import STRICT, user, verify_image
-from imgtool.verify.audit import audit_image
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def prove(
                 return Proof(unprobed.with_skips(found), probed=False, no_python=True)
             found = unprobed.with_skips(found)
             if plan and plan.user:
-                found.append(user.start_as_own_user(api, image, f"{venvs[0]}/bin/python"))
+                found.append(own_user.start_as_own_user(api, image, f"{venvs[0]}/bin/python"))
         else:
             note(f"Auditing. The other probes need an engine on {image.machine}.")
             found += audit_image(api, image, arch, None, note)

@@ -130,7 +130,7 @@ def _new_report_folder() -> Path | None:
 def _in_image(where: Where, folder: Path, request: Request, configured: str | None, watcher: Watcher) -> list[Finding]:
     from imgtool.engine import client
     from imgtool.image import labels, pull
-    from imgtool.verify import Sandbox, verify_image
+    from imgtool.launchers.container import Sandbox, verify_image
 
     with client.connect() as api:
         if (name := where.image) is None and not (name := history.last_built(folder)):
@@ -144,22 +144,23 @@ def _in_image(where: Where, folder: Path, request: Request, configured: str | No
 
 
 def _launched(where: Where, request: Request, watcher: Watcher) -> list[Finding]:
-    from imgtool.verify.launch import launchers, piped, reference
+    from imgtool.launchers import clusters, image_names, piped
 
-    image = where.image if not where.image or reference.is_file(where.image) else reference.checked(where.image)
+    image = where.image if not where.image or image_names.is_file(where.image) else image_names.checked(where.image)
     note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
     with tempfile.TemporaryDirectory(prefix="imgtool-") as home:
         if image and where.launcher == "apptainer":
-            launch = launchers.apptainer(image, where.launcher_arguments, home)
+            launch = clusters.apptainer(image, where.launcher_arguments, home)
         else:
-            launch = launchers.srun(image, where.gpus, where.launcher_arguments, request.folder)
+            launch = clusters.srun(image, where.gpus, where.launcher_arguments, request.folder)
         return piped.run(launch, image, request, watcher)
 
 
 def _print_job(where: Where, request: Request, as_json: bool) -> int:
-    from imgtool.verify.launch import kubernetes, reference
+    from imgtool.launchers import image_names, kubernetes
 
     print(
-        kubernetes.job(reference.checked(where.image or ""), request, where.gpus or request.ranks or 1, as_json), end=""
+        kubernetes.job(image_names.checked(where.image or ""), request, where.gpus or request.ranks or 1, as_json),
+        end="",
     )
     return 0

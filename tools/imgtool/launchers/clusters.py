@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from imgprobe.masking import EXTRA
-from imgtool.verify.launch import reference
-from imgtool.verify.launch.piped import Launch
+from imgtool.launchers import image_names
+from imgtool.launchers.piped import Launch
 
 # The scheduler's choice of GPUs must reach the container, though the rest of the environment does not.
 _KEPT = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", EXTRA)
@@ -16,7 +16,7 @@ def srun(image: str | None, gpus: int | None, extra: Sequence[str], folder: str)
     remedy = "Give srun what this cluster needs, such as --launcher-arg=--partition=NAME."
     if image is None:
         return Launch([*words, *extra], remedy, folder=folder)
-    words += [f"--container-image={reference.for_pyxis(image)}", "--no-container-mount-home"]
+    words += [f"--container-image={image_names.for_pyxis(image)}", "--no-container-mount-home"]
     return Launch([*words, *extra], f"{remedy} An image needs the pyxis plugin, and any login in enroot's settings.")
 
 
@@ -25,4 +25,4 @@ def apptainer(image: str, extra: Sequence[str], home: str) -> Launch:
     words = ["apptainer", "exec", "--nv", "--cleanenv", "--no-eval", f"--home={home}", "--no-mount=cwd"]
     kept = {f"APPTAINERENV_{name}": os.environ[name] for name in _KEPT if name in os.environ}
     remedy = "Check that `apptainer exec` runs this image, and `apptainer registry login`."
-    return Launch([*words, *extra, reference.for_apptainer(image)], remedy, kept)
+    return Launch([*words, *extra, image_names.for_apptainer(image)], remedy, kept)

@@ -3,7 +3,7 @@
 import yaml
 
 from imgprobe.harness.verification import Request
-from imgtool.verify import supplied
+from imgtool.launchers import supplied
 
 
 def job(image: str, request: Request, gpus: int, as_json: bool) -> str:

@@ -14,7 +14,7 @@ from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.progress import Watcher
 from imgtool.engine.client import Image
-from imgtool.verify import supplied
+from imgtool.launchers import supplied
 
 
 @dataclass(frozen=True)

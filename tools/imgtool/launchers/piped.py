@@ -21,7 +21,7 @@ from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
 from imgprobe.system import child
 from imgtool import resources
-from imgtool.verify import supplied
+from imgtool.launchers import supplied
 
 _UNPACK = f"""
 import io, os, runpy, sys, tempfile, zipfile

@@ -12,7 +12,7 @@ from imgprobe.findings import Finding
 from imgprobe.versions import Version, show
 from imgtool.engine import export
 from imgtool.engine.client import Image
-from imgtool.verify import supplied
+from imgtool.launchers import supplied
 
 
 def audit_image(

@@ -1,1 +1,0 @@
-"""Verifies where there is no Docker: under Slurm, under Apptainer, or as a Kubernetes Job."""
