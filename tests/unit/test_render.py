@@ -18,7 +18,7 @@ from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Git, Package
-from imgtool.plan.patching import make_patch
+from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target
 from imgtool.project import context
 from imgtool.render import render, render_patch

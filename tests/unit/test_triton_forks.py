@@ -15,7 +15,7 @@ from imgprobe.system import venvs
 from imgtool.plan import pins
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import File, Package
-from imgtool.plan.patching import make_patch
+from imgtool.plan.patch_layer import make_patch
 
 GPUS = arch.parse(ALL).gpus
 COMPILER = """

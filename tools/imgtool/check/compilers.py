@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from imgprobe.versions import Version, parse, show
-from imgtool.check import cuda_majors, known, system_cuda
+from imgtool.check import cuda_majors, known_releases, system_cuda
 from imgtool.check.case import Case, Verdict, listed
 from imgtool.plan import toolkits
 from imgtool.plan.inputs import NvccNeed, NvccUse
@@ -23,9 +23,9 @@ def _fault(part: str, release: Version, nvcc: Version) -> str | None:
         return None
     if part == toolkits.NVVM and release > nvcc:
         return 'every compile stops with "Unsupported .version"'
-    if part == toolkits.NVVM and known.differ_in_nvvm_options(release, nvcc):
+    if part == toolkits.NVVM and known_releases.differ_in_nvvm_options(release, nvcc):
         return 'every compile stops with "invalid option"'
-    if part in (toolkits.CRT, toolkits.NVVM) and known.differ_in_launch_macro(release, nvcc):
+    if part in (toolkits.CRT, toolkits.NVVM) and known_releases.differ_in_launch_macro(release, nvcc):
         return "every kernel stops with an error in the macro __cudaLaunch"
     if part == toolkits.RUNTIME:
         return (

@@ -7,7 +7,7 @@ from imgprobe import drivers
 from imgprobe.assembler.selection import cuda_major
 from imgprobe.findings import Status
 from imgprobe.versions import parse
-from imgtool.check import known, system_cuda
+from imgtool.check import known_releases, system_cuda
 from imgtool.check.case import Case, Verdict, listed
 from imgtool.plan.model import Venv
 
@@ -120,7 +120,7 @@ def duplicates(case: Case) -> Iterator[Verdict]:
 
 def _locked_twice(case: Case) -> Iterator[Verdict]:
     users = _users(case)
-    for name in known.SAME_PATH:
+    for name in known_releases.SAME_PATH:
         if not {f"{name}-cu12", f"{name}-cu13"} <= case.venv.versions.keys():
             continue
         message = f"{name}-cu12 and {name}-cu13 write the same files, so one silently replaces the other."
@@ -144,7 +144,7 @@ def _removed_but_needed(case: Case) -> Iterator[Verdict]:
     for major, other in ((12, 13), (13, 12)):
         replaced = [
             f"{name}-cu{major}"
-            for name in known.SAME_PATH
+            for name in known_releases.SAME_PATH
             if f"{name}-cu{major}" in removed and f"{name}-cu{other}" in case.venv.versions
         ]
         if not replaced or major not in users.keys() & _supplied(case.venv):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from imgprobe.assembler import releases, selection
 from imgprobe.gpus import Gpu
 from imgprobe.versions import parse, show
-from imgtool.check import advisories, compilers, cuda_majors, known, system_cuda, torch_builds
+from imgtool.check import advisories, compilers, cuda_majors, known_releases, system_cuda, torch_builds
 from imgtool.check.case import Case, Verdict
 from imgtool.config.platforms import ARM64
 from imgtool.plan import pins, toolkits
@@ -75,7 +75,7 @@ def nvrtc(case: Case) -> Iterator[Verdict]:
 
 def _newer_nvrtc(case: Case, name: str, gpu: Gpu) -> str:
     """torch pins NVRTC, so the remedy is another release of torch, or the same one from another index."""
-    first_torch = known.FIRST_TORCH_WITH_NVRTC.get(gpu.capability)
+    first_torch = known_releases.FIRST_TORCH_WITH_NVRTC.get(gpu.capability)
     torch = next((package for package in case.venv.packages if package.name == "torch"), None)
     if not torch or not first_torch:
         return f"Lock {name} {show(gpu.first_cuda)} or later."
@@ -96,7 +96,7 @@ def arch_list(case: Case) -> Iterator[Verdict]:
     torch = case.venv.versions.get("torch")
     nvcc = case.toolkit.versions[toolkits.NVCC] if case.toolkit else None
     for gpu in case.gpus if torch or nvcc else ():
-        first = known.FIRST_TORCH_TO_ACCEPT.get(gpu.capability, ())
+        first = known_releases.FIRST_TORCH_TO_ACCEPT.get(gpu.capability, ())
         if torch and parse(torch) < first:
             message = f"torch {torch} refuses {gpu.arch} in TORCH_CUDA_ARCH_LIST."
             yield Verdict("fail", gpu, message, f"Use torch {show(first)} or later.")
@@ -118,9 +118,9 @@ def torch(case: Case) -> Iterator[Verdict]:
     if build.startswith(("cpu", "rocm", "xpu")) or not (build or from_source or any("nvidia-" in p.name for p in own)):
         remedy = "Use a CUDA build of torch."
         if case.resolved.target.platform == ARM64:
-            remedy = f"Use torch {show(known.FIRST_TORCH_WITH_CUDA_ON_ARM)} or later, or a +cu build from its index."
+            remedy = f"Use torch {show(known_releases.FIRST_TORCH_WITH_CUDA_ON_ARM)} or later, or a +cu build from its index."
         yield Verdict("fail", None, f"torch {version} has no CUDA on {case.resolved.target.platform.docker}.", remedy)
-    elif parse(version)[:2] > known.NEWEST_TORCH:
+    elif parse(version)[:2] > known_releases.NEWEST_TORCH:
         yield Verdict("warn", None, f"torch {version} is newer than imgtool's table.", "The build will measure it.")
     elif from_source and not build:
         yield Verdict("skip", None, f"Whether this torch {version} has CUDA cannot be read from the lock.")
@@ -148,7 +148,7 @@ def wheels(case: Case) -> Iterator[Verdict]:
 
 def meta_package(case: Case) -> Iterator[Verdict]:
     for package in case.venv.packages:
-        providers = known.META_PACKAGES.get(package.name)
+        providers = known_releases.META_PACKAGES.get(package.name)
         if not providers or not package.is_pure_python or case.venv.versions.keys() & providers:
             continue
         named = case.named([package.name])

@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 from imgprobe.findings import Status
 from imgprobe.versions import Version, parse, show
-from imgtool.check import known
+from imgtool.check import known_releases
 from imgtool.check.case import Case, Verdict
 from imgtool.plan.packages import Package
 
@@ -31,11 +31,11 @@ def _mismatch(case: Case, package: Package, torch: str) -> Verdict | None:
     unmet = declared is not None and not SpecifierSet(declared).contains(show(parse(torch)))
 
     # Only the official wheels follow the table. A package that is built from source is built for the locked torch.
-    companion = known.companion_torch(package.name, parse(package.version)) if package.wheels else None
+    companion = known_releases.companion_torch(package.name, parse(package.version)) if package.wheels else None
     if companion and package.index and (locked < companion.torch or (companion.exact and locked > companion.torch)):
         message = f"{named} is compiled for torch {show(companion.torch)}, and does not load with torch {torch}."
         remedy = f"Lock the {package.name} release for torch {show(locked)}, and do not override its torch requirement."
-        if release := known.companion_release(package.name, locked):
+        if release := known_releases.companion_release(package.name, locked):
             remedy = f'Use "{package.name}=={show(release)}.*", which works with torch {show(locked)}.'
         return Verdict("fail", None, message, remedy, evidence)
 

@@ -24,7 +24,7 @@ from imgtool.launchers import supplied
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
 from imgtool.plan.make import waiver_arguments
-from imgtool.plan.patching import make_patch
+from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item

@@ -18,11 +18,11 @@ from imgprobe import versions
 from imgprobe.arch import ArchSet
 from imgtool.config.schema import Config, PackageConfig
 from imgtool.plan import toolkits, variables
+from imgtool.plan.build_settings import RECIPES, Recipe
 from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs
 from imgtool.plan.layers import stage_name
 from imgtool.plan.model import Builder, Layer, Pairs, Part, SourceBuild, Venv
 from imgtool.plan.packages import File, Package
-from imgtool.plan.recipes import RECIPES, Recipe
 
 # What a compile sees: locked packages, and whether the base image's too.
 _Needs = tuple[tuple[Package, ...], bool]

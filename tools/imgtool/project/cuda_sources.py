@@ -12,10 +12,10 @@ from packaging.utils import canonicalize_name
 
 from imgtool.config.schema import PackageConfig
 from imgtool.locks import uv
+from imgtool.plan.build_settings import CUDA_BUILDS
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.model import Venv
 from imgtool.plan.packages import Package
-from imgtool.plan.recipes import CUDA_BUILDS
 from imgtool.plan.target import Target
 from imgtool.project import hints
 from imgtool.project.lookup import Project

@@ -12,7 +12,7 @@ from imgtool import resources
 from imgtool.plan import packages
 from imgtool.plan.model import Plan, Venv
 from imgtool.plan.packages import File
-from imgtool.plan.patching import PatchPlan
+from imgtool.plan.patch_layer import PatchPlan
 from imgtool.render import quoting
 
 _LIBRARY = "/opt/imgtool/lib"
