@@ -11,13 +11,13 @@ import atheris
 with atheris.instrument_imports():
     from imgprobe.audit import coverage
     from imgprobe.binaries import binary
-    from imgprobe.binaries.elf import Corrupt, Source
+    from imgprobe.binaries.elf import ByteSource, Corrupt
     from imgprobe.gpus import GPUS
 
 
 def parse(data: bytes) -> None:
     with contextlib.suppress(Corrupt):
-        coverage.judge(binary.parse(Source.of_bytes(data), linking=True).fatbins, GPUS[-1], driver=(580,))
+        coverage.judge(binary.parse(ByteSource.of_bytes(data), linking=True).fatbins, GPUS[-1], driver=(580,))
 
 
 if __name__ == "__main__":

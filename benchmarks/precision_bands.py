@@ -20,7 +20,7 @@ import torch  # noqa: E402
 from megatron.core.tensor_parallel import layers  # noqa: E402
 
 from imgprobe import gpus, recipes  # noqa: E402
-from imgprobe.harness.rank import Place
+from imgprobe.harness.rank import RankContext
 from imgprobe.probes.common import process_group
 from imgprobe.probes.megatron import cpu_shims, training_loop
 
@@ -73,7 +73,7 @@ def losses(run):
     on_cpu = dataclasses.replace(run, arch=None, precision="bf16", options=options)
     cpu_shims.for_megatron()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        place = Place(0, 1, folder, folder)
+        place = RankContext(0, 1, folder, folder)
         return training_loop.train(on_cpu, process_group.join(place, None), place).losses
 
 

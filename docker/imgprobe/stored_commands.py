@@ -11,17 +11,17 @@ from imgprobe.manifest import COMMANDS_PATH
 
 
 @dataclass(frozen=True)
-class Command:
+class StoredCommand:
     name: str
     run: tuple[str, ...]
     gpu: bool
     env: dict[str, str]
 
 
-def parse(text: str, source: str = "The list of commands") -> list[Command]:
+def parse(text: str, source: str = "The list of commands") -> list[StoredCommand]:
     try:
         found = [
-            Command(name, tuple(each["run"]), bool(each.get("gpu")), dict(each.get("env") or {}))
+            StoredCommand(name, tuple(each["run"]), bool(each.get("gpu")), dict(each.get("env") or {}))
             for name, each in json.loads(text)["commands"].items()
         ]
         for command in found:
@@ -32,7 +32,7 @@ def parse(text: str, source: str = "The list of commands") -> list[Command]:
     return found
 
 
-def stored(path: Path = Path(COMMANDS_PATH)) -> list[Command]:
+def stored(path: Path = Path(COMMANDS_PATH)) -> list[StoredCommand]:
     try:
         return parse(path.read_text(encoding="utf-8", errors="replace"), str(path))
     except FileNotFoundError:
@@ -41,5 +41,5 @@ def stored(path: Path = Path(COMMANDS_PATH)) -> list[Command]:
         raise BadInput(f"{path} cannot be read: {error.strerror}.", "Make it readable by all.") from error
 
 
-def to_json(commands: tuple[Command, ...]) -> str:
+def to_json(commands: tuple[StoredCommand, ...]) -> str:
     return json.dumps({"schema": 1, "commands": {c.name: {"run": c.run, "gpu": c.gpu, "env": c.env} for c in commands}})

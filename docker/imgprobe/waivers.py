@@ -18,7 +18,7 @@ WAIVABLE = "waivable"
 
 
 @dataclass(frozen=True)
-class Waiver:
+class WaiverRule:
     id: str
     reason: str
     arch: str | None = None
@@ -36,30 +36,30 @@ class Waiver:
         return fnmatchcase(finding.subject, self.subject)
 
 
-def apply(findings: Iterable[Finding], waivers: Sequence[Waiver]) -> list[Finding]:
+def apply(findings: Iterable[Finding], waivers: Sequence[WaiverRule]) -> list[Finding]:
     """A waived failure no longer blocks, and stays in the report as a warning with its reason."""
     return [_waived(finding, next((each for each in waivers if each.covers(finding)), None)) for finding in findings]
 
 
-def _waived(finding: Finding, waiver: Waiver | None) -> Finding:
+def _waived(finding: Finding, waiver: WaiverRule | None) -> Finding:
     if not waiver or finding.status not in ("fail", "warn"):
         return finding
     evidence = {**finding.evidence, "waived": waiver.reason, "waived_status": finding.status}
     return replace(finding, status="warn", message=f"{finding.message} Waived: {waiver.reason}", evidence=evidence)
 
 
-def to_json(waivers: Iterable[Waiver]) -> str:
+def to_json(waivers: Iterable[WaiverRule]) -> str:
     return json.dumps([asdict(waiver) for waiver in waivers])
 
 
-def parse(text: str) -> list[Waiver]:
+def parse(text: str) -> list[WaiverRule]:
     try:
-        return [Waiver(**each) for each in json.loads(text)]
+        return [WaiverRule(**each) for each in json.loads(text)]
     except (ValueError, TypeError) as error:
         raise BadInput(f"The waivers cannot be read: {error}.", "Render the build context again.") from error
 
 
-def covering(failures: Sequence[Finding]) -> list[Waiver]:
+def covering(failures: Sequence[Finding]) -> list[WaiverRule]:
     """Return waivers for these failures, each narrowed to one subject or package and to the targets that failed."""
     by_id: dict[str, list[Finding]] = {}
     for failure in failures:
@@ -74,7 +74,7 @@ def covering(failures: Sequence[Finding]) -> list[Waiver]:
         archs = [failure.arch or "" for failure in group]
         targets = ",".join(dict.fromkeys(archs)) if all(archs) else None
         for subject in subjects:
-            waivers.append(Waiver(id, "Say here why this is acceptable.", targets, _pattern(subject) or None))
+            waivers.append(WaiverRule(id, "Say here why this is acceptable.", targets, _pattern(subject) or None))
     return waivers
 
 
@@ -84,7 +84,7 @@ def _pattern(subject: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in pattern)
 
 
-def to_toml(waiver: Waiver, table: str) -> list[str]:
+def to_toml(waiver: WaiverRule, table: str) -> list[str]:
     values = {"id": waiver.id, "subject": waiver.subject, "arch": waiver.arch, "reason": waiver.reason}
     # A JSON string of printable characters is also a TOML string.
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items() if value]

@@ -19,7 +19,7 @@ from megatron.core.ssm import mamba_mixer
 
 from imgprobe import recipes
 from imgprobe.gpus import GPUS
-from imgprobe.harness.rank import Place
+from imgprobe.harness.rank import RankContext
 from imgprobe.probes.common import process_group
 from imgprobe.probes.megatron import cpu_shims, model_setup, training_loop
 
@@ -43,7 +43,7 @@ def claim_a_gpu():
 def rehearse(run):
     os.environ.update(run.env)
     folder = tempfile.mkdtemp()
-    place = Place(0, 1, folder, folder)
+    place = RankContext(0, 1, folder, folder)
     config = model_setup.configure(run)
     model, optimizer, _ = training_loop.prepare(run, config, process_group.join(place, None), place)
     recipe = fp4_utils.get_fp4_recipe(config) if config.fp4 else config.fp8 and fp8_utils.get_fp8_recipe(config)

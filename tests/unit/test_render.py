@@ -16,7 +16,7 @@ from imgtool.config.schema import Config
 from imgtool.plan import layers, toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.plan.packages import File, Git, Package
 from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target
@@ -33,7 +33,7 @@ def wheel(name, version="1", megabytes=1):
 
 
 def venv(name, *packages):
-    return Venv(
+    return PlannedVenv(
         name, "/opt/venv" if name == "default" else f"/opt/venvs/{name}", "3.13", packages, {"torch": {"sympy"}}
     )
 

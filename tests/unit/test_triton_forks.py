@@ -13,7 +13,7 @@ from imgprobe.harness.steps import Context
 from imgprobe.probes import triton
 from imgprobe.system import venvs
 from imgtool.plan import pins
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.plan.packages import File, Package
 from imgtool.plan.patch_layer import make_patch
 
@@ -116,6 +116,6 @@ def test_a_patched_image_sets_a_variable_only_if_it_suits_the_fork_too(root, tmp
     ],
 )
 def test_an_image_sets_no_variable_where_the_lock_may_have_a_fork(package, mode, is_set):
-    first = Venv("first", "/first", "3.12", (wheel("triton", "3.8.0", 200), wheel("torch", "2.14.0", 500)))
-    second = Venv("second", "/second", "3.12", (package,))
+    first = PlannedVenv("first", "/first", "3.12", (wheel("triton", "3.8.0", 200), wheel("torch", "2.14.0", 500)))
+    second = PlannedVenv("second", "/second", "3.12", (package,))
     assert bool(pins.for_triton([first, second], GPUS, None, mode)) == is_set

@@ -17,7 +17,7 @@ from imgprobe import arch
 from imgprobe.audit import coverage, wheel
 from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.binaries import binary, fatbin
-from imgprobe.binaries.elf import Corrupt, Source
+from imgprobe.binaries.elf import ByteSource, Corrupt
 from imgtool.config.platforms import AMD64
 from imgtool.locks.lockfile import Lockfile
 from imgtool.plan.target import Target
@@ -241,7 +241,7 @@ def test_any_damage_to_real_nvcc_output_is_read_or_refused(make):
             value = data.draw(st.sampled_from([b"\xff" * 8, bytes(4)]) | st.binary(min_size=1, max_size=4))
             damaged[at : at + len(value)] = value
         try:
-            read = binary.parse(Source.of_bytes(bytes(damaged)), linking=True)
+            read = binary.parse(ByteSource.of_bytes(bytes(damaged)), linking=True)
         except Corrupt:
             return
         assert coverage.judge(read.fatbins, GPUS[2]).loading <= len(read.fatbins)

@@ -24,7 +24,7 @@ from imgprobe.system.venvs import Venv
 _BIN = "backends/nvidia/bin"
 
 
-class Entry:
+class PtxasFile:
     def __init__(self, venv: Venv, name: str, triton: Installation | None = None) -> None:
         self._triton = triton or installations.default(venv)
         self.name = name

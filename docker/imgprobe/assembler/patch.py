@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from imgprobe.assembler import ask_triton, installations, ptxas, releases, selection, verdict
-from imgprobe.assembler.entry import Entry
+from imgprobe.assembler.entry import PtxasFile
 from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.selection import Assembler, Mode, Slot
 from imgprobe.errors import BadInput
@@ -106,12 +106,12 @@ def _patch_triton(
     spare: Assembler | None,
 ) -> Iterator[Finding]:
     subject = triton.subject(venv)
-    entries = {name: Entry(venv, name, triton) for name in releases.VARIABLES}
+    entries = {name: PtxasFile(venv, name, triton) for name in releases.VARIABLES}
     slots = {name: entry.measure(()) for name, entry in entries.items()}
     offered = [each.version for each in (*toolkits, spare, *(slot.linked for slot in slots.values())) if each]
     names, accepted = ask_triton.ask(venv.python, triton.module, gpus, offered)
     for name in dict.fromkeys([*entries, *names]):
-        entry = entries.get(name) or Entry(venv, name, triton)
+        entry = entries.get(name) or PtxasFile(venv, name, triton)
         targets = tuple(gpu for gpu, used in zip(gpus, names, strict=True) if used == name)
         if not targets and (mode == "auto" or not os.path.lexists(entry.path)):
             continue
@@ -140,7 +140,7 @@ def _patch_triton(
 def _decision(
     venv: Venv,
     triton: Installation,
-    entry: Entry,
+    entry: PtxasFile,
     slot: Slot,
     gpu: Gpu | None,
     mode: Mode,

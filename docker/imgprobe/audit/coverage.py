@@ -21,7 +21,7 @@ KINDS = ("native", "family", "compatible", "ptx-only")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Coverage:
     status: Status
     name: str
     loading: int
@@ -43,7 +43,7 @@ def kind(code: Code, gpu: Gpu, driver: Version | None = None) -> str | None:
     return "native" if code.capability == gpu.capability else "family" if code.variant == "f" else "compatible"
 
 
-def judge(fatbins: Sequence[Fatbin], gpu: Gpu, strict: bool = False, driver: Version | None = None) -> Verdict:
+def judge(fatbins: Sequence[Fatbin], gpu: Gpu, strict: bool = False, driver: Version | None = None) -> Coverage:
     """Under `strict`, every registered fatbin that holds a function must load."""
     kinds: set[str] = set()
     tally: Counter[str] = Counter()
@@ -67,8 +67,8 @@ def judge(fatbins: Sequence[Fatbin], gpu: Gpu, strict: bool = False, driver: Ver
         }
         tally.update({name: count for name, holds in traits.items() if holds})
 
-    def verdict(status: Status, name: str, trait: str = "") -> Verdict:
-        return Verdict(status, name, tally["loading"], tally[trait])
+    def verdict(status: Status, name: str, trait: str = "") -> Coverage:
+        return Coverage(status, name, tally["loading"], tally[trait])
 
     if not kinds:
         return verdict("skip", "empty") if all(fatbin.empty for fatbin in fatbins) else verdict("fail", "missing")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from imgprobe import drivers
 from imgprobe.audit import coverage, known_libraries, variants
-from imgprobe.audit.coverage import Verdict
+from imgprobe.audit.coverage import Coverage
 from imgprobe.audit.settlement import UNSETTLED
 from imgprobe.audit.survey import Library, Owner, Survey
 from imgprobe.audit.usage import Usage, UsageReader
@@ -96,7 +96,7 @@ def _weighed(
     finding: Finding,
     library: Library,
     neighbours: Sequence[Library],
-    verdicts: Mapping[str, Verdict],
+    verdicts: Mapping[str, Coverage],
     gpu: Gpu,
     stack: Stack,
     usage: UsageReader,
@@ -159,7 +159,7 @@ def _compiled_away(library: Library, gpu: Gpu) -> Iterator[Finding]:
 
 
 def _finding(
-    library: Library, verdict: Verdict, gpu: Gpu, driver: Version | None, named: set[str], stack: Stack
+    library: Library, verdict: Coverage, gpu: Gpu, driver: Version | None, named: set[str], stack: Stack
 ) -> Finding:
     fatbins, owner = library.binary.fatbins, library.owner
     codes = sorted({code for fatbin in set(fatbins) for code in fatbin.codes})

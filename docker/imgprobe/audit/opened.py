@@ -14,7 +14,7 @@ from imgprobe.audit.loader import Loader
 from imgprobe.audit.survey import Library, Site
 from imgprobe.audit.tree import Tree
 from imgprobe.audit.variants import Stack
-from imgprobe.binaries.elf import Corrupt, Elf, Source
+from imgprobe.binaries.elf import ByteSource, Corrupt, Elf
 from imgprobe.findings import Finding
 from imgprobe.system import system_libraries
 
@@ -125,7 +125,7 @@ def _cuda_libraries(library: Library, linker: Linker, tree: Tree) -> Finding | N
 def _cuda_names(library: Library, tree: Tree) -> list[str]:
     """The names of CUDA's libraries among the file's constants."""
     with contextlib.suppress(OSError, Corrupt), open(tree.outside(library.path), "rb") as file:
-        elf = Elf(Source.of_file(file.fileno()))
+        elf = Elf(ByteSource.of_file(file.fileno()))
         for section in elf.sections:
             if section.name == ".rodata" and section.size <= _LARGEST_SEARCHED:
                 constants = b"\0" + elf.contents(section).read(0, section.size)

@@ -9,7 +9,7 @@ import zipfile
 
 from imgprobe.audit.survey import BAD_ARCHIVE, Library, Owner, Survey
 from imgprobe.binaries import binary
-from imgprobe.binaries.elf import Corrupt, Source
+from imgprobe.binaries.elf import ByteSource, Corrupt
 from imgprobe.requirements import normal_name
 
 # The largest wheels in use unpack to about 10 GiB, and their largest files to under 2.
@@ -49,4 +49,4 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> binary.Binary | 
             scratch.write(head)
             shutil.copyfileobj(packed, scratch, 2**20)
             scratch.flush()
-            return binary.parse(Source.of_file(scratch.fileno()), linking=False)
+            return binary.parse(ByteSource.of_file(scratch.fileno()), linking=False)

@@ -8,7 +8,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from imgprobe.binaries import elf, fatbin
-from imgprobe.binaries.elf import Corrupt, Elf, Linkage, Source
+from imgprobe.binaries.elf import ByteSource, Corrupt, Elf, Linkage
 from imgprobe.binaries.fatbin import Fatbin
 
 _GLOBAL = 1
@@ -40,7 +40,7 @@ def must_be_binary(name: str) -> bool:
     return name.endswith((".cubin", ".fatbin", ".abi3.so")) or (".cpython-" in name and name.endswith(".so"))
 
 
-def parse(source: Source, linking: bool) -> Binary:
+def parse(source: ByteSource, linking: bool) -> Binary:
     if source.read(0, min(source.size, 8)) == fatbin.MAGIC:
         return Binary(elf.EM_CUDA, fatbin.scan(source, None))
     file = Elf(source)
@@ -61,7 +61,7 @@ def read(path: str, name: str, linking: bool) -> Binary | None:
     try:
         head = os.pread(descriptor, 8, 0)
         if is_binary(head):
-            return parse(Source.of_file(descriptor), linking)
+            return parse(ByteSource.of_file(descriptor), linking)
         if must_be_binary(name) and not head.startswith(elf.MAGIC):
             raise Corrupt("it does not begin as a library does")
         return None

@@ -22,7 +22,7 @@ class Corrupt(Exception):
     pass
 
 
-class Source:
+class ByteSource:
     """Bytes by offset, from a file or from memory."""
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
@@ -30,16 +30,16 @@ class Source:
         self.size = size
 
     @classmethod
-    def of_file(cls, descriptor: int) -> Source:
+    def of_file(cls, descriptor: int) -> ByteSource:
         return cls(lambda offset, count: os.pread(descriptor, count, offset), os.fstat(descriptor).st_size)
 
     @classmethod
-    def of_bytes(cls, data: bytes) -> Source:
+    def of_bytes(cls, data: bytes) -> ByteSource:
         return cls(lambda offset, count: data[offset : offset + count], len(data))
 
-    def part(self, offset: int, size: int) -> Source:
+    def part(self, offset: int, size: int) -> ByteSource:
         self.require(offset, size)
-        return Source(lambda start, count: self._read(offset + start, count), size)
+        return ByteSource(lambda start, count: self._read(offset + start, count), size)
 
     def require(self, offset: int, count: int) -> None:
         if offset + count > self.size:
@@ -87,7 +87,7 @@ def is_supported(head: bytes) -> bool:
 
 
 class Elf:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self.source = source
         ident, self.type, self.machine, table, self.flags, entry_size, count, names = source.unpack(
             "<16sHH20xQI6xHHH", 0
@@ -109,7 +109,7 @@ class Elf:
         strings = self.source.read(rows[index][3], rows[index][4])
         return [Section(_name(strings, row[0]).decode(errors="replace"), *row[1:]) for row in rows]
 
-    def contents(self, section: Section) -> Source:
+    def contents(self, section: Section) -> ByteSource:
         return self.source.part(*((0, 0) if section.type == _NOBITS else (section.offset, section.size)))
 
     def _table(self, type: int) -> tuple[bytes, bytes, int]:
@@ -147,7 +147,7 @@ class Elf:
                 (found.rpath if tag == 15 else found.runpath).extend(filter(None, text(value).split(":")))
 
         table, strings, count = self._table(_VERNEED)
-        needs = Source.of_bytes(table)
+        needs = ByteSource.of_bytes(table)
         for start, (versions, library, first, _) in _chain(needs, 0, count, "<2xHIII"):
             for _, (flags, name, _) in _chain(needs, start + first, versions, "<4xH2xII"):
                 if not flags & 2:  # not weak
@@ -155,7 +155,7 @@ class Elf:
             if len(found.version_needs) > len(table):
                 raise Corrupt("its version needs overlap")
         table, strings, count = self._table(_VERDEF)
-        definitions = Source.of_bytes(table)
+        definitions = ByteSource.of_bytes(table)
         for start, (first, _) in _chain(definitions, 0, count, "<12xII"):
             found.versions.add(text(definitions.unpack("<I", start + first)[0]))
         return found
@@ -168,7 +168,7 @@ def _name(strings: bytes, offset: int) -> bytes:
     return strings[offset:end]
 
 
-def _chain(source: Source, offset: int, count: int, layout: str) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _chain(source: ByteSource, offset: int, count: int, layout: str) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Records whose last field is the distance to the next."""
     for _ in range(count):
         record = source.unpack(layout, offset)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from imgprobe.binaries import compression
-from imgprobe.binaries.elf import EM_CUDA, Corrupt, Elf, Source
+from imgprobe.binaries.elf import EM_CUDA, ByteSource, Corrupt, Elf
 from imgprobe.versions import Version
 
 MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
@@ -60,7 +60,7 @@ class Fatbin:
     stubs: tuple[Stub, ...] = ()
 
 
-def scan(source: Source, elf: Elf | None) -> list[Fatbin]:
+def scan(source: ByteSource, elf: Elf | None) -> list[Fatbin]:
     """`elf` is None for a file that is fatbins and nothing else."""
     if not elf:
         return list(_back_to_back(source, registered=False))
@@ -90,7 +90,7 @@ def of_cubin(elf: Elf) -> Code:
     return Code(False, elf.flags >> 8 & 0xFF, "a" * specific)
 
 
-def _back_to_back(source: Source, registered: bool) -> Iterator[Fatbin]:
+def _back_to_back(source: ByteSource, registered: bool) -> Iterator[Fatbin]:
     offset = 0
     while offset < source.size:
         head = source.read(offset, min(source.size - offset, 4096))
@@ -104,7 +104,7 @@ def _back_to_back(source: Source, registered: bool) -> Iterator[Fatbin]:
         yield from _fatbin(source, entries, registered)
 
 
-def _search(source: Source) -> Iterator[Fatbin]:
+def _search(source: ByteSource) -> Iterator[Fatbin]:
     """The magic number can occur by chance, so only what has a fatbin's whole structure counts."""
     base = 0
     while base + len(MAGIC) <= source.size:
@@ -131,7 +131,7 @@ class _Entry(NamedTuple):
     unpacked_size: int
 
 
-def _entries(source: Source, start: int) -> Iterator[_Entry]:
+def _entries(source: ByteSource, start: int) -> Iterator[_Entry]:
     (total,) = source.unpack("<Q", start + 8)
     offset, end = start + 16, start + 16 + total
     source.require(offset, total)
@@ -145,7 +145,7 @@ def _entries(source: Source, start: int) -> Iterator[_Entry]:
         offset += header + size
 
 
-def _fatbin(source: Source, entries: list[_Entry], registered: bool) -> Iterator[Fatbin]:
+def _fatbin(source: ByteSource, entries: list[_Entry], registered: bool) -> Iterator[Fatbin]:
     if codes := tuple(entry.code for entry in entries if entry.code):
         # Only registered ones are looked into. A compiler makes those of every file, and a library has the rest,
         # by the thousand, on purpose.
@@ -154,7 +154,7 @@ def _fatbin(source: Source, entries: list[_Entry], registered: bool) -> Iterator
         yield Fatbin(registered, codes, empty, tuple(_stubs(source, entries)) if registered else ())
 
 
-def _stubs(source: Source, entries: list[_Entry]) -> Iterator[Stub]:
+def _stubs(source: ByteSource, entries: list[_Entry]) -> Iterator[Stub]:
     cubins = [(each.code, each) for each in entries if each.code and not each.code.ptx and each.code.capability >= 100]
     for (full_code, full), (code, entry) in itertools.permutations(cubins, 2):
         comparable = code.capability // 10 == full_code.capability // 10 and code.variant == full_code.variant
@@ -168,12 +168,12 @@ def _stubs(source: Source, entries: list[_Entry]) -> Iterator[Stub]:
                         yield Stub(kernel, code, size, full_code, full_sizes[kernel])
 
 
-def _kernel_sizes(source: Source, entry: _Entry) -> dict[str, int]:
-    sections = Elf(Source.of_bytes(_unpacked(source, entry))).sections
+def _kernel_sizes(source: ByteSource, entry: _Entry) -> dict[str, int]:
+    sections = Elf(ByteSource.of_bytes(_unpacked(source, entry))).sections
     return {each.name.removeprefix(".text."): each.size for each in sections if each.name.startswith(".text.")}
 
 
-def _unpacked(source: Source, entry: _Entry) -> bytes:
+def _unpacked(source: ByteSource, entry: _Entry) -> bytes:
     data = source.read(entry.start, entry.size)
     if entry.flags & (_LZ4 | _ZSTD):
         unpack = compression.lz4 if entry.flags & _LZ4 else compression.zstd
@@ -181,12 +181,12 @@ def _unpacked(source: Source, entry: _Entry) -> bytes:
     return data
 
 
-def _is_empty(source: Source, entry: _Entry) -> bool:
+def _is_empty(source: ByteSource, entry: _Entry) -> bool:
     try:
         data = _unpacked(source, entry)
         if entry.code and entry.code.ptx:
             return b".target" in data and b".entry" not in data and b".func" not in data
-        return not _has_functions(Elf(Source.of_bytes(data)))
+        return not _has_functions(Elf(ByteSource.of_bytes(data)))
     except Corrupt:
         return False
 

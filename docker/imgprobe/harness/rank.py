@@ -18,7 +18,7 @@ from imgprobe.harness.steps import Unsupported, cause_of
 
 
 @dataclass(frozen=True)
-class Place:
+class RankContext:
     rank: int
     count: int
     shared: str
@@ -37,7 +37,7 @@ class Place:
 def _main(request: dict[str, Any]) -> int:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    place = Place(**request["place"])
+    place = RankContext(**request["place"])
     module, _, function = request["function"].partition(":")
     try:
         place.tell(result=getattr(importlib.import_module(module), function)(place, request["argument"]))

@@ -15,7 +15,7 @@ from imgprobe.gpus import Gpu
 from imgprobe.harness.runner import Task
 from imgprobe.probes import Probe
 from imgprobe.recipes import Setting
-from imgprobe.stored_commands import Command
+from imgprobe.stored_commands import StoredCommand
 from imgprobe.system.devices import Device, Devices
 from imgprobe.system.venvs import Venv
 
@@ -77,7 +77,7 @@ class Schedule:
         if "dense" in names:
             self._add_group(probe, "megatron.data-parallel", venv)
 
-    def add_command(self, command: Command, folder: str, venv: Venv | None) -> None:
+    def add_command(self, command: StoredCommand, folder: str, venv: Venv | None) -> None:
         """With no venv, it has the environment as it is."""
         env = command.env
         if venv:

@@ -25,7 +25,7 @@ from imgprobe.harness.schedule import Schedule
 from imgprobe.manifest import Manifest
 from imgprobe.probes import DEFAULT_TIMEOUT, Probe
 from imgprobe.report.progress import Watcher
-from imgprobe.stored_commands import Command
+from imgprobe.stored_commands import StoredCommand
 from imgprobe.system import child, venvs
 from imgprobe.system.devices import Devices
 from imgprobe.system.venvs import Venv
@@ -48,7 +48,7 @@ class Request:
     recipes: tuple[str, ...] = ()
     ranks: int | None = None
     """How many GPUs work together, or with no GPU how many CPU processes. With None, every GPU."""
-    commands: tuple[Command, ...] = ()
+    commands: tuple[StoredCommand, ...] = ()
     folder: str = "."
     """Where the commands run."""
     declarations: Declarations = field(default_factory=Declarations)

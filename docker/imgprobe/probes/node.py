@@ -10,7 +10,7 @@ from typing import Any
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness import ranks
-from imgprobe.harness.rank import Place
+from imgprobe.harness.rank import RankContext
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.probes.common import comparison, process_group
 
@@ -57,7 +57,7 @@ def group_steps(context: Context) -> Iterator[Step]:
     yield Step("node.all-reduce", gpu, "ran-on-gpu" if gpu else "ran-on-cpu", f"Summing among {among}", remedy, run)
 
 
-def all_reduce(place: Place, arch: str | None) -> dict[str, Any]:
+def all_reduce(place: RankContext, arch: str | None) -> dict[str, Any]:
     device = process_group.join(place, arch)
     import torch
 

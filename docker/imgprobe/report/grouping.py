@@ -17,7 +17,7 @@ _MOST_MESSAGES = 3
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReportEntry:
     findings: Sequence[Finding]
 
     @property
@@ -67,7 +67,7 @@ class Entry:
         return [_merged(messages) for messages in by_wording.values()]
 
 
-def entries(findings: Iterable[Finding]) -> list[Entry]:
+def entries(findings: Iterable[Finding]) -> list[ReportEntry]:
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in sorted(findings, key=_rank):
         groups.setdefault(_key(finding), []).append(finding)
@@ -77,7 +77,7 @@ def entries(findings: Iterable[Finding]) -> list[Entry]:
     for key, group in groups.items():
         places.setdefault(_package(group[0]) or key, len(places))
     ordered = sorted(groups, key=lambda key: (_rank(groups[key][0]), places[_package(groups[key][0]) or key]))
-    return [Entry(groups[key]) for key in ordered]
+    return [ReportEntry(groups[key]) for key in ordered]
 
 
 def listed(names: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from imgprobe import probes, waivers
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.report import curves, grouping, identity
-from imgprobe.report.grouping import Entry, listed
+from imgprobe.report.grouping import ReportEntry, listed
 
 _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)
@@ -66,7 +66,7 @@ def scope(findings: Sequence[Finding]) -> list[str]:
     return list(dict.fromkeys(finding.message for finding in findings if finding.id == identity.PROJECT))
 
 
-def waiver_to_paste(entry: Entry, findings: Sequence[Finding]) -> tuple[str, list[str]]:
+def waiver_to_paste(entry: ReportEntry, findings: Sequence[Finding]) -> tuple[str, list[str]]:
     """Return an introduction and the lines of TOML. There are no lines if no waiver would be applied."""
     project = next((finding for finding in findings if finding.id == identity.PROJECT), None)
     evidence = project.evidence if project else {}

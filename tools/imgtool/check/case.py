@@ -9,16 +9,16 @@ from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
 from imgtool.config.schema import Config
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 
 
 @dataclass(frozen=True)
 class Case:
-    venv: Venv
+    venv: PlannedVenv
     resolved: Resolved
     config: Config
     gpus: Sequence[Gpu]
-    toolkit: Venv | None
+    toolkit: PlannedVenv | None
     """The venv whose wheels become /usr/local/cuda. It is None if the base image provides that, or nothing does."""
     driver: Version | None
 

@@ -9,7 +9,7 @@ from imgprobe.findings import Status
 from imgprobe.versions import parse
 from imgtool.check import known_releases, system_cuda
 from imgtool.check.case import Case, Verdict, listed
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 
 # These match cupy-cuda12x, jax-cuda13-plugin, cudf-cu12 and spconv-cu126, and the versions 1.0+cu128 and 1.0+pt28cu126.
 _IN_NAME = re.compile(r"-cu(?:da)?(1[1-9])[0-9x]?(?=-|$)")
@@ -22,7 +22,7 @@ def _tagged_major(name: str, version: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _supplied_by(venv: Venv, names: Iterable[str]) -> set[int]:
+def _supplied_by(venv: PlannedVenv, names: Iterable[str]) -> set[int]:
     """The majors of CUDA's own libraries among these packages."""
     majors: set[int] = set()
     for name in venv.versions.keys() & names:
@@ -33,7 +33,7 @@ def _supplied_by(venv: Venv, names: Iterable[str]) -> set[int]:
     return majors
 
 
-def _supplied(venv: Venv) -> set[int]:
+def _supplied(venv: PlannedVenv) -> set[int]:
     majors = _supplied_by(venv, venv.versions.keys() - {"cuda-toolkit"})
     # Some of torch's tagged builds contain CUDA's libraries instead of requiring them.
     if major := _tagged_major("torch", venv.versions.get("torch", "")):
@@ -41,7 +41,7 @@ def _supplied(venv: Venv) -> set[int]:
     return majors
 
 
-def major_of(venv: Venv, name: str) -> int | None:
+def major_of(venv: PlannedVenv, name: str) -> int | None:
     """The CUDA that a package is built for, from its name, its version, or the CUDA libraries that it requires."""
     if name not in venv.versions:
         return None
@@ -109,7 +109,7 @@ def _for_major(case: Case, name: str, major: int) -> str:
     return f"a CUDA {major} build of {name}"
 
 
-def _main_major(venv: Venv) -> int | None:
+def _main_major(venv: PlannedVenv) -> int | None:
     return major_of(venv, "torch") or cuda_major(venv.versions)
 
 

@@ -122,7 +122,7 @@ def reports(jobs: Sequence[Job], found: Mapping[str, Sequence[Finding]]) -> dict
 
 
 def _loaded(
-    flags: planning.Flags, chosen: Sequence[matrix.Cell], origin: str | None, pattern: str | None
+    flags: planning.Flags, chosen: Sequence[matrix.MatrixCell], origin: str | None, pattern: str | None
 ) -> list[Cell]:
     cells = []
     for cell in chosen:

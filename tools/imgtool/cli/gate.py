@@ -17,7 +17,7 @@ from imgtool import resources
 from imgtool.ci import github
 from imgtool.console import build_progress, note
 from imgtool.engine import buildx, client
-from imgtool.engine.bakefile import Options, Target
+from imgtool.engine.bakefile import BakeTarget, Options
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.client import Image
@@ -99,19 +99,19 @@ def tag_if_passed(api: docker.APIClient, image: Image, tag: str, found: Sequence
     )
 
 
-def _target(name: str, order: Order, scratch: Path) -> Target:
+def _target(name: str, order: Order, scratch: Path) -> BakeTarget:
     # BuildKit remembers a context by its folder's name, and then transfers only what changed.
     folder = scratch / f"imgtool-{references.repository(order.tag).rpartition('/')[2]}-{name}"
     context.write(order.files, folder)
-    return Target(name, folder, order.options)
+    return BakeTarget(name, folder, order.options)
 
 
-def _afresh(target: Target, stage: str) -> Target:
+def _afresh(target: BakeTarget, stage: str) -> BakeTarget:
     return replace(target, options=replace(target.options, afresh=(*target.options.afresh, stage)))
 
 
 def _bake(
-    builder: Builder, targets: Sequence[Target], progress: Progress, log: TextIO, redact: Callable[[str], str]
+    builder: Builder, targets: Sequence[BakeTarget], progress: Progress, log: TextIO, redact: Callable[[str], str]
 ) -> dict[str, list[str]]:
     with github.fold(f"Build {', '.join(target.name for target in targets)}"), build_progress.watch(progress) as show:
 

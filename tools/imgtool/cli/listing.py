@@ -99,6 +99,6 @@ def _bake(jobs: Sequence[Job], flags: Flags, folder: Path) -> str:
         if options.netrc:
             note(f"{job.name} takes its index credentials from {indexes.netrc_path()}.")
             options = replace(options, netrc="", secrets={**options.secrets, "netrc": indexes.netrc_path()})
-        targets.append(bakefile.Target(job.name, (folder / job.name).absolute(), options))
+        targets.append(bakefile.BakeTarget(job.name, (folder / job.name).absolute(), options))
     note(f"The contexts are in {folder}. bake alone verifies nothing; `imgtool build --all` does.")
     return bakefile.text(targets, groups)

@@ -64,7 +64,7 @@ def context_of(
     from imgtool.project import declarations, hints, source
     from imgtool.render import render
 
-    files = source.Source(project)
+    files = source.ProjectFiles(project)
     plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files), cross)
     waived = any(waiver.id == base_image.ID for waiver in project.config.waive)
     plan = replace(

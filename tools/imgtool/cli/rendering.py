@@ -28,7 +28,7 @@ def render(flags: planning.Flags, output: Path, network: str | None) -> int:
         ssh=project.config.ssh,
         platform=platform if cross or project.config.platforms else None,
     )
-    arguments = bakefile.arguments(bakefile.Target("image", output, options))
+    arguments = bakefile.arguments(bakefile.BakeTarget("image", output, options))
     if project.access.netrc(plan.addresses):
         arguments.append("--secret=id=netrc,src=YOUR_NETRC")
     note(f"Wrote {output / 'Dockerfile'}, for {platform.docker}. Build it with:")

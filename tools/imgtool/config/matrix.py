@@ -20,7 +20,7 @@ _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}"
 
 
 @dataclass(frozen=True)
-class Cell:
+class MatrixCell:
     name: str
     config: Config
     labels: Mapping[str, str]
@@ -41,13 +41,13 @@ def varied(matrix: Matrix) -> set[str]:
     return {key for axis, key in AXES.items() if any(getattr(x, axis) is not None for x in (matrix, *matrix.include))}
 
 
-def single(config: Config) -> Cell:
+def single(config: Config) -> MatrixCell:
     """The config with no matrix. Its targets name it."""
     label = _label("arch", config)
-    return Cell(label, config, {"arch": label}, config.tag)
+    return MatrixCell(label, config, {"arch": label}, config.tag)
 
 
-def cells(config: Config) -> list[Cell]:
+def cells(config: Config) -> list[MatrixCell]:
     matrix = config.matrix
     if matrix is None:
         return [single(config)]
@@ -69,7 +69,7 @@ def cells(config: Config) -> list[Cell]:
     return made
 
 
-def select(made: Sequence[Cell], names: Sequence[str]) -> list[Cell]:
+def select(made: Sequence[MatrixCell], names: Sequence[str]) -> list[MatrixCell]:
     known = [cell.name for cell in made]
     for name in (each for each in names if each not in known):
         close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(name, known, n=1))
@@ -77,7 +77,7 @@ def select(made: Sequence[Cell], names: Sequence[str]) -> list[Cell]:
     return [cell for cell in made if cell.name in names]
 
 
-def tag(cell: Cell, project: str, pattern: str | None = None) -> str:
+def tag(cell: MatrixCell, project: str, pattern: str | None = None) -> str:
     """`pattern` beats the cell's own."""
     text = pattern or cell.pattern or "imgtool-{project}:{name}"
     fields = {**{axis: _label(axis, cell.config) for axis in AXES}, **cell.labels}
@@ -154,11 +154,11 @@ def _exclusion(selection: Selection, axes: Mapping[str, Sequence[_Value]]) -> di
     return row
 
 
-def _cell(config: Config, row: Mapping[str, _Value], name: str | None, pattern: str | None) -> Cell:
+def _cell(config: Config, row: Mapping[str, _Value], name: str | None, pattern: str | None) -> MatrixCell:
     own = config.overridden({AXES[axis]: value.written for axis, value in row.items()})
     name = name or "-".join(value.label for value in row.values())
     if not re.fullmatch(_NAME, name):
         raise BadInput(f"{name!r} cannot name a cell.", "Use at most 100 letters, digits, - and _.")
     if own.arch is None:
         raise BadInput(f"The cell {name} has no target GPUs.", "Give it `arch`, or give the config or the command one.")
-    return Cell(name, own, {axis: value.label for axis, value in row.items()}, pattern)
+    return MatrixCell(name, own, {axis: value.label for axis, value in row.items()}, pattern)

@@ -139,8 +139,8 @@ class Waiver(_Table):
     subject: Line | None = Field(default=None, description="The venv, file or package. * matches anything.")
 
     @property
-    def rule(self) -> waivers.Waiver:
-        return waivers.Waiver(self.id, self.reason, self.arch, self.subject)
+    def rule(self) -> waivers.WaiverRule:
+        return waivers.WaiverRule(self.id, self.reason, self.arch, self.subject)
 
 
 _AxisValue = str | int | float | list[str | int | float]

@@ -42,7 +42,7 @@ def unmatched(findings: Sequence[Finding], configured: Sequence[Waiver], lock_ch
     return warnings
 
 
-def _would_have_been_found(waiver: waivers.Waiver, findings: Sequence[Finding], lock_checked: bool) -> bool:
+def _would_have_been_found(waiver: waivers.WaiverRule, findings: Sequence[Finding], lock_checked: bool) -> bool:
     prefix, _, name = waiver.id.partition(".")
     if prefix not in _PREFIXES or not name or "*" in name:
         return True

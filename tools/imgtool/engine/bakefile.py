@@ -62,7 +62,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Target:
+class BakeTarget:
     name: str
     context: Path
     options: Options
@@ -76,7 +76,7 @@ class Target:
         return f"ARG {NEWLINE}" in (self.context / "Dockerfile").read_text("utf-8")
 
 
-def arguments(target: Target) -> list[str]:
+def arguments(target: BakeTarget) -> list[str]:
     """What `docker buildx build` needs in order to build the context on this machine, index credentials apart."""
     options = target.options
     found = [f"--output={options.output}"]
@@ -87,7 +87,7 @@ def arguments(target: Target) -> list[str]:
     return found + ([f"--platform={options.platform.docker}"] if options.platform else [])
 
 
-def text(targets: Sequence[Target], groups: Mapping[str, Sequence[str]] | None = None) -> str:
+def text(targets: Sequence[BakeTarget], groups: Mapping[str, Sequence[str]] | None = None) -> str:
     """It holds no secret: proxies and logins are read from the environment as it is built."""
     proxies = [name for name in _PROXIES if os.environ.get(name)]
     named = {"default": [target.name for target in targets], **(groups or {})}
@@ -99,13 +99,13 @@ def text(targets: Sequence[Target], groups: Mapping[str, Sequence[str]] | None =
     return json.dumps({key: value for key, value in document.items() if value}, indent=2)
 
 
-def networks(targets: Sequence[Target]) -> str:
+def networks(targets: Sequence[BakeTarget]) -> str:
     """A Compose file, which before buildx 0.17 is the only way to give bake a network."""
     builds = {x.name: {"build": {"context": ".", "network": x.options.network}} for x in targets if x.options.network}
     return json.dumps({"services": builds}) if builds else ""
 
 
-def _definition(target: Target, proxies: Sequence[str]) -> dict[str, Any]:
+def _definition(target: BakeTarget, proxies: Sequence[str]) -> dict[str, Any]:
     options = target.options
     lists = {
         "platforms": [options.platform.docker] if options.platform else [],

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from imgtool.engine import bakefile, builders, command
-from imgtool.engine.bakefile import Target
+from imgtool.engine.bakefile import BakeTarget
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import Progress, short_title
 
@@ -74,7 +74,7 @@ class BuildFailed(Exception):
 
 
 def bake(
-    builder: Builder, targets: Sequence[Target], progress: Progress, on_line: Callable[[str], None]
+    builder: Builder, targets: Sequence[BakeTarget], progress: Progress, on_line: Callable[[str], None]
 ) -> dict[str, list[str]]:
     """Returns the ids that each image may go by: engines differ in whether it is the manifest's or the config's."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -109,7 +109,7 @@ def bake(
     return {target.name: [made[target.name][key] for key in keys if key in made[target.name]] for target in targets}
 
 
-def _definitions(targets: Sequence[Target], folder: Path) -> list[str]:
+def _definitions(targets: Sequence[BakeTarget], folder: Path) -> list[str]:
     (folder / "bake.json").write_text(bakefile.text(targets))
     if "--allow" in builders.bake_help():
         allowed = ["network.host"] * any(x.options.network == "host" for x in targets)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from imgtool.config.advisory import Advisory
 from imgtool.config.platforms import Platform
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.plan.packages import File, Package
 from imgtool.plan.target import Target
 
@@ -35,7 +35,7 @@ class Resolved:
     lock_sha256: str
     target: Target
     python_request: str
-    venvs: tuple[Venv, ...]
+    venvs: tuple[PlannedVenv, ...]
     local_packages: frozenset[str] = frozenset()
     """The project itself, and the packages that come from its folders."""
     overridden: frozenset[str] = frozenset()

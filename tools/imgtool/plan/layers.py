@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from imgtool.plan.model import Layer, Part, Venv
+from imgtool.plan.model import Layer, PlannedVenv, WheelSet
 from imgtool.plan.packages import Package
 
 LARGE = 30 * 2**20
@@ -29,7 +29,7 @@ def stage_name(text: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")
 
 
-def cut(venvs: Sequence[Venv]) -> tuple[Layer, ...]:
+def cut(venvs: Sequence[PlannedVenv]) -> tuple[Layer, ...]:
     """A layer for each large wheel, and buckets for the rest. No package's bucket depends on another's."""
     sizes = {(p.name, p.version): size(p) for venv in venvs for p in venv.packages if p.wheels}
     by_size = sorted((key for key in sizes if sizes[key] >= LARGE), key=lambda key: (-sizes[key], key))
@@ -52,6 +52,6 @@ def cut(venvs: Sequence[Venv]) -> tuple[Layer, ...]:
                 key = (4, f"bucket-small-{number % SMALL_BUCKETS}")
             contents.setdefault(key, {}).setdefault(index, []).append(package)
     return tuple(
-        Layer(stage_name(name), tuple(Part(venvs[i], tuple(held)) for i, held in parts.items()), rank < 2, rank > 2)
+        Layer(stage_name(name), tuple(WheelSet(venvs[i], tuple(held)) for i, held in parts.items()), rank < 2, rank > 2)
         for (rank, name), parts in sorted(contents.items())
     )

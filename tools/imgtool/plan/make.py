@@ -11,7 +11,7 @@ from imgtool.config.schema import Config
 from imgtool.image import labels
 from imgtool.plan import layers, pins, sources, toolkits, variables
 from imgtool.plan.inputs import Inputs
-from imgtool.plan.model import Pairs, Plan, Venv
+from imgtool.plan.model import Pairs, Plan, PlannedVenv
 
 DEFAULT_SOURCE = "/opt/project"
 
@@ -87,7 +87,7 @@ def stored_commands(config: Config) -> str:
     return json.dumps({"schema": 1, "commands": commands}, indent=2) + "\n"
 
 
-def _installable(venv: Venv, with_source: bool) -> Venv:
+def _installable(venv: PlannedVenv, with_source: bool) -> PlannedVenv:
     for package in venv.packages:
         if not package.installable:
             raise BadInput(
@@ -98,7 +98,7 @@ def _installable(venv: Venv, with_source: bool) -> Venv:
     return venv if with_source else replace(venv, packages=tuple(each for each in venv.packages if not each.editable))
 
 
-def _for_uv(config: Config, first: Venv) -> Pairs:
+def _for_uv(config: Config, first: PlannedVenv) -> Pairs:
     """With these, `uv run` and `uv sync` find the venv complete, and need no network and no home folder."""
     own_groups = any(venv.groups is not None for venv in list(config.venvs.values())[:1])
     return (

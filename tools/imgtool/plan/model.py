@@ -18,7 +18,7 @@ _MOST_BUILT_LAYERS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Venv:
+class PlannedVenv:
     name: str
     path: str
     python: str
@@ -49,10 +49,10 @@ class Venv:
 
 
 @dataclass(frozen=True)
-class Part:
+class WheelSet:
     """The wheels that one stage installs into one venv."""
 
-    venv: Venv
+    venv: PlannedVenv
     packages: tuple[Package, ...]
 
     @property
@@ -63,7 +63,7 @@ class Part:
 @dataclass(frozen=True)
 class Layer:
     name: str
-    parts: tuple[Part, ...]
+    parts: tuple[WheelSet, ...]
     large: bool
     unread: bool
     """None of imgtool's own steps reads its files."""
@@ -74,13 +74,13 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Builder:
+class CompileStage:
     """A stage that compiles start from."""
 
     name: str
     layers: tuple[Layer, ...]
     """The large wheels that it needs, taken from the image's own stages."""
-    needs: Part
+    needs: WheelSet
     """The rest."""
     link_arguments: tuple[str, ...]
 
@@ -94,7 +94,7 @@ class Builder:
 class SourceBuild:
     name: str
     package: Package
-    builder: Builder
+    builder: CompileStage
     git: Git | None
     archive: File | None
     """For a git repository on this machine, its address: the context carries an archive of the commit."""
@@ -119,7 +119,7 @@ class Plan:
     cross: bool
     """The builder has another CPU."""
     spare: File | None
-    venvs: tuple[Venv, ...]
+    venvs: tuple[PlannedVenv, ...]
     layers: tuple[Layer, ...]
     builds: tuple[SourceBuild, ...]
     link_arguments: tuple[str, ...]
@@ -152,7 +152,7 @@ class Plan:
         return (f"--machine={self.platform.machine}",) if self.cross else ()
 
     @property
-    def builders(self) -> tuple[Builder, ...]:
+    def builders(self) -> tuple[CompileStage, ...]:
         return tuple({build.builder.name: build.builder for build in self.builds}.values())
 
     @property
@@ -181,7 +181,7 @@ class Plan:
         return () if self.setup else tuple(layer.name for layer in self.layers if layer.unread)
 
     @property
-    def locks(self) -> tuple[tuple[str, Part], ...]:
+    def locks(self) -> tuple[tuple[str, WheelSet], ...]:
         """Each stage that installs wheels, with each of its parts."""
         needs = [(builder.name, builder.needs) for builder in self.builders if builder.needs.packages]
         return (*((layer.name, part) for layer in self.layers for part in layer.parts), *needs)

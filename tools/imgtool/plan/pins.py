@@ -13,7 +13,7 @@ from imgprobe.assembler.selection import Assembler, Mode, Slot
 from imgprobe.gpus import Gpu
 from imgprobe.system.toolkit import DEFAULT_HOME, SPARE_PATH
 from imgtool.plan import toolkits
-from imgtool.plan.model import Pairs, Venv
+from imgtool.plan.model import Pairs, PlannedVenv
 from imgtool.plan.packages import Package
 
 SPARE = Assembler.predicted(SPARE_PATH, (12, 9, 86))
@@ -30,7 +30,7 @@ def may_be_fork(package: Package) -> bool:
 
 
 def predict(
-    venv: Venv, release: Release, name: str, gpus: Sequence[Gpu], home: Venv | None, mode: Mode
+    venv: PlannedVenv, release: Release, name: str, gpus: Sequence[Gpu], home: PlannedVenv | None, mode: Mode
 ) -> Assembler | None:
     """What one of this Triton's entries will get, leaving out any toolkit that the base image may have."""
     targets = tuple(gpu for gpu in gpus if release.slot(gpu) == name)
@@ -40,7 +40,7 @@ def predict(
     )
 
 
-def may_need_spare(venv: Venv, gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> bool:
+def may_need_spare(venv: PlannedVenv, gpus: Sequence[Gpu], home: PlannedVenv | None, mode: Mode) -> bool:
     if mode == "auto" and not home and any(map(may_be_fork, venv.packages)):
         return True
     if not venv.triton:
@@ -49,7 +49,7 @@ def may_need_spare(venv: Venv, gpus: Sequence[Gpu], home: Venv | None, mode: Mod
     return release is not None and any(predict(venv, release, n, gpus, home, mode) == SPARE for n in release.bundled)
 
 
-def for_triton(venvs: Sequence[Venv], gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> Pairs:
+def for_triton(venvs: Sequence[PlannedVenv], gpus: Sequence[Gpu], home: PlannedVenv | None, mode: Mode) -> Pairs:
     # A fork obeys the same variables, and only measuring it shows whether a value would be a downgrade.
     if mode != "toolkit" and any(may_be_fork(package) for venv in venvs for package in venv.packages):
         return ()
@@ -60,11 +60,11 @@ def for_triton(venvs: Sequence[Venv], gpus: Sequence[Gpu], home: Venv | None, mo
     return tuple(pins)
 
 
-def _entry(venv: Venv, name: str) -> str:
+def _entry(venv: PlannedVenv, name: str) -> str:
     return f"{venv.site_packages}/triton/backends/nvidia/bin/{name}"
 
 
-def _wanted(venv: Venv, name: str, gpus: Sequence[Gpu], home: Venv | None, mode: Mode) -> str | None:
+def _wanted(venv: PlannedVenv, name: str, gpus: Sequence[Gpu], home: PlannedVenv | None, mode: Mode) -> str | None:
     """None where the venv has no such assembler, so that any value suits it."""
     release = releases.lookup(venv.triton or "")
     if not venv.triton or (release and name not in release.bundled):

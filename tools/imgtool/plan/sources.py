@@ -21,7 +21,7 @@ from imgtool.plan import toolkits, variables
 from imgtool.plan.build_settings import RECIPES, Recipe
 from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs
 from imgtool.plan.layers import stage_name
-from imgtool.plan.model import Builder, Layer, Pairs, Part, SourceBuild, Venv
+from imgtool.plan.model import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet
 from imgtool.plan.packages import File, Package
 
 # What a compile sees: locked packages, and whether the base image's too.
@@ -40,13 +40,13 @@ class Planner:
     layers: Sequence[Layer]
     home: str
 
-    def builds(self, venvs: Sequence[Venv]) -> tuple[SourceBuild, ...]:
+    def builds(self, venvs: Sequence[PlannedVenv]) -> tuple[SourceBuild, ...]:
         """One for each package and each distinct thing that it must be compiled against."""
-        users: dict[tuple[Package, _Needs], list[Venv]] = {}
+        users: dict[tuple[Package, _Needs], list[PlannedVenv]] = {}
         for venv in venvs:
             for package in (each for each in venv.packages if not each.wheels):
                 users.setdefault((package, (self._needs(package, venv), venv.system_site_packages)), []).append(venv)
-        builders: dict[_Needs, Builder] = {}
+        builders: dict[_Needs, CompileStage] = {}
         builds: dict[str, SourceBuild] = {}
         for (package, needs), sharing in sorted(users.items(), key=lambda item: item[0][0].name):
             if needs not in builders:
@@ -67,7 +67,7 @@ class Planner:
         stated = self._own(package).compiles
         return self._hints(package).compiles if stated is None else stated
 
-    def _needs(self, package: Package, venv: Venv) -> tuple[Package, ...]:
+    def _needs(self, package: Package, venv: PlannedVenv) -> tuple[Package, ...]:
         hints = self._hints(package)
         if hints.pinned is not None:
             return hints.pinned
@@ -78,7 +78,7 @@ class Planner:
             roots += venv.requires.get(package.name, ())
         return tuple(each for each in venv.with_requirements(roots) if each.wheels)
 
-    def _builder(self, needs: tuple[Package, ...], venv: Venv) -> Builder:
+    def _builder(self, needs: tuple[Package, ...], venv: PlannedVenv) -> CompileStage:
         held = {
             layer: part.packages[0]
             for layer in self.layers
@@ -89,9 +89,9 @@ class Planner:
         link = (*([f"--toolkit={toolkit}"] if toolkit else []), venv.site_packages) if needs else ()
         key = hashlib.sha256(repr(([(each.name, each.version) for each in needs], venv.system_site_packages)).encode())
         rest = tuple(each for each in needs if each not in held.values())
-        return Builder(f"builder-{key.hexdigest()[:8]}", tuple(held), Part(venv, rest), link)
+        return CompileStage(f"builder-{key.hexdigest()[:8]}", tuple(held), WheelSet(venv, rest), link)
 
-    def _build(self, name: str, package: Package, builder: Builder, venvs: Sequence[Venv]) -> SourceBuild:
+    def _build(self, name: str, package: Package, builder: CompileStage, venvs: Sequence[PlannedVenv]) -> SourceBuild:
         hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())
         folder = in_image(self.home, package.folder) if package.folder else in_image("/src", package.subdirectory or "")
         command = [f"{builder.prefix}/bin/python", "/tools/build_wheel.py", folder]

@@ -6,7 +6,7 @@ from imgprobe import versions
 from imgprobe.assembler.selection import Assembler
 from imgprobe.errors import BadInput
 from imgprobe.system.toolkit import DEFAULT_HOME
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 
 NVCC = "nvidia-cuda-nvcc"
 CRT = "nvidia-cuda-crt"
@@ -16,7 +16,7 @@ PARTS = (NVCC, CRT, NVVM, RUNTIME, "nvidia-cuda-cccl")
 REQUIREMENT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"
 
 
-def folder(venv: Venv) -> str | None:
+def folder(venv: PlannedVenv) -> str | None:
     """The venv's toolkit, if it has a whole one of a single release. Some packages bring in stray parts."""
     if not all(name in venv.versions for name in PARTS):
         return None
@@ -25,7 +25,7 @@ def folder(venv: Venv) -> str | None:
     return f"{venv.site_packages}/nvidia/cu{min(releases)[0]}" if len(releases) == 1 else None
 
 
-def provider(venvs: Sequence[Venv], setting: str) -> Venv | None:
+def provider(venvs: Sequence[PlannedVenv], setting: str) -> PlannedVenv | None:
     """The venv whose wheels appear as /usr/local/cuda. None leaves that to the base image."""
     found = None if setting == "base" else next(filter(folder, venvs), None)
     if setting == "wheels" and not found:
@@ -33,7 +33,7 @@ def provider(venvs: Sequence[Venv], setting: str) -> Venv | None:
     return found
 
 
-def assemblers(venv: Venv, home: Venv | None) -> list[Assembler]:
+def assemblers(venv: PlannedVenv, home: PlannedVenv | None) -> list[Assembler]:
     """The toolkits' assemblers that a patch will find for the venv, in the order in which it looks."""
     found = [(f"{DEFAULT_HOME}/bin/ptxas", home.versions[NVCC])] if home else []
     if version := venv.versions.get(NVCC):

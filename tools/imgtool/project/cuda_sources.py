@@ -14,7 +14,7 @@ from imgtool.config.schema import PackageConfig
 from imgtool.locks import uv
 from imgtool.plan.build_settings import CUDA_BUILDS
 from imgtool.plan.inputs import NvccNeed, NvccUse
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
 from imgtool.project import hints
@@ -28,7 +28,7 @@ _USUALLY_TRUE = re.compile(r"__name__ == '__main__'|not \w*SKIP_CUDA\w*")
 _NVCC_WHEEL = re.compile(r"nvidia[-_]cuda[-_]nvcc|cuda[-_]toolkit")
 
 
-def find(project: Project, venvs: Sequence[Venv], target: Target) -> dict[str, NvccUse]:
+def find(project: Project, venvs: Sequence[PlannedVenv], target: Target) -> dict[str, NvccUse]:
     built = {package.name: package for venv in venvs for package in venv.packages if not package.wheels}
     return {
         name: NvccUse(_need(project, package), hints.build_group(project, package, target))

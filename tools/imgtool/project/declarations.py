@@ -13,7 +13,7 @@ from imgprobe.system import venvs
 from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.project import manifests
 from imgtool.project.lookup import Project
 from imgtool.project.resolve import inferred_venvs
@@ -55,7 +55,7 @@ def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[st
     return (resolved.venvs[0].path,)
 
 
-def _direct_in(venv: Venv, config: VenvConfig, project: Project) -> set[str]:
+def _direct_in(venv: PlannedVenv, config: VenvConfig, project: Project) -> set[str]:
     manifest = project.lock.data.get("manifest", {})
     root = canonicalize_name(project.pyproject.get("project", {}).get("name", ""))
     members = {root, *manifest.get("members", ())}

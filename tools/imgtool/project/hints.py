@@ -11,12 +11,12 @@ from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
 from imgtool.project.lookup import Project
-from imgtool.project.source import Source
+from imgtool.project.source import ProjectFiles
 
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cxx", ".pyx", ".rs", "CMakeLists.txt", "meson.build")
 
 
-def inputs(project: Project, resolved: Resolved, source: Source) -> Inputs:
+def inputs(project: Project, resolved: Resolved, source: ProjectFiles) -> Inputs:
     built = {package.name: package for venv in resolved.venvs for package in venv.packages if not package.wheels}
     installers, spare = stacks.tools(resolved.target.platform, project.access)
     hints = {name: _hints(project, resolved, source, package) for name, package in built.items()}
@@ -42,7 +42,7 @@ def build_group(project: Project, package: Package, target: Target) -> tuple[Pac
     return tuple(each for each in packages if each.wheels)
 
 
-def _hints(project: Project, resolved: Resolved, source: Source, package: Package) -> BuildHints:
+def _hints(project: Project, resolved: Resolved, source: ProjectFiles, package: Package) -> BuildHints:
     settings = project.uv_settings
     listed = package.name in _names(settings.get("no-build-isolation-package", ()))
     extra = uv_setting(project, "extra-build-dependencies", package) or ()
@@ -60,6 +60,6 @@ def _hints(project: Project, resolved: Resolved, source: Source, package: Packag
     )
 
 
-def _seems_to_compile(project: Project, source: Source, folder: str) -> bool:
+def _seems_to_compile(project: Project, source: ProjectFiles, folder: str) -> bool:
     requires = config_file.read_toml(project.folder / folder / "pyproject.toml").get("build-system", {}).get("requires")
     return "torch" in str(requires) or any(name.endswith(_COMPILED) for name in source.of_package(folder))

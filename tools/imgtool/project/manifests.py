@@ -33,7 +33,7 @@ _EXPORTS = (
 
 
 @dataclass(frozen=True)
-class Manifest:
+class DependencyFile:
     file: str
     conversion: str
     """How to make a locked uv project of it, as a sentence with no full stop."""
@@ -63,7 +63,7 @@ def _name_in(requirement: str) -> str:
     return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
-def find(folder: Path, locked: Collection[str] | None = None) -> Manifest | None:
+def find(folder: Path, locked: Collection[str] | None = None) -> DependencyFile | None:
     """Return a file that declares packages which may be a GPU project's. `locked` are those in the folder's uv.lock."""
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     tools = pyproject.get("tool", {})
@@ -77,10 +77,10 @@ def find(folder: Path, locked: Collection[str] | None = None) -> Manifest | None
     dynamic = "dependencies" in pyproject.get("project", {}).get("dynamic", ())
     unlisted = locked is None and (dynamic or "workspace" in tools.get("uv", {}))
     if unlisted or _may_need_gpu(requirements(pyproject), locked or ()):
-        return Manifest("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
+        return DependencyFile("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
     for name in _files(folder, _REQUIREMENTS_FILES):
         if _may_need_gpu(config_file.read_text(folder / name).splitlines(), locked or ()):
-            return Manifest(name, _conversion(pyproject, name))
+            return DependencyFile(name, _conversion(pyproject, name))
     return others[0] if others else None
 
 
@@ -88,21 +88,23 @@ def _words(path: Path) -> list[str]:
     return re.findall(r"[a-z][\w-]*", config_file.read_text(path).lower())
 
 
-def _other_formats(folder: Path, pyproject: Mapping[str, Any]) -> Iterator[Manifest]:
+def _other_formats(folder: Path, pyproject: Mapping[str, Any]) -> Iterator[DependencyFile]:
     tools = pyproject.get("tool", {})
     if "poetry" in tools:
-        yield Manifest("pyproject.toml", _MIGRATE)
+        yield DependencyFile("pyproject.toml", _MIGRATE)
     if "pixi" in tools:
-        yield Manifest("pyproject.toml", _conversion(pyproject, "requirements.txt", f"pixi run {_FREEZE}"))
+        yield DependencyFile("pyproject.toml", _conversion(pyproject, "requirements.txt", f"pixi run {_FREEZE}"))
     for name in _files(folder, ("poetry.lock", "Pipfile", "Pipfile.lock")):
-        yield Manifest(name, _MIGRATE)
+        yield DependencyFile(name, _MIGRATE)
     for patterns, export in _EXPORTS:
         for name in _files(folder, patterns):
-            yield Manifest(name, _conversion(pyproject, "requirements.txt", export.format(file=shlex.quote(name))))
+            yield DependencyFile(
+                name, _conversion(pyproject, "requirements.txt", export.format(file=shlex.quote(name)))
+            )
     for name in _files(folder, ("setup.cfg",)):
         if "install_requires" in config_file.read_text(folder / name):
             export = "uv pip compile setup.cfg -o requirements.txt"
-            yield Manifest(name, _conversion(pyproject, "requirements.txt", export))
+            yield DependencyFile(name, _conversion(pyproject, "requirements.txt", export))
 
 
 def _files(folder: Path, patterns: Iterable[str]) -> list[str]:

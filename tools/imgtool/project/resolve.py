@@ -15,7 +15,7 @@ from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import uv
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.plan.target import Target
 from imgtool.project import cuda_sources, torch_requirements
 from imgtool.project.lookup import Project
@@ -43,7 +43,7 @@ def resolve(project: Project, platform: Platform) -> Resolved:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda item: _export(project, *item), configs.items()))
 
-    venvs: list[Venv] = []
+    venvs: list[PlannedVenv] = []
     for name, config in configs.items():
         packages, requires = project.lock.select(_selection(config), target)
         path = config.path or (f"/opt/venvs/{name}" if venvs else DEFAULT_VENV)
@@ -53,7 +53,9 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         # A project that is built on a base with torch switches torch off in its lock.
         bare = not {"torch", "triton"} & {package.name for package in packages}
         shared = bare if config.system_site_packages is None else config.system_site_packages
-        venvs.append(Venv(_unique(canonicalize_name(name), venvs), path, target.python, packages, requires, shared))
+        venvs.append(
+            PlannedVenv(_unique(canonicalize_name(name), venvs), path, target.python, packages, requires, shared)
+        )
     return Resolved(
         project.name,
         project.lock.sha256,
@@ -68,7 +70,7 @@ def resolve(project: Project, platform: Platform) -> Resolved:
     )
 
 
-def _unique(name: str, venvs: list[Venv]) -> str:
+def _unique(name: str, venvs: list[PlannedVenv]) -> str:
     if any(venv.name == name for venv in venvs):
         raise BadInput(f"Two venvs are named {name}, apart from case and punctuation.", "Rename one.")
     return name

@@ -30,7 +30,7 @@ _PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit
 _RUNS_OR_COPIES = r"backend-path|hooks|cmdclass|ext-modules|force-include|shared-|script-files|data|config-settings"
 
 
-class Source:
+class ProjectFiles:
     """Folders are named from the project's own, as its lock names them."""
 
     def __init__(self, project: Project) -> None:

@@ -14,7 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from imgtool.locks import uv
 from imgtool.locks.lockfile import Lockfile
-from imgtool.plan.model import Venv
+from imgtool.plan.model import PlannedVenv
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
 
@@ -22,7 +22,7 @@ from imgtool.plan.target import Target
 _CONFLICT = re.compile(r"([\w.-]+)(?:\{[^}]*\})?(?:[<>=]\S*)? depends? on torch(?:\{[^}]*\})?([<>=!~]\S*?),? ")
 
 
-def find(lock: Lockfile, venvs: Sequence[Venv], target: Target) -> dict[tuple[str, str], str]:
+def find(lock: Lockfile, venvs: Sequence[PlannedVenv], target: Target) -> dict[tuple[str, str], str]:
     """The version range that each package, by name and version, requires of torch."""
     if "torch" not in lock.overridden:
         return {}
@@ -43,7 +43,7 @@ def _recorded(lock: Lockfile, target: Target) -> Iterator[tuple[tuple[str, str],
                 yield (entry["name"], entry.get("version", "")), requirement.get("specifier", "")
 
 
-def _from_cache(lock: Lockfile, venv: Venv) -> Iterator[tuple[tuple[str, str], str]]:
+def _from_cache(lock: Lockfile, venv: PlannedVenv) -> Iterator[tuple[tuple[str, str], str]]:
     indexed = {package.name: package for package in venv.packages if package.index and package.wheels}
     if "torch" not in indexed:
         return
@@ -60,7 +60,7 @@ def _from_cache(lock: Lockfile, venv: Venv) -> Iterator[tuple[tuple[str, str], s
             continue
 
 
-def _resolution_error(lock: Lockfile, venv: Venv, packages: Sequence[Package]) -> str:
+def _resolution_error(lock: Lockfile, venv: PlannedVenv, packages: Sequence[Package]) -> str:
     """Resolves these packages alone, with every requirement set aside but those on torch, which is the last."""
     pins = [f"{package.name}=={package.version}" for package in packages]
     others = {entry["name"] for entry in lock.entries} - {package.name for package in packages}

@@ -10,7 +10,7 @@ from imgprobe import declarations, manifest
 from imgprobe.errors import BadInput
 from imgtool import resources
 from imgtool.plan import packages
-from imgtool.plan.model import Plan, Venv
+from imgtool.plan.model import Plan, PlannedVenv
 from imgtool.plan.packages import File
 from imgtool.plan.patch_layer import PatchPlan
 from imgtool.render import quoting
@@ -96,7 +96,7 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
         ) from error
 
 
-def _create_venv(venv: Venv) -> str:
+def _create_venv(venv: PlannedVenv) -> str:
     words = quoting.shell_words([*["--system-site-packages"] * venv.system_site_packages, venv.path])
     return f'uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from imgprobe.binaries import fatbin
-from imgprobe.binaries.elf import EM_CUDA, Elf, Source
+from imgprobe.binaries.elf import EM_CUDA, ByteSource, Elf
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import StepFailed
 
 
 def check(data: bytes, gpu: Gpu) -> None:
-    elf = Elf(Source.of_bytes(data))
+    elf = Elf(ByteSource.of_bytes(data))
     if elf.machine != EM_CUDA:
         raise StepFailed("the compiler's output is not a cubin")
     if (code := fatbin.of_cubin(elf)).capability != gpu.capability:

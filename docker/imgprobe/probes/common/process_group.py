@@ -6,11 +6,11 @@ import datetime
 import os
 
 from imgprobe.gpus import BY_ARCH
-from imgprobe.harness.rank import Place
+from imgprobe.harness.rank import RankContext
 from imgprobe.probes.common import comparison
 
 
-def join(place: Place, arch: str | None) -> str:
+def join(place: RankContext, arch: str | None) -> str:
     """torch's name for this rank's device."""
     # Every rank is on this node, in a container that may have no interface but loopback.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")

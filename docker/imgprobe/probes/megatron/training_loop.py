@@ -19,7 +19,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 
-from imgprobe.harness.rank import Place
+from imgprobe.harness.rank import RankContext
 from imgprobe.harness.steps import StepFailed
 from imgprobe.probes.common import process_group
 from imgprobe.probes.megatron import model_setup
@@ -33,7 +33,7 @@ _LEARNING_RATE = 1e-3
 _TOKENIZER = SimpleNamespace(vocab_size=VOCABULARY, eod=VOCABULARY - 1, unique_identifiers={})
 
 
-def train(run: Run, device: str, place: Place) -> Result:
+def train(run: Run, device: str, place: RankContext) -> Result:
     place.mark("building the model")
     config = model_setup.configure(run)
     model, optimizer, left_out = prepare(run, config, device, place)
@@ -77,7 +77,7 @@ def train(run: Run, device: str, place: Place) -> Result:
     return Result(losses, weights, seconds, graphed, left_out)
 
 
-def prepare(run: Run, config: Any, device: str, place: Place) -> tuple[Any, Any, list[str]]:
+def prepare(run: Run, config: Any, device: str, place: RankContext) -> tuple[Any, Any, list[str]]:
     """The model, its optimizer, and what was left out of it."""
     if config.deterministic_mode:
         # Triton otherwise chooses among a kernel's variants by timing them, and they round differently.
@@ -134,7 +134,7 @@ def _digest(model: Any, optimizer: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def _batches(run: Run, device: str, place: Place) -> Iterator[dict[str, Any]]:
+def _batches(run: Run, device: str, place: RankContext) -> Iterator[dict[str, Any]]:
     config = GPTDatasetConfig(
         random_seed=run.seed,
         sequence_length=run.sequence,

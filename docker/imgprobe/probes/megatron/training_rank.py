@@ -10,14 +10,14 @@ from dataclasses import asdict
 from typing import Any
 
 from imgprobe import recipes, versions
-from imgprobe.harness.rank import Place
+from imgprobe.harness.rank import RankContext
 from imgprobe.harness.steps import Unsupported, cause_of
 from imgprobe.probes.common import process_group
 from imgprobe.recipes import Run
 from imgprobe.system.venvs import LIBRARIES
 
 
-def train(place: Place, fields: dict[str, Any]) -> dict[str, Any]:
+def train(place: RankContext, fields: dict[str, Any]) -> dict[str, Any]:
     run = Run(**fields)
     place.mark("importing")
     if not run.arch:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgprobe import versions
-from imgprobe.binaries.elf import Elf, Source
+from imgprobe.binaries.elf import ByteSource, Elf
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepFailed
 from imgprobe.probes.common.nvrtc import Nvrtc
@@ -74,7 +74,7 @@ def _sources() -> dict[str, str]:
     """By the ends of their symbols' names. Empty if the library is stripped."""
     found = {}
     with _loaded("libtransformer_engine.so").open("rb") as file:
-        elf = Elf(Source.of_file(file.fileno()))
+        elf = Elf(ByteSource.of_file(file.fileno()))
         for name, _, index, address, size in elf.symbols(dynamic=False):
             if size and index < len(elf.sections) and (match := re.search(rb"string_code_([a-z0-9_]+)", name)):
                 section = elf.sections[index]

@@ -12,7 +12,7 @@ from imgprobe.probes.toolchain import nvcc, shipped_sources
 from imgprobe.system import toolkit
 
 
-class Part(NamedTuple):
+class ToolkitComponent(NamedTuple):
     """A part of the toolkit that can be installed, or left out, on its own."""
 
     wheel: str
@@ -23,21 +23,21 @@ class Part(NamedTuple):
 
 # What every compile needs is left to `toolchain.nvcc`. cuDNN, NCCL and NVSHMEM are not part of a toolkit.
 _PARTS = (
-    Part("nvidia-cublas", "cublas", "cublas.h cublas_v2.h cublas_api.h cublasLt.h cublasXt.h"),
-    Part("nvidia-curand", "curand", "curand.h curand_kernel.h curand_philox4x32_x.h curand_mtgp32_host.h"),
-    Part("nvidia-cusparse", "cusparse", "cusparse.h cusparse_v2.h"),
-    Part("nvidia-cusolver", "cusolver", "cusolverDn.h cusolverSp.h cusolverMg.h cusolver_common.h"),
-    Part("nvidia-cufft", "cufft", "cufft.h cufftXt.h cufftw.h"),
-    Part("nvidia-cufile", "cufile", "cufile.h"),
-    Part("nvidia-cuda-nvrtc", "nvrtc", "nvrtc.h"),
-    Part("nvidia-cuda-cupti", "cupti", "cupti.h"),
-    Part("nvidia-cuda-profiler-api", "profiler", "cuda_profiler_api.h cudaProfiler.h"),
-    Part("nvidia-nvtx", "nvtx", "nvtx3/nvToolsExt.h nvtx3/nvtx3.hpp"),
-    Part("nvidia-nvjitlink", "nvjitlink", "nvJitLink.h"),
-    Part("nvidia-nvfatbin", "nvfatbin", "nvFatbin.h"),
-    Part("nvidia-nvjpeg", "nvjpeg", "nvjpeg.h"),
-    Part("nvidia-nvml-dev", "nvml", "nvml.h"),
-    Part("nvidia-npp", "npp", "npp.h nppi.h npps.h nppdefs.h"),
+    ToolkitComponent("nvidia-cublas", "cublas", "cublas.h cublas_v2.h cublas_api.h cublasLt.h cublasXt.h"),
+    ToolkitComponent("nvidia-curand", "curand", "curand.h curand_kernel.h curand_philox4x32_x.h curand_mtgp32_host.h"),
+    ToolkitComponent("nvidia-cusparse", "cusparse", "cusparse.h cusparse_v2.h"),
+    ToolkitComponent("nvidia-cusolver", "cusolver", "cusolverDn.h cusolverSp.h cusolverMg.h cusolver_common.h"),
+    ToolkitComponent("nvidia-cufft", "cufft", "cufft.h cufftXt.h cufftw.h"),
+    ToolkitComponent("nvidia-cufile", "cufile", "cufile.h"),
+    ToolkitComponent("nvidia-cuda-nvrtc", "nvrtc", "nvrtc.h"),
+    ToolkitComponent("nvidia-cuda-cupti", "cupti", "cupti.h"),
+    ToolkitComponent("nvidia-cuda-profiler-api", "profiler", "cuda_profiler_api.h cudaProfiler.h"),
+    ToolkitComponent("nvidia-nvtx", "nvtx", "nvtx3/nvToolsExt.h nvtx3/nvtx3.hpp"),
+    ToolkitComponent("nvidia-nvjitlink", "nvjitlink", "nvJitLink.h"),
+    ToolkitComponent("nvidia-nvfatbin", "nvfatbin", "nvFatbin.h"),
+    ToolkitComponent("nvidia-nvjpeg", "nvjpeg", "nvjpeg.h"),
+    ToolkitComponent("nvidia-nvml-dev", "nvml", "nvml.h"),
+    ToolkitComponent("nvidia-npp", "npp", "npp.h nppi.h npps.h nppdefs.h"),
 )
 _PART_OF = {header: part for part in _PARTS for header in part.headers.split()}
 # A package with fewer sources than this has them for one feature, which its users may never call.
@@ -74,7 +74,7 @@ def outcomes(context: Context) -> Iterator[tuple[str, Outcome]]:
 
 
 def _lacking(
-    context: Context, compiler: Path, package: shipped_sources.Package, needing: dict[str, list[str]]
+    context: Context, compiler: Path, package: shipped_sources.ShippedSources, needing: dict[str, list[str]]
 ) -> Outcome:
     affected = sorted({source for sources in needing.values() for source in sources})
     total = len(package.sources)

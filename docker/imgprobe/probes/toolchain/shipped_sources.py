@@ -22,7 +22,7 @@ _DIRECTIVE = re.compile(r"\n[ \t]*#[ \t]*(\w+)[ \t]*([^\n]*)")
 _ROCM_TEST = re.compile(r"(!?)\s*(?:defined)?[\s(]*(?:__HIP\w*|USE_ROCM)[\s)]*")
 
 
-class Package:
+class ShippedSources:
     def __init__(self, name: str, site: Path, files: list[str]) -> None:
         self.name = name
         self.site = site
@@ -83,7 +83,7 @@ class Package:
             return b""
 
 
-def packages() -> Iterator[Package]:
+def packages() -> Iterator[ShippedSources]:
     """This Python's packages that ship CUDA sources of their own."""
     seen = set()
     for distribution in metadata.distributions():
@@ -92,7 +92,7 @@ def packages() -> Iterator[Package]:
             continue
         name = re.sub(r"[_.]+", "-", distribution.name or "an unnamed package").lower()
         files = [row[0] for row in csv.reader(record.splitlines()) if row]
-        package = Package(name, Path(str(distribution.locate_file(""))), files)
+        package = ShippedSources(name, Path(str(distribution.locate_file(""))), files)
         if package.sources and name not in seen:
             seen.add(name)
             yield package

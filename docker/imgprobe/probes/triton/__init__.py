@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from imgprobe.assembler import ask_triton, installations, ptxas, releases, verdict
-from imgprobe.assembler.entry import Entry
+from imgprobe.assembler.entry import PtxasFile
 from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.selection import Assembler
 from imgprobe.gpus import Gpu
@@ -108,7 +108,7 @@ def _not_working(triton: Installation, path: str) -> Outcome:
 
 
 def _judge(venv: Venv, triton: Installation, gpu: Gpu, name: str, assembler: Assembler, accepted: bool) -> Outcome:
-    came_with = Entry(venv, name, triton).measure(()).came_with
+    came_with = PtxasFile(venv, name, triton).measure(()).came_with
     evidence = {
         "package": triton.distribution,
         "triton_version": triton.version,
