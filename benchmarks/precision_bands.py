@@ -20,9 +20,9 @@ import torch  # noqa: E402
 from megatron.core.tensor_parallel import layers  # noqa: E402
 
 from imgprobe import gpus, recipes  # noqa: E402
-from imgprobe.harness.rank import RankContext
-from imgprobe.probes.common import process_group
-from imgprobe.probes.megatron import cpu_shims, training_loop
+from imgprobe.harness.rank import RankContext  # noqa: E402
+from imgprobe.probes.common import process_group  # noqa: E402
+from imgprobe.probes.megatron import cpu_shims, training_loop  # noqa: E402
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

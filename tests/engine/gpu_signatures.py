@@ -14,7 +14,14 @@ import transformer_engine.pytorch  # noqa: F401
 import imgprobe.probes
 
 LIBRARIES = ("torch", "transformer_engine", "megatron")
-FILES = ("group", "node", "reference", "te_calls", "megatron_loop", "megatron_model")
+FILES = (
+    "common/process_group",
+    "node",
+    "common/comparison",
+    "te/calls",
+    "megatron/training_loop",
+    "megatron/model_setup",
+)
 
 
 def imported(tree):
@@ -60,7 +67,7 @@ def check(source):
     return right, wrong
 
 
-results = [check(Path(imgprobe.probes.__file__).with_name(f"{name}.py").read_text()) for name in FILES]
+results = [check(Path(imgprobe.probes.__path__[0], f"{name}.py").read_text()) for name in FILES]
 control = check("import torch; torch.cuda.set_device(index=0); torch.cuda.no_such_function()")
 report = {
     "right": [name for right, _ in results for name in right],

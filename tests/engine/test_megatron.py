@@ -88,7 +88,9 @@ def test_te_imports_before_torch_does(built):
 def test_the_gpu_steps_own_triton_calls_match_torch_under_the_interpreter(built):
     code = """
 import json, torch, transformer_engine.pytorch
-from imgprobe.probes import cpu_shims, te_calls, te_triton, triton
+from imgprobe.probes import triton
+from imgprobe.probes.megatron import cpu_shims
+from imgprobe.probes.te import calls as te_calls, triton_kernels as te_triton
 errors = triton.run_kernels("cpu").evidence["errors"]
 te_triton.skip_autotuning()
 cpu_shims.for_te()
@@ -111,7 +113,7 @@ def test_the_calls_that_only_a_gpu_reaches_fit_the_installed_signatures(built):
 def test_the_comparison_with_a_reference_can_fail(built):
     code = """
 import torch
-from imgprobe.probes.reference import StepFailed, compare
+from imgprobe.probes.common.comparison import StepFailed, compare
 refused = 0
 for wrong in (torch.zeros(4), torch.full((4,), torch.nan), torch.ones(2, 2), torch.ones(4) * 1.1):
     try:
@@ -179,9 +181,10 @@ def test_every_recipe_passes_with_no_gpu_and_none_claims_one(built, tmp_path):
 @without_a_gpu
 def test_gpus_that_cannot_be_used_fail_every_step_that_is_given_them(built):
     code = """
-from imgprobe import findings, verify
-from imgprobe.devices import Device, Devices
-from imgprobe.progress import Watcher
+from imgprobe import findings
+from imgprobe.harness import verification as verify
+from imgprobe.system.devices import Device, Devices
+from imgprobe.report.progress import Watcher
 devices = Devices(tuple(Device("NVIDIA H100", "9.0", selector, False) for selector in "01"), "", "580.65.06", "13.0")
 request = verify.Request(("/opt/venv",), probes=("node", "megatron"), recipes=("all",))
 print(findings.to_json(verify.verify(request, None, devices, Watcher())))
@@ -280,10 +283,11 @@ def test_megatrons_own_validator_accepts_the_determinism_settings(built):
 import json, os, torch
 from megatron.training import determinism
 from imgprobe import gpus, recipes
-from imgprobe.probes import megatron_model, node
+from imgprobe.probes import node
+from imgprobe.probes.megatron import model_setup
 for run in recipes.runs("deterministic", recipes.Setting(gpus.BY_ARCH["10.3"], "B300", te=True)):
     os.environ.update(run.env)
-    determinism.apply_determinism_to_args(megatron_model.configure(run))
+    determinism.apply_determinism_to_args(model_setup.configure(run))
 completed = dict(run.env)
 determinism.apply_determinism_env(completed)
 try:

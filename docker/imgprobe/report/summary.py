@@ -179,8 +179,14 @@ def worst_of(findings: Sequence[Finding]) -> tuple[str, str]:
     if not statuses - {"skip"}:
         return "skip", "skip"
     status = "warn" if "warn" in statuses else "pass"
-    level = max((f.level for f in findings if f.status != "skip"), key=_LEVELS.index)
+    level = _best_level([f for f in findings if f.status != "skip"])
     return status, f"{status}: {_SEEN[level]}"
+
+
+def _best_level(findings: Sequence[Finding]) -> Level:
+    """What was compiled or run for the target itself says more than what ran for no target."""
+    for_target = [f for f in findings if f.arch and f.level != "read"]
+    return max((f.level for f in for_target or findings), key=_LEVELS.index)
 
 
 def _grid(
@@ -241,8 +247,8 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
 
     by_level: dict[str, list[str]] = {}
     for name in probes.NAMES:
-        if levels := [f.level for f in findings if f.probe == name and f.status == "pass" and _proves(f)]:
-            by_level.setdefault(max(levels, key=_LEVELS.index), []).append(name)
+        if passed := [f for f in findings if f.probe == name and f.status == "pass" and _proves(f)]:
+            by_level.setdefault(_best_level(passed), []).append(name)
     verbs = {
         "ran-on-gpu": "ran on this GPU",
         "compiled": "compiled for it",

@@ -118,7 +118,8 @@ def torch(case: Case) -> Iterator[Verdict]:
     if build.startswith(("cpu", "rocm", "xpu")) or not (build or from_source or any("nvidia-" in p.name for p in own)):
         remedy = "Use a CUDA build of torch."
         if case.resolved.target.platform == ARM64:
-            remedy = f"Use torch {show(known_releases.FIRST_TORCH_WITH_CUDA_ON_ARM)} or later, or a +cu build from its index."
+            first = show(known_releases.FIRST_TORCH_WITH_CUDA_ON_ARM)
+            remedy = f"Use torch {first} or later, or a +cu build from its index."
         yield Verdict("fail", None, f"torch {version} has no CUDA on {case.resolved.target.platform.docker}.", remedy)
     elif parse(version)[:2] > known_releases.NEWEST_TORCH:
         yield Verdict("warn", None, f"torch {version} is newer than imgtool's table.", "The build will measure it.")

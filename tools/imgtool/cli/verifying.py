@@ -22,7 +22,7 @@ from imgtool.ci import github
 from imgtool.config import config_file, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
-from imgtool.plan.make import stored_commands
+from imgtool.plan.make import commands_json
 from imgtool.project import declarations, history
 
 _REPORTS_KEPT = 20
@@ -100,7 +100,7 @@ def _refuse_conflicts(where: Where, request: Request, files: Path | None) -> Non
 def _completed(request: Request, where: Where, folder: Path, config: Config) -> Request:
     """With what the config and the other flags imply."""
     targets = None if request.arch is None else str(arch.parse(request.arch))
-    own = tuple(stored_commands.parse(stored_commands(config)))
+    own = tuple(stored_commands.parse(commands_json(config)))
     request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
     if request.venvs:
         request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))

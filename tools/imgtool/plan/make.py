@@ -64,7 +64,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         home=workdir or DEFAULT_SOURCE,
         workdir=workdir,
         user=config.user,
-        commands=stored_commands(config) if config.commands else None,
+        commands=commands_json(config) if config.commands else None,
         labels=(
             (labels.TITLE, resolved.name),
             (labels.DESCRIPTION, f"GPU training image for {', '.join(gpu.sm for gpu in arch.gpus)}"),
@@ -82,7 +82,7 @@ def waiver_arguments(config: Config) -> list[str]:
     return [f"--waive={waivers.to_json(own)}"] if own else []
 
 
-def stored_commands(config: Config) -> str:
+def commands_json(config: Config) -> str:
     commands = {name: command.model_dump() for name, command in config.commands.items()}
     return json.dumps({"schema": 1, "commands": commands}, indent=2) + "\n"
 
