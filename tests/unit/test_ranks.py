@@ -11,7 +11,7 @@ from imgprobe.harness.steps import Context, StepFailed, Unsupported
 WORK = """
 import ctypes, os, time
 from pathlib import Path
-from imgprobe.steps import Unsupported
+from imgprobe.harness.steps import Unsupported
 
 def work(place, fault):
     Path(os.environ["PIDS"], str(os.getpid())).touch()

@@ -15,7 +15,7 @@ from imgprobe.system.venvs import Venv
 
 PROBE = """
 import ctypes, os, subprocess, sys, time
-from imgprobe.steps import Outcome, Step
+from imgprobe.harness.steps import Outcome, Step
 
 def fine():
     print("noise that is no part of a report")

@@ -10,14 +10,14 @@ from packaging.utils import canonicalize_name
 
 from imgprobe import versions
 from imgprobe.errors import BadInput
-from imgtool.config import advisory_files, config_file
+from imgtool.config import config_file
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import uv
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.plan.target import Target
-from imgtool.project import cuda_sources, torch_requirements
+from imgtool.project import advisory_files, cuda_sources, torch_requirements
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"
