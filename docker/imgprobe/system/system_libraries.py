@@ -21,7 +21,6 @@ _APT = {
     r"libsndfile": "libsndfile1",
     r"libsox": "libsox3",
     r"libz": "zlib1g",
-    r"libaio": "libaio-dev",
     r"libOpenCL": "ocl-icd-libopencl1",
 }
 # Debian names most library packages after the library and its major version. These were checked against its index.
