@@ -15,12 +15,11 @@ from imgprobe.audit.survey import Library, Site
 from imgprobe.audit.tree import Tree
 from imgprobe.audit.variants import Stack
 from imgprobe.binaries.elf import ByteSource, Corrupt, Elf
+from imgprobe.cuda_libraries import LibraryFamily, family_of_soname
 from imgprobe.findings import Finding
 from imgprobe.system import system_libraries
 
 _ID = "audit.opened"
-# These are several files that must be of one release, and cuDNN opens its parts only when it needs them.
-_FAMILY = re.compile(r"lib(cudnn|cublas|nccl|nvshmem)(?:Lt|_(?!ep)[a-z_]+)?\.so\.([0-9]+)$")
 _CUDA_LIBRARY = re.compile(rb"\0(lib(?:cudart|nvrtc|nvJitLink|cublas|cublasLt|cudnn|cufft|nccl)\.so[.0-9]*)(?=\0)")
 # Larger ones are mostly device code, in NVIDIA's own libraries.
 _LARGEST_SEARCHED = 2**25
@@ -39,10 +38,10 @@ def findings(site: Site, linker: Linker, loader: Loader, tree: Tree) -> Iterator
 
 
 def _mixed(site: Site, linker: Linker, loader: Loader, tree: Tree) -> Iterator[Finding]:
-    families: dict[tuple[str, ...], list[Library]] = {}
+    families: dict[LibraryFamily, list[Library]] = {}
     for library in site.libraries:
-        if (match := _FAMILY.match(posixpath.basename(library.path))) and "/nvidia/" in library.path:
-            families.setdefault(match.groups(), []).append(library)
+        if (key := family_of_soname(posixpath.basename(library.path))) and "/nvidia/" in library.path:
+            families.setdefault(key, []).append(library)
     for (family, major), members in families.items():
         main = min(members, key=lambda each: len(each.path))
         by_name = {posixpath.basename(each.path): each for each in members}
@@ -58,7 +57,7 @@ def _mixed(site: Site, linker: Linker, loader: Loader, tree: Tree) -> Iterator[F
         message = f"{family} is in {folder}, but the loader takes {', '.join(strangers)} first, so two copies can mix."
         remedy = f"Remove that copy, or put {folder} first on LD_LIBRARY_PATH."
         if not strangers:
-            absent = [x for x in loader.names() if (m := _FAMILY.match(x)) and m.groups() == (family, major)]
+            absent = [name for name in loader.names() if family_of_soname(name) == (family, major)]
             wanted = [x for x in absent if x not in by_name and any(_names(each, x, tree) for each in members)]
             strangers = [found.path for name in wanted if (found := loader.find(name, main))]
             message = (

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from imgprobe.cuda_libraries import family_of
 from imgprobe.declarations import Declarations
 from imgprobe.harness.steps import Outcome, Step, StepFailed
 from imgprobe.system.venvs import LIBRARIES, Venv
@@ -75,9 +76,9 @@ def _load(venv: Venv, library: str) -> Outcome:
 def _one_copy_of_each() -> Outcome:
     """cuDNN, cuBLAS and NCCL are each several files, which fail in obscure ways unless they are of one release."""
     folders: dict[str, set[str]] = {}
-    pattern = r" (/.*)/lib(cudnn|cublas|nccl)(?:Lt|_(?!ep)[a-z_]+)?\.so\.([0-9]+)[.0-9]*$"
-    for folder, family, major in re.findall(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE):
-        folders.setdefault(f"{family} {major}", set()).add(folder)
+    for folder, name in re.findall(r" (/.*)/(lib[^/ \n]+)$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+        if library := family_of(name):
+            folders.setdefault(f"{library.name} {library.major}", set()).add(folder)
     evidence = {family: sorted(found) for family, found in sorted(folders.items())}
     mixed = [f"{family} is loaded from both {' and '.join(found)}." for family, found in evidence.items() if found[1:]]
     if mixed or not folders:
