@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from imgprobe import __version__, arch, declarations, drivers, manifest, probes, recipes, stored_commands, waivers
+from imgprobe import __version__, arch, declarations, drivers, manifest, probe_list, recipes, stored_commands, waivers
 from imgprobe.assembler import patch, selection
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
@@ -36,9 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     for command in (verifying, patching):
         command.add_argument("--venv", action="append", metavar="DIR", help="a venv, or a folder of them")
         command.add_argument("--all", action="store_true", help="search the whole file system for venvs")
-    verifying.add_argument("--probe", action="append", metavar="NAME", help="only these: " + ", ".join(probes.NAMES))
+    verifying.add_argument(
+        "--probe", action="append", metavar="NAME", help="only these: " + ", ".join(probe_list.NAMES)
+    )
     verifying.add_argument("--require-gpu", action="store_true", help="exit 3 unless a target GPU is present")
-    verifying.add_argument("--timeout", type=_seconds, default=probes.DEFAULT_TIMEOUT, help="seconds for each step")
+    verifying.add_argument("--timeout", type=_seconds, default=probe_list.DEFAULT_TIMEOUT, help="seconds for each step")
     verifying.add_argument(
         "--recipe", action="append", metavar="NAME", help=f"{', '.join(recipes.NAMES)} or all (default: dense)"
     )

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from imgprobe.assembler import releases, selection
 from imgprobe.assembler.selection import Assembler, Slot
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.gpus import GPUS
 
 VERSIONS = st.sampled_from([(12, 4, 99), (12, 8, 93), (12, 9, 86), (13, 0, 88), (13, 2, 86), (13, 5, 37)])
@@ -44,6 +45,6 @@ def test_the_spare_is_taken_only_for_a_gpu_that_nothing_else_knows():
 
 
 def test_a_venvs_cuda():
-    assert selection.cuda_major({"torch": "2.9.0+cu129", "nvidia-cuda-runtime": "13.0"}) == 12
-    assert selection.cuda_major({"torch": "2.11.0", "nvidia-cuda-runtime": "13.0.96"}) == 13
-    assert selection.cuda_major({"triton": "3.6.0"}) is None
+    assert cuda_major({"torch": "2.9.0+cu129", "nvidia-cuda-runtime": "13.0"}) == 12
+    assert cuda_major({"torch": "2.11.0", "nvidia-cuda-runtime": "13.0.96"}) == 13
+    assert cuda_major({"triton": "3.6.0"}) is None

@@ -11,6 +11,7 @@ from imgprobe.assembler import ask_triton, installations, ptxas, releases, selec
 from imgprobe.assembler.entry import PtxasFile
 from imgprobe.assembler.installations import Installation
 from imgprobe.assembler.selection import Assembler, Mode, Slot
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, Status
 from imgprobe.gpus import Gpu
@@ -116,9 +117,7 @@ def _patch_triton(
         if not targets and (mode == "auto" or not os.path.lexists(entry.path)):
             continue
         slot = replace(slots.get(name) or entry.measure(()), targets=targets)
-        choice = selection.choose(
-            mode, slot, toolkits, accepted.__contains__, selection.cuda_major(venv.packages), spare
-        )
+        choice = selection.choose(mode, slot, toolkits, accepted.__contains__, cuda_major(venv.packages), spare)
         if spare and choice is spare:
             choice = _installed(spare)
         if choice and choice != (slot.linked or slot.bundled) and entry.is_shared:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from imgprobe import versions
 from imgprobe.gpus import GPUS, Gpu
 from imgprobe.versions import Version
 
@@ -65,13 +64,3 @@ def choose(
 
     # The first of equals wins, so nothing is replaced by its own version.
     return max(pool, key=merit, default=None)
-
-
-def cuda_major(packages: Mapping[str, str]) -> int | None:
-    """The CUDA that a venv runs on, from its packages' names and versions. torch's own word comes first."""
-    _, tagged, digits = packages.get("torch", "").partition("+cu")
-    if tagged and digits[:2].isdigit():
-        return int(digits[:2])
-    if "nvidia-cuda-runtime-cu12" in packages:
-        return 12
-    return next(iter(versions.parse(packages.get("nvidia-cuda-runtime", ""))), None)

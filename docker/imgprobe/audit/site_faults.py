@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from imgprobe import drivers
-from imgprobe.assembler.selection import cuda_major
 from imgprobe.audit import known_libraries
 from imgprobe.audit.survey import Site
 from imgprobe.audit.tree import Tree
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version

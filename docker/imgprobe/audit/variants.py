@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from imgprobe import versions
-from imgprobe.assembler.selection import cuda_major
 from imgprobe.audit.survey import Library, Site
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.versions import Version
 
 _VARYING = re.compile(

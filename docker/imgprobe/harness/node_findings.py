@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from imgprobe import drivers, known_errors, versions
-from imgprobe.assembler.selection import cuda_major
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.system.devices import Devices

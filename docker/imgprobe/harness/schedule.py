@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from imgprobe import declarations, probes, recipes
+from imgprobe import declarations, probe_list, recipes
 from imgprobe.declarations import Declarations
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.harness.runner import Task
-from imgprobe.probes import Probe
+from imgprobe.probe_list import Probe
 from imgprobe.recipes import Setting
 from imgprobe.stored_commands import StoredCommand
 from imgprobe.system.devices import Device, Devices
@@ -44,23 +44,27 @@ class Schedule:
 
     def add_probe(self, probe: Probe, venv: Venv) -> None:
         self.on_cpu.append(_task(probe, "steps", venv, self.gpus))
-        for gpu in self.present if probe.has_gpu_part(venv) else ():
+        if not probe.gpu_id or (probe.gpu_library and not venv.has(probe.gpu_library)):
+            return
+        for gpu in self.present:
             self.alone.append(_task(probe, "gpu_steps", venv, (gpu,), self.having(gpu)[:1]))
-        for gpu in self.absent if probe.has_gpu_part(venv) else ():
+        for gpu in self.absent:
             self._skip(probe.gpu_id, venv.root, gpu)
 
     def add_imports(self, venv: Venv, declared: Declarations, overrides_known: bool, folder: str) -> None:
         options = {"declarations": declarations.to_json(declared), "overrides_known": overrides_known, "folder": folder}
-        self.on_cpu.append(_task(probes.IMPORTS, "steps", venv, self.gpus, (), "", **options))
+        self.on_cpu.append(_task(probe_list.IMPORTS, "steps", venv, self.gpus, (), "", **options))
 
     def add_node(self, venv: Venv) -> None:
         for gpu in self.present:
             selectors = [device.selector for device in self.having(gpu)]
-            self.alone.append(_task(probes.NODE, "touch_steps", venv, (gpu,), self.having(gpu), selectors=selectors))
-        self._add_group(probes.NODE, "node.all-reduce", venv)
+            self.alone.append(
+                _task(probe_list.NODE, "touch_steps", venv, (gpu,), self.having(gpu), selectors=selectors)
+            )
+        self._add_group(probe_list.NODE, "node.all-reduce", venv)
 
     def add_recipes(self, names: Sequence[str], venv: Venv) -> None:
-        probe = probes.MEGATRON
+        probe = probe_list.MEGATRON
         if self.absent:
             self.on_cpu.append(_task(probe, "config_steps", venv, tuple(self.absent), part="configs", recipes=names))
         for name in names:
@@ -86,10 +90,12 @@ class Schedule:
         where = venv or Venv(folder, sys.executable, {}, {})
         options: dict[str, Any] = {"name": command.name, "run": command.run, "folder": folder, "env": env}
         if not command.gpu:
-            self.on_cpu.append(_task(probes.COMMANDS, "steps", where, (), (), command.name, **options))
+            self.on_cpu.append(_task(probe_list.COMMANDS, "steps", where, (), (), command.name, **options))
             return
         for gpu in self.present:
-            self.alone.append(_task(probes.COMMANDS, "steps", where, (gpu,), self.having(gpu), command.name, **options))
+            self.alone.append(
+                _task(probe_list.COMMANDS, "steps", where, (gpu,), self.having(gpu), command.name, **options)
+            )
         for gpu in self.absent:
             self._skip(f"commands.{command.name}", where.root, gpu)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch, known_errors, probes, recipes
+from imgprobe import arch, known_errors, probe_list, recipes
 from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.declarations import Declarations
@@ -23,7 +23,7 @@ from imgprobe.harness import node_findings
 from imgprobe.harness.runner import Runner
 from imgprobe.harness.schedule import Schedule
 from imgprobe.manifest import Manifest
-from imgprobe.probes import DEFAULT_TIMEOUT, Probe
+from imgprobe.probe_list import DEFAULT_TIMEOUT, Probe
 from imgprobe.report.progress import Watcher
 from imgprobe.stored_commands import StoredCommand
 from imgprobe.system import child, venvs
@@ -56,9 +56,9 @@ class Request:
 
 def validate(request: Request) -> None:
     """Raises for what is wrong whatever the machine."""
-    chosen = probes.select(request.probes)
+    chosen = probe_list.select(request.probes)
     recipes.select(request.recipes)
-    if request.recipes and probes.MEGATRON not in chosen:
+    if request.recipes and probe_list.MEGATRON not in chosen:
         raise BadInput("Recipes belong to the probe `megatron`, which was left out.", "Add --probe megatron.")
     if request.ranks is not None and not 1 <= request.ranks <= MOST_RANKS:
         raise BadInput(f"There cannot be {request.ranks} ranks on one node.", f"Give --ranks 1 to {MOST_RANKS}.")
@@ -66,7 +66,7 @@ def validate(request: Request) -> None:
 
 def verify(request: Request, manifest: Manifest | None, devices: Devices, watcher: Watcher) -> list[Finding]:
     validate(request)
-    chosen = probes.select(request.probes)
+    chosen = probe_list.select(request.probes)
     if request.require_gpu and not devices.present:
         known = known_errors.recognise(devices.why_none)
         raise MachineLacks(
@@ -87,13 +87,13 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
         # The whole file system is audited only where it is known to be an image's.
         whole = request.everywhere or (manifest and not request.venvs)
         roots = [] if whole else [venv.root for venv in environments]
-        return _audit(request, roots, gpus) if probes.AUDIT in chosen and (whole or roots) else []
+        return _audit(request, roots, gpus) if probe_list.AUDIT in chosen and (whole or roots) else []
 
     findings += schedule.skipped + settle(_run(schedule, audit, request.timeout, watcher))
     if request.require_gpu and schedule.alone and all(finding.level != "ran-on-gpu" for finding in findings):
         remedy = "See why its steps were skipped; running kernels needs torch in the venv."
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
-    order = {probe.name: index for index, probe in enumerate(probes.PROBES)}
+    order = {probe.name: index for index, probe in enumerate(probe_list.PROBES)}
     return sorted(findings, key=lambda f: (order.get(f.probe, -1), f.subject, f.status == "skip"))
 
 
@@ -114,32 +114,38 @@ def _require_gpus(schedule: Schedule) -> None:
 
 def _add(schedule: Schedule, probe: Probe, request: Request, environments: Sequence[Venv]) -> Iterator[Finding]:
     """Schedules the probe, and gives those of its findings that need nothing run."""
-    having = [venv for venv in environments if probe.applies_to(venv)]
+    having = [venv for venv in environments if _applies(probe, venv)]
     if not having and probe.library:
-        yield _absent(probe, environments, bool(request.probes or (probe is probes.MEGATRON and request.recipes)))
-    elif probe is probes.NODE:
+        yield _absent(probe, environments, bool(request.probes or (probe is probe_list.MEGATRON and request.recipes)))
+    elif probe is probe_list.NODE:
         yield node_findings.describe(schedule.devices)
         yield from node_findings.judge_driver(schedule.devices, having, schedule.present)
         for venv in (each for each in having if each.has("torch")):
             schedule.add_node(venv)
-    elif probe is probes.IMPORTS:
+    elif probe is probe_list.IMPORTS:
         # Of an image that someone else built, nothing says which mismatches its authors intended.
         known = bool(request.venvs) or request.declarations.direct is not None
         for venv in having:
             schedule.add_imports(venv, request.declarations, known, os.path.abspath(request.folder))
-    elif probe is probes.MEGATRON:
+    elif probe is probe_list.MEGATRON:
         for venv in having:
             schedule.add_recipes(recipes.select(request.recipes), venv)
-    elif probe is probes.COMMANDS:
+    elif probe is probe_list.COMMANDS:
         if request.probes and not request.commands:
             remedy = "Add a [commands.NAME] table to the project's config, or leave out --probe commands."
             yield Finding("commands.configured", "fail", None, "read", "config", "There are no commands.", remedy)
         places: Sequence[Venv | None] = having if request.venvs else [None]
         for command, place in itertools.product(request.commands, places):
             schedule.add_command(command, os.path.abspath(request.folder), place)
-    elif probe is not probes.AUDIT:
+    elif probe is not probe_list.AUDIT:
         for venv in having:
             schedule.add_probe(probe, venv)
+
+
+def _applies(probe: Probe, venv: Venv) -> bool:
+    if probe.library == "triton" and venv.tritons:
+        return True
+    return not probe.library or venv.has(probe.library)
 
 
 def _targets(request: Request, manifest: Manifest | None, devices: Devices) -> tuple[Gpu, ...]:
@@ -201,7 +207,7 @@ def _absent(probe: Probe, environments: Sequence[Venv], asked: bool) -> Finding:
         "read",
         ", ".join(venv.root for venv in environments) or "/",
         f"No venv has {probe.library}.",
-        f"Install it, or do not ask for it with --probe{' or --recipe' * (probe is probes.MEGATRON)}."
+        f"Install it, or do not ask for it with --probe{' or --recipe' * (probe is probe_list.MEGATRON)}."
         if asked
         else None,
     )
@@ -226,7 +232,7 @@ def _run(schedule: Schedule, meanwhile: Callable[[], list[Finding]], timeout: fl
         runner = Runner(Path(scratch), timeout, watcher)
         try:
             # The slowest start first: `imports`, which grows with the venv, and then the last probes.
-            order = sorted(schedule.on_cpu, key=lambda task: task.probe == probes.IMPORTS.name)
+            order = sorted(schedule.on_cpu, key=lambda task: task.probe == probe_list.IMPORTS.name)
             started = {id(task): pool.submit(runner.run, task) for task in reversed(order)}
             findings = meanwhile() + [finding for task in schedule.on_cpu for finding in started[id(task)].result()]
             return findings + [finding for task in schedule.alone for finding in runner.run(task)]

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
-from imgprobe import probes, waivers
+from imgprobe import probe_list, waivers
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.report import curves, grouping, identity
@@ -41,7 +41,7 @@ def printable(text: str) -> str:
 
 def layout(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[Gpu], list[Finding]]:
     """The grid's rows and columns, and the findings that need telling beside it."""
-    probed = [finding for finding in findings if finding.probe in probes.NAMES]
+    probed = [finding for finding in findings if finding.probe in probe_list.NAMES]
     checked = [f for f in findings if f.probe == "check" and f.id not in _NOT_PREDICTIONS]
     # Beside measurements, the assembler's decisions are worth one row. Without any, they are the report.
     patched = [finding for finding in findings if finding.probe == "patch" and probed]
@@ -234,9 +234,9 @@ def _details(told: Sequence[Finding], findings: Sequence[Finding], colour: bool)
 
 
 def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
-    measured = any(finding.probe in probes.NAMES for finding in findings)
+    measured = any(finding.probe in probe_list.NAMES for finding in findings)
     head, findings = f"{gpu.arch} ({', '.join(gpu.names)}):", about(findings, gpu)
-    failed = [f.probe if f.probe in probes.NAMES else f.id for f in findings if f.status == "fail"]
+    failed = [f.probe if f.probe in probe_list.NAMES else f.id for f in findings if f.status == "fail"]
     if failed := [name for name in dict.fromkeys(failed) if name not in _OUTCOMES]:
         return f"{head} not ready, since {listed(failed)} failed."
     waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
@@ -246,7 +246,7 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
         return f"{head} nothing in the lock rules it out. Nothing has been compiled or run."
 
     by_level: dict[str, list[str]] = {}
-    for name in probes.NAMES:
+    for name in probe_list.NAMES:
         if passed := [f for f in findings if f.probe == name and f.status == "pass" and _proves(f)]:
             by_level.setdefault(_best_level(passed), []).append(name)
     verbs = {
@@ -256,7 +256,7 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
         "read": "found code that loads",
     }
     proven = "; ".join(f"{listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
-    if proven and not any(f.arch and f.probe in probes.NAMES and f.status in ("pass", "warn") for f in findings):
+    if proven and not any(f.arch and f.probe in probe_list.NAMES and f.status in ("pass", "warn") for f in findings):
         proven = f"nothing is proven for this GPU; {proven}"
     said = f"{head} {proven or 'nothing is proven'}."
     if waiting := ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f))):
@@ -267,7 +267,7 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
 
 
 def _waits(finding: Finding) -> bool:
-    gpu_ids = {probe.gpu_id for probe in probes.PROBES}
+    gpu_ids = {probe.gpu_id for probe in probe_list.PROBES}
     return finding.status == "skip" and (finding.id in gpu_ids or "needs_gpu" in finding.evidence)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from imgprobe import drivers
-from imgprobe.assembler.selection import cuda_major
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.findings import Status
 from imgprobe.versions import parse
 from imgtool.check import known_releases, system_cuda

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from imgprobe.assembler import releases, selection
+from imgprobe.assembler import releases
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.gpus import Gpu
 from imgprobe.versions import parse, show
 from imgtool.check import advisories, compilers, cuda_majors, known_releases, system_cuda, torch_builds
@@ -59,7 +60,7 @@ def assembler(case: Case) -> Iterator[Verdict]:
 def nvrtc(case: Case) -> Iterator[Verdict]:
     held = case.venv.versions
     name = "nvidia-cuda-nvrtc"
-    if name not in held or (cuda_majors.major_of(case.venv, "torch") or selection.cuda_major(held)) == 12:
+    if name not in held or (cuda_majors.major_of(case.venv, "torch") or cuda_major(held)) == 12:
         name = "nvidia-cuda-nvrtc-cu12"
     if name not in held:
         yield from _from_base(case, "NVRTC")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from imgprobe import probes
+from imgprobe import probe_list
 from imgprobe.findings import Finding
 
 _NO_PYTHON = "imports.python"
@@ -15,15 +15,15 @@ def probes_ran(found: Sequence[Finding], venvs: Sequence[str] = ()) -> bool:
         return True
     if venvs and broken >= set(venvs):
         return False
-    return any(finding.level != "read" and finding.probe != probes.COMMANDS.name for finding in found)
+    return any(finding.level != "read" and finding.probe != probe_list.COMMANDS.name for finding in found)
 
 
 def with_skips(found: Sequence[Finding], chosen: Sequence[str] = ()) -> list[Finding]:
     """Add a skip for each probe that did not run in a Python that is broken."""
     skips = []
     for broken in (finding for finding in found if finding.id == _NO_PYTHON):
-        for probe in probes.select(chosen):
-            needs_no_venv = probe in (probes.AUDIT, probes.COMMANDS)
+        for probe in probe_list.select(chosen):
+            needs_no_venv = probe in (probe_list.AUDIT, probe_list.COMMANDS)
             if needs_no_venv and any(finding.probe == probe.name for finding in found):
                 continue
             message = f"The probe {probe.name} did not run, because Python does not."

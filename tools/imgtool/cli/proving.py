@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import docker
 
-from imgprobe import declarations, findings, manifest, probes
+from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.arch import ArchSet
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
@@ -65,7 +65,7 @@ def prove(
             note(f"Auditing. The other probes need an engine on {image.machine}.")
             found += audit_image(api, image, arch, None, note)
             message = f"The image is for {image.machine}, and this engine is not. `imgtool verify` on one runs it."
-            others = (name for name in probes.NAMES if name != "audit")
+            others = (name for name in probe_list.NAMES if name != "audit")
             found += [Finding(f"{name}.platform", "skip", None, "read", image.id, message) for name in others]
     # A failure may have been the machine's, and a GPU can go bad between builds.
     if findings.ok(found) and all(each.level != "ran-on-gpu" and each.id != "check.gpu" for each in found):

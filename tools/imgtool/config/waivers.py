@@ -4,11 +4,11 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from imgprobe import probes, recipes, waivers
+from imgprobe import probe_list, recipes, waivers
 from imgprobe.findings import Finding
 from imgtool.config.schema import Waiver
 
-_PREFIXES = (*probes.NAMES, "check", "patch")
+_PREFIXES = (*probe_list.NAMES, "check", "patch")
 # Whether a run has these findings depends on its machine and its flags.
 _OCCASIONAL = ("check.gpu", "check.driver", "check.user", "audit.driver", "patch.variable", "imports.python")
 # A probe with one of these findings did not get as far as its other findings.
@@ -55,8 +55,8 @@ def _would_have_been_found(waiver: waivers.WaiverRule, findings: Sequence[Findin
     own = [finding for finding in findings if finding.probe == prefix]
     if not own or any(finding.id.endswith(_NOT_RUN) for finding in own):
         return False
-    if prefix == probes.NODE.name:
+    if prefix == probe_list.NODE.name:
         return any(finding.id == waiver.id for finding in own)
-    if prefix == probes.MEGATRON.name:
+    if prefix == probe_list.MEGATRON.name:
         return not any(recipe in name for recipe in recipes.NAMES)
     return True

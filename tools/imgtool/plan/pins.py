@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from imgprobe.assembler import releases, selection
 from imgprobe.assembler.releases import Release
 from imgprobe.assembler.selection import Assembler, Mode, Slot
+from imgprobe.cuda_libraries import cuda_major
 from imgprobe.gpus import Gpu
 from imgprobe.system.toolkit import DEFAULT_HOME, SPARE_PATH
 from imgtool.plan import toolkits
@@ -36,7 +37,7 @@ def predict(
     targets = tuple(gpu for gpu in gpus if release.slot(gpu) == name)
     slot = Slot(targets, release.bundled[name], Assembler.predicted(_entry(venv, name), release.bundled[name]))
     return selection.choose(
-        mode, slot, toolkits.assemblers(venv, home), release.accepts, selection.cuda_major(venv.versions), SPARE
+        mode, slot, toolkits.assemblers(venv, home), release.accepts, cuda_major(venv.versions), SPARE
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from imgprobe.errors import BadInput
-from imgprobe.probes import DEFAULT_TIMEOUT
+from imgprobe.probe_list import DEFAULT_TIMEOUT
 from imgtool.cli.options import (
     Arch,
     Base,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from imgprobe import recipes
-from imgprobe.probes import DEFAULT_TIMEOUT, NAMES
+from imgprobe.probe_list import DEFAULT_TIMEOUT, NAMES
 from imgtool.cli.options import (
     Arch,
     Folder,
