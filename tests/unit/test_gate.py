@@ -18,7 +18,7 @@ active key during commit: snapshot 9vm984dx3m3i95hjkfb2ni9sk does not exist: not
 def test_a_stage_that_meets_a_damaged_record_is_run_afresh_once(monkeypatch, heals):
     asked = []
 
-    def bake(builder, targets, progress, on_line):
+    def bake(self, builder, targets, progress, on_line):
         asked.append(json.loads(bakefile.text(targets))["target"]["a"].get("no-cache-filter"))
         if heals and asked[-1]:
             return {"a": ["sha256:1"]}
@@ -26,11 +26,12 @@ def test_a_stage_that_meets_a_damaged_record_is_run_afresh_once(monkeypatch, hea
             on_line(line)
         raise buildx.BuildFailed(progress, ["a"])
 
-    monkeypatch.setattr(buildx, "bake", bake)
+    monkeypatch.setattr(buildx.Buildx, "bake", bake)
+    monkeypatch.setattr(buildx.Buildx, "__init__", lambda self: None)
     order = gate.Order("app:1", {"Dockerfile": (b"FROM scratch", False)}, bakefile.Options())
     outcome = gate.build(Builder("default", ()), {"a": order}, str)["a"]
     assert asked == [None, ["image"]]
     if heals:
         assert (outcome.ids, outcome.problem) == (["sha256:1"], None)
     else:
-        assert "Restart the engine" in outcome.problem.remedy
+        assert "Restart Docker" in outcome.problem.remedy

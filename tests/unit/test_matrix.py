@@ -15,10 +15,10 @@ from imgtool.cli import planning
 from imgtool.config import matrix
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import buildcache, builders
+from imgtool.engine import buildcache, builders, retries
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.image import references, registry
+from imgtool.image import references
 from imgtool.plan.caches import Caches
 
 
@@ -129,7 +129,7 @@ def test_a_failure_is_laid_to_its_own_target_and_not_to_an_absent_cache():
 
 def test_only_a_passing_error_is_tried_again():
     said = ("503 Service Unavailable", "write: broken pipe", "401 Unauthorized", "sha256:ab500c invalid", "denied: EOF")
-    assert list(map(registry.is_passing, said)) == [True, True, False, False, False]
+    assert list(map(retries.is_temporary, said)) == [True, True, False, False, False]
 
 
 def finding(id, status="pass", arch=None, level="read", **evidence):

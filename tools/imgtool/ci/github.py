@@ -1,4 +1,4 @@
-"""Under GitHub Actions: folded logs, annotations and the step's summary. Elsewhere, nothing."""
+"""Folds logs and writes annotations and the step's summary under GitHub Actions. Elsewhere it does nothing."""
 
 import contextlib
 import os
@@ -48,5 +48,7 @@ def publish(title: str, findings: Sequence[Finding]) -> None:
         )
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(path, "a", encoding="utf-8") as file:
-            text = f"# {title}\n\n" * bool(title) + formats.markdown(findings) + "\n\n"
-            file.write(text if file.tell() + len(text) < _LONGEST_SUMMARY else "")
+            heading = f"# {title}\n\n" if title else ""
+            text = heading + formats.markdown(findings) + "\n\n"
+            if file.tell() + len(text) < _LONGEST_SUMMARY:
+                file.write(text)

@@ -16,7 +16,7 @@ def github(cells: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def gitlab(cells: Sequence[Mapping[str, Any]], flags: Sequence[str], include: str | None) -> str:
-    """A job that builds each cell. With `include`, a job for each stage, which extends that file's `.STAGE`."""
+    """Write a job that builds each cell or, with `include`, a job for each stage that extends that file's `.STAGE`."""
     pipeline: dict[str, Any] = {"stages": list(_STAGES if include else _STAGES[:1])}
     if include:
         pipeline["include"] = [{"local": include}]

@@ -30,10 +30,12 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
 
 
 def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:
-    from imgtool.engine import client
+    from imgtool.engine.daemon import connect
     from imgtool.image import labels
     from imgtool.launchers.image_audit import audit_image
 
-    with client.connect() as api:
-        image = client.find_image(api, name)
-        return audit_image(api, image, wanted or arch.parse(image.labels.get(labels.ARCH) or configured), driver, note)
+    with connect() as daemon:
+        image = daemon.find_image(name)
+        return audit_image(
+            daemon, image, wanted or arch.parse(image.labels.get(labels.ARCH) or configured), driver, note
+        )

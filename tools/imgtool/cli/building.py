@@ -15,7 +15,8 @@ from imgtool.cli.placing import Place
 from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.console.conclusion import conclude_each
-from imgtool.engine import builders, client, disk
+from imgtool.engine import builders, disk
+from imgtool.engine.daemon import connect
 from imgtool.image import references
 from imgtool.locks.indexes import Access
 from imgtool.plan.caches import Caches
@@ -38,14 +39,14 @@ def build(project_flags: planning.Flags, flags: Flags, as_json: bool) -> int:
         raise BadInput("--push publishes only what was verified.", "Leave out --no-verify, or use `docker push`.")
     named = builders.parse(flags.builders)
     chosen = cells.plain(project_flags) if flags.only is None else cells.of_matrix(project_flags, flags.only)
-    with client.connect() as api, contextlib.ExitStack() as stack:
-        machine = api.info()["Architecture"]
+    with connect() as daemon, contextlib.ExitStack() as stack:
+        machine = daemon.machine()
         chosen = [replace(cell, platforms=planning.platforms_of(cell.project.config, machine)) for cell in chosen]
         jobs = cells.jobs(chosen)
         found = {job.name: list(job.checked) for job in jobs}
         if len(wanted := _sound(jobs, found)) < len(jobs):
             note("A lock that cannot work is not built. A finding can be waived in the config.")
-        places = placing.places(api, machine, (job.cell for job in wanted), named, stack)
+        places = placing.places(daemon, machine, (job.cell for job in wanted), named, stack)
         if flags.caches.written:
             placing.require_cache_export(places.values())
         if flags.finish.push:
@@ -57,7 +58,7 @@ def build(project_flags: planning.Flags, flags: Flags, as_json: bool) -> int:
         wanted = _sound(wanted, found)
         shares = {place: [job for job in wanted if places[job.platform] is place] for place in places.values()}
         for place, share in shares.items():
-            disk.check(place.api, [prepared[x.name][0] for x in share if place.builder.in_engine], flags.min_free_gb)
+            disk.check(place.daemon, [prepared[x.name][0] for x in share if place.builder.in_engine], flags.min_free_gb)
 
         built: dict[str, list[Built]] = {}
         for place, share in (item for item in shares.items() if item[1]):

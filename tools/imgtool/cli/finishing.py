@@ -13,8 +13,7 @@ from imgtool.cli.placing import Place
 from imgtool.cli.publishing import Part
 from imgtool.config import waivers
 from imgtool.console import note
-from imgtool.engine import containers
-from imgtool.engine.client import Image
+from imgtool.engine.daemon import Image
 from imgtool.image import references, sbom
 from imgtool.image.registry import Registry, RegistryFailed
 from imgtool.plan.model import Plan
@@ -53,9 +52,9 @@ def finish(built: Sequence[Built], flags: Finish) -> dict[str, list[Finding]]:
             ]
             continue
         if flags.verify:
-            proof = proving.prove(each.place.api, part.image, cell.arch, flags.timeout, flags.reverify, each.plan)
+            proof = proving.prove(each.place.daemon, part.image, cell.arch, flags.timeout, flags.reverify, each.plan)
         else:
-            proof = proving.unproven(each.place.api, part.image)
+            proof = proving.unproven(each.place.daemon, part.image)
         found[each.job.name] += waivers.apply(proof.findings, cell.project.config.waive)
         proven.append((each, part, proof))
 
@@ -68,7 +67,7 @@ def finish(built: Sequence[Built], flags: Finish) -> dict[str, list[Finding]]:
             continue
         tag = cell.tag if each is built[0] else references.suffixed(cell.tag, part.platform.name)
         with publishing.holding(tag):
-            outcome = gate.tag_if_passed(each.place.api, part.image, tag, own, proof.probed)
+            outcome = gate.tag_if_passed(each.place.daemon, part.image, tag, own, proof.probed)
         more: dict[str, object] = {"reused": proof.reused}
         if findings.ok(own) and (flags.push or flags.sbom):
             more["sbom"] = str(_write_sbom(each, part.image, flags.sbom))
@@ -94,11 +93,11 @@ def _fetched(built: Built, push: bool) -> Part:
         ids = [f"{references.repository(built.job.cell.tag)}@{pushed}"]
         note(f"Pulling {ids[0]}, to verify it.")
         Registry(note).pull(ids[0], built.job.platform)
-    return Part(built.job.platform, built.place, gate.find_built(built.place.api, ids), pushed)
+    return Part(built.job.platform, built.place, gate.find_built(built.place.daemon, ids), pushed)
 
 
 def _write_sbom(built: Built, image: Image, folder: Path | None) -> Path:
-    texts = (containers.read_file(built.place.api, image, x) for x in ("/var/lib/dpkg/status", "/usr/lib/os-release"))
+    texts = (built.place.daemon.read_file(image, x) for x in ("/var/lib/dpkg/status", "/usr/lib/os-release"))
     status, release = ((each or b"").decode(errors="replace") for each in texts)
     name = built.job.name if folder else image.id.removeprefix("sha256:")
     path = (folder or resources.cache_folder("sboms")).absolute() / f"{name}.cdx.json"

@@ -8,20 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
-import docker
-
 from imgprobe import findings
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import resources
 from imgtool.ci import github
 from imgtool.console import build_progress, note
-from imgtool.engine import buildx, client
 from imgtool.engine.bakefile import BakeTarget, Options
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import Progress
-from imgtool.engine.client import Image
-from imgtool.image import references, registry
+from imgtool.engine.buildx import BuildFailed, Buildx
+from imgtool.engine.daemon import Daemon, Image
+from imgtool.engine.retries import Retries
+from imgtool.image import references
 from imgtool.project import context, history
 from imgtool.project.context import Item
 
@@ -49,15 +48,13 @@ def build(builder: Builder, orders: Mapping[str, Order], redact: Callable[[str],
     outcomes: dict[str, Outcome] = {}
     with tempfile.TemporaryDirectory(prefix="imgtool-") as scratch, log.open("w", 1, "utf-8") as file:
         runs = [[_target(name, order, Path(scratch)) for name, order in orders.items()]]
-        pauses = list(registry.PAUSES)
+        tries = Retries(note)
         while runs:
             targets, progress = runs.pop(0), Progress()
             try:
                 made = _bake(builder, targets, progress, file, redact)
-            except buildx.BuildFailed as failure:
-                if pauses and "failed to push" in failure.tail and registry.is_passing(failure.tail):
-                    note(f"The registry failed, so trying again in {pauses[0]} s.")
-                    time.sleep(pauses.pop(0))
+            except BuildFailed as failure:
+                if "failed to push" in failure.tail and tries.wait_for_another(failure.tail, "The push failed"):
                     runs.insert(0, targets)
                 elif (stage := failure.damaged_stage) and stage not in targets[0].options.afresh:
                     note(f"A cancelled build damaged BuildKit's cache, so running the stage {stage} again.")
@@ -74,10 +71,10 @@ def build(builder: Builder, orders: Mapping[str, Order], redact: Callable[[str],
     return outcomes
 
 
-def find_built(api: docker.APIClient, ids: Sequence[str]) -> Image:
+def find_built(daemon: Daemon, ids: Sequence[str]) -> Image:
     for id in ids:
         with contextlib.suppress(BadInput):
-            image = client.find_image(api, id)
+            image = daemon.find_image(id)
             history.record(image.id)
             return image
     raise MachineLacks(
@@ -85,11 +82,11 @@ def find_built(api: docker.APIClient, ids: Sequence[str]) -> Image:
     )
 
 
-def tag_if_passed(api: docker.APIClient, image: Image, tag: str, found: Sequence[Finding], verified: bool) -> Finding:
+def tag_if_passed(daemon: Daemon, image: Image, tag: str, found: Sequence[Finding], verified: bool) -> Finding:
     short, passed = image.id.removeprefix("sha256:")[:12], findings.ok(found)
     evidence = {"image": image.id, "tag": tag if passed else None, "verified": verified and passed}
     if passed:
-        client.tag(api, image, tag)
+        daemon.tag(image, tag)
         history.record(image.id, tag)
         message = f"Image {short} is tagged {tag}{'' if verified else ', and no probe ran in it'}."
         return Finding("check.build", "pass", None, "read", tag, message, None, evidence)
@@ -120,10 +117,10 @@ def _bake(
             if step := progress.feed(line):
                 show(step)
 
-        return buildx.bake(builder, targets, progress, on_line)
+        return Buildx().bake(builder, targets, progress, on_line)
 
 
-def _failed(failure: buildx.BuildFailed, tag: str, log: Path) -> Finding:
+def _failed(failure: BuildFailed, tag: str, log: Path) -> Finding:
     note("\n  | ".join([f"The end of the log of {failure.step}:", *failure.tail.splitlines()]))
     evidence = {"step": failure.step, "log": failure.tail, "log_file": str(log)}
     return Finding("check.build", "fail", None, "read", tag, f"{failure.step} failed.", failure.remedy, evidence)

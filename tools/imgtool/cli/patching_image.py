@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import docker
-
 from imgprobe import arch, findings
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
@@ -17,9 +15,9 @@ from imgtool.config import platforms, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.engine import builders, client
 from imgtool.engine.bakefile import Options
-from imgtool.engine.client import Image
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.launchers import supplied
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
@@ -38,12 +36,12 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
     if flags.settings.get("tag") is None or config.tag is None:
         raise BadInput("The patched image needs a name.", "Give it one with --tag.")
     wanted = arch.parse(config.arch)
-    with client.connect() as api:
-        builder = builders.own(api.info()["Architecture"])
-        image = client.find_image(api, name)
+    with connect() as daemon:
+        builder = Buildx().default_builder(daemon.machine())
+        image = daemon.find_image(name)
         if not image.tags:
             raise BadInput(f"{name} has no tag, and a build can only start from one.", "Give it one with `docker tag`.")
-        found, arguments, spare = _trial(api, image, wanted, config, flags.ca_bundle)
+        found, arguments, spare = _trial(daemon, image, wanted, config, flags.ca_bundle)
         found = [identity.checked_image(name, origin), *waivers.apply(found, config.waive)]
         if not findings.ok(found):
             note("No assembler can fix it, so nothing was tagged.")
@@ -55,30 +53,30 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         outcome = gate.build(builder, {"patch": gate.Order(config.tag, files, Options(compression=None))}, str)["patch"]
         if outcome.problem:
             return conclude([*found, outcome.problem], as_json)
-        patched = gate.find_built(api, outcome.ids)
+        patched = gate.find_built(daemon, outcome.ids)
         if verify:
             note("Verifying.")
             request = Request(timeout=timeout, declarations=declarations.of_config(config))
             found += waivers.apply(
-                unprobed.with_skips(verify_image(api, patched, request, Sandbox(), note)), config.waive
+                unprobed.with_skips(verify_image(daemon, patched, request, Sandbox(), note)), config.waive
             )
         found += waivers.unmatched(found, config.waive)
         verified = verify and unprobed.probes_ran(found)
-        return conclude([*found, gate.tag_if_passed(api, patched, config.tag, found, verified)], as_json)
+        return conclude([*found, gate.tag_if_passed(daemon, patched, config.tag, found, verified)], as_json)
 
 
 def _trial(
-    api: docker.APIClient, image: Image, wanted: ArchSet, config: Config, ca_bundle: Path | None
+    daemon: Daemon, image: Image, wanted: ArchSet, config: Config, ca_bundle: Path | None
 ) -> tuple[list[Finding], list[str], dict[str, bytes]]:
     """Patches a throwaway container. Returns the findings, and the arguments and files that gave them."""
     arguments, spare = ["patch", "--all", f"--arch={wanted}", f"--ptxas-mode={config.ptxas}"], {}
-    found = supplied.run(api, image, arguments, note, user="0")
+    found = supplied.run(daemon, image, arguments, note, user="0")
     if config.ptxas == "auto" and any(f.id == "patch.assembler" and f.status == "fail" for f in found):
         note("The image has no assembler that suits. Fetching CUDA 12.9's.")
         with tempfile.TemporaryDirectory() as folder:
             target = Target("3.13", platforms.of_machine(image.machine))
             spare = {_SPARE: stacks.fetch_spare(target, indexes.access(ca_bundle), Path(folder)).read_bytes()}
         arguments.append(f"--spare={supplied.FOLDER}/{_SPARE}")
-        found = supplied.run(api, image, arguments, note, user="0", programs=spare)
+        found = supplied.run(daemon, image, arguments, note, user="0", programs=spare)
     # In the trial, the image's own variables were still in force. The layer replaces them.
     return [f for f in found if f.id != "patch.variable"], arguments, spare

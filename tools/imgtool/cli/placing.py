@@ -4,45 +4,44 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import docker
-
 from imgprobe.errors import MachineLacks
 from imgtool.cli.cells import Cell
 from imgtool.config.platforms import Platform
-from imgtool.engine import builders, client
 from imgtool.engine.builders import Builder
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import Daemon, connect
 
 
 @dataclass(frozen=True, eq=False)
 class Place:
     builder: Builder
-    api: docker.APIClient
+    daemon: Daemon
     """The engine that its images are verified in: the builder's, if it has one, and else the current one."""
 
     @property
     def keeps_manifests(self) -> bool:
         """Compression, attestations and exported caches all need that."""
-        return not self.builder.in_engine or client.keeps_compressed_layers(self.api)
+        return not self.builder.in_engine or self.daemon.keeps_compressed_layers()
 
 
 def places(
-    api: docker.APIClient,
+    daemon: Daemon,
     machine: str,
     cells: Iterable[Cell],
     names: Mapping[Platform | None, str],
     stack: contextlib.ExitStack,
 ) -> dict[Platform, Place]:
-    own = builders.own(machine)
+    own = Buildx().default_builder(machine)
     by_name: dict[str, Place] = {}
     chosen = {}
     for platform, base in dict.fromkeys((x, cell.project.config.base) for cell in cells for x in cell.platforms):
         name = names.get(platform) or names.get(None) or own.name
         if name not in by_name:
-            builder = builders.find(name, own)
-            by_name[name] = Place(builder, stack.enter_context(client.connect(name)) if builder.context else api)
+            builder = Buildx().find_builder(name, own)
+            by_name[name] = Place(builder, stack.enter_context(connect(name)) if builder.context else daemon)
         chosen[platform] = by_name[name]
         if platform not in by_name[name].builder.native:
-            builders.require_emulation(by_name[name].builder, platform, base)
+            Buildx().require_emulation(by_name[name].builder, platform, base)
     return chosen
 
 

@@ -12,7 +12,7 @@ from imgtool.config import config_file
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.engine import builders
+from imgtool.engine.buildx import Buildx
 from imgtool.image import labels, references, registry
 
 
@@ -28,7 +28,7 @@ def promote(reference: str, tags: Sequence[str], paths: Sequence[Path], required
     reports = {str(path): _read(path) for path in paths}
     digest = reference.rpartition("@")[2]
     reference, remote = f"{references.repository(reference)}@{digest}", registry.Registry(note)
-    builders.bake_help()
+    Buildx()  # Reading a registry needs the plugin, so say now if it is missing.
     try:
         platforms = list(filter(None, remote.images(reference).values()))
     except registry.Absent as error:

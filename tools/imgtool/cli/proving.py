@@ -5,8 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import docker
-
 from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.arch import ArchSet
 from imgprobe.findings import Finding
@@ -15,8 +13,7 @@ from imgtool import resources
 from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.console import note
-from imgtool.engine import containers
-from imgtool.engine.client import Image
+from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import own_user
 from imgtool.launchers.container import STRICT, verify_image
 from imgtool.launchers.image_audit import audit_image
@@ -33,37 +30,35 @@ class Proof:
     """The probes were started, but the image's Python does not run, so none of them did."""
 
 
-def unproven(api: docker.APIClient, image: Image) -> Proof:
-    report = containers.read_file(api, image, manifest.PATCH_REPORT_PATH)
+def unproven(daemon: Daemon, image: Image) -> Proof:
+    report = daemon.read_file(image, manifest.PATCH_REPORT_PATH)
     return Proof(findings.from_json(report) if report else [], probed=False)
 
 
-def prove(
-    api: docker.APIClient, image: Image, arch: ArchSet, timeout: int, again: bool, plan: Plan | None = None
-) -> Proof:
+def prove(daemon: Daemon, image: Image, arch: ArchSet, timeout: int, again: bool, plan: Plan | None = None) -> Proof:
     declared = plan.declarations if plan else declarations.Declarations()
     venvs = [venv.path for venv in plan.venvs] if plan else []
-    native = image.machine == api.version()["Arch"]
+    native = daemon.runs_natively(image)
     sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
     # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
-    conditions = (sources, api.info().get("ID"), os.path.exists("/dev/nvidiactl"), declarations.to_json(declared))
+    conditions = (sources, daemon.id(), os.path.exists("/dev/nvidiactl"), declarations.to_json(declared))
     if not again and (kept := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         return Proof(kept, native, reused=True)
 
-    found = list(unproven(api, image).findings)
+    found = list(unproven(daemon, image).findings)
     with github.fold("Verify"):
         if native:
             note("Verifying, as an unknown user with a read-only root and no network.")
-            found += verify_image(api, image, Request(timeout=timeout, declarations=declared), STRICT, note)
+            found += verify_image(daemon, image, Request(timeout=timeout, declarations=declared), STRICT, note)
             if not unprobed.probes_ran(found, venvs):
                 return Proof(unprobed.with_skips(found), probed=False, no_python=True)
             found = unprobed.with_skips(found)
             if plan and plan.user:
-                found.append(own_user.start_as_own_user(api, image, f"{venvs[0]}/bin/python"))
+                found.append(own_user.start_as_own_user(daemon, image, f"{venvs[0]}/bin/python"))
         else:
             note(f"Auditing. The other probes need an engine on {image.machine}.")
-            found += audit_image(api, image, arch, None, note)
+            found += audit_image(daemon, image, arch, None, note)
             message = f"The image is for {image.machine}, and this engine is not. `imgtool verify` on one runs it."
             others = (name for name in probe_list.NAMES if name != "audit")
             found += [Finding(f"{name}.platform", "skip", None, "read", image.id, message) for name in others]

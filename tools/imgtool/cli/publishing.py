@@ -13,8 +13,8 @@ from imgtool.cli.cells import Cell
 from imgtool.cli.placing import Place
 from imgtool.config.platforms import Platform
 from imgtool.console import note
-from imgtool.engine import client
-from imgtool.engine.client import Image
+from imgtool.engine import logins
+from imgtool.engine.daemon import Image
 from imgtool.image import references, registry
 from imgtool.image.registry import Registry
 from imgtool.plan import layers
@@ -44,7 +44,7 @@ def require_access(cells: Sequence[Cell]) -> None:
             pass
         except registry.Refused as error:
             # Some registries refuse to speak of a repository that a first push would make.
-            if not registry.has_login(tag):
+            if not logins.has_login(tag):
                 raise
             note(f"The push may fail. {error}")
 
@@ -89,7 +89,7 @@ def _require_small_layers(remote: Registry, cell: Cell, part: Part) -> None:
     if part.pushed:
         largest = max(remote.layer_sizes(f"{references.repository(cell.tag)}@{part.pushed}"))
     else:
-        largest = client.largest_layer(part.place.api, part.image, int(limit * _GB))
+        largest = part.place.daemon.largest_layer(part.image, int(limit * _GB))
     if largest > limit * _GB:
         raise ToolError(f"It has a layer of {largest / _GB:.3g} GB, and the limit is {limit:g} GB.", _REMEDY)
 
@@ -100,15 +100,15 @@ def _stage(remote: Registry, part: Part, repository: str) -> str:
     try:
         return _push(remote, part, tag)
     finally:
-        client.untag(part.place.api, tag)
+        part.place.daemon.untag(tag)
 
 
 def _push(remote: Registry, part: Part, tag: str) -> str:
-    api = part.place.api
+    daemon = part.place.daemon
     with holding(tag):
-        client.tag(api, part.image, tag)
+        daemon.tag(part.image, tag)
         digest = remote.push(tag, part.place.builder.context)
-    if digest not in client.find_image(api, part.image.id).digests:
+    if digest not in daemon.find_image(part.image.id).digests:
         raise ToolError(f"The engine's {tag} was changed during the push, to {digest}.", "Build again.")
     return digest
 

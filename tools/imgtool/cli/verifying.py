@@ -128,19 +128,19 @@ def _new_report_folder() -> Path | None:
 
 
 def _in_image(where: Where, folder: Path, request: Request, configured: str | None, watcher: Watcher) -> list[Finding]:
-    from imgtool.engine import client
+    from imgtool.engine.daemon import connect
     from imgtool.image import labels, pull
     from imgtool.launchers.container import Sandbox, verify_image
 
-    with client.connect() as api:
+    with connect() as daemon:
         if (name := where.image) is None and not (name := history.last_built(folder)):
             raise BadInput(
                 f"No image has been built in {folder.resolve()}.", "Name an image or a --venv, or build first."
             )
-        image = pull.find_or_pull(api, name, note)
+        image = pull.find_or_pull(daemon, name, note)
         note(f"Verifying {name}.")
         request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)
-        return verify_image(api, image, request, Sandbox(where.user, where.read_only), watcher)
+        return verify_image(daemon, image, request, Sandbox(where.user, where.read_only), watcher)
 
 
 def _launched(where: Where, request: Request, watcher: Watcher) -> list[Finding]:

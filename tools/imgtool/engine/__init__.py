@@ -1,1 +1,1 @@
-"""Talks to the Docker engine: buildx for builds, and the SDK for everything else."""
+"""Talks to Docker: `Buildx` builds images, and `Daemon` does everything else."""

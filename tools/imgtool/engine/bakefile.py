@@ -26,17 +26,17 @@ class Options:
     ca_bundle: Path | None = None
     netrc: str = field(default="", repr=False)
     secrets: Mapping[str, str | Path] = field(default_factory=dict)
-    """A variable's name or a file, by id."""
+    """Each secret's id maps to an environment variable's name or to a file."""
     ssh: bool = False
     platform: Platform | None = None
     provenance: bool = False
     repository: str | None = None
-    """Where to push it, by digest alone. Otherwise it goes to the engine."""
+    """The image is pushed here by digest alone. With None, it goes to the Docker daemon."""
     tags: Sequence[str] = ()
     cache_from: Sequence[str] = ()
     cache_to: Sequence[str] = ()
     afresh: Sequence[str] = ()
-    """Stages to run again, whatever the cache holds."""
+    """These stages run again even if they are cached."""
 
     @property
     def secret_mounts(self) -> list[str]:
@@ -48,11 +48,16 @@ class Options:
 
     @property
     def layer_format(self) -> str:
-        # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
-        chosen = f",compression={self.compression},force-compression=true" if self.compression else ""
-        # Under Docker's media types, a zstd layer can be pushed, and then no engine can pull it.
-        types = ",oci-mediatypes=true" * (self.compression != "gzip")
-        return chosen + ",compression-level=1" * (self.compression == "zstd") + types
+        settings = ""
+        if self.compression:
+            # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
+            settings += f",compression={self.compression},force-compression=true"
+        if self.compression == "zstd":
+            settings += ",compression-level=1"
+        if self.compression != "gzip":
+            # Under Docker's media types, a zstd layer can be pushed, and then Docker cannot pull it.
+            settings += ",oci-mediatypes=true"
+        return settings
 
     @property
     def output(self) -> str:
@@ -77,18 +82,24 @@ class BakeTarget:
 
 
 def arguments(target: BakeTarget) -> list[str]:
-    """What `docker buildx build` needs in order to build the context on this machine, index credentials apart."""
+    """Return the arguments with which `docker buildx build` builds the context, except for index credentials."""
     options = target.options
     found = [f"--output={options.output}"]
-    found += [f"--network={options.network}"] * bool(options.network) + ["--ssh=default"] * options.ssh
+    if options.network:
+        found.append(f"--network={options.network}")
+    if options.ssh:
+        found.append("--ssh=default")
     found += [f"--secret={each}" for each in options.secret_mounts]
-    found += [f"--build-arg={NEWLINE}=\n"] * target.needs_newline
+    if target.needs_newline:
+        found.append(f"--build-arg={NEWLINE}=\n")
     found += [f"--build-arg={name}" for name in _PROXIES if os.environ.get(name)]
-    return found + ([f"--platform={options.platform.docker}"] if options.platform else [])
+    if options.platform:
+        found.append(f"--platform={options.platform.docker}")
+    return found
 
 
 def text(targets: Sequence[BakeTarget], groups: Mapping[str, Sequence[str]] | None = None) -> str:
-    """It holds no secret: proxies and logins are read from the environment as it is built."""
+    """The bake file contains no secret: proxies and logins are read from the environment as it is built."""
     proxies = [name for name in _PROXIES if os.environ.get(name)]
     named = {"default": [target.name for target in targets], **(groups or {})}
     document = {
@@ -100,23 +111,26 @@ def text(targets: Sequence[BakeTarget], groups: Mapping[str, Sequence[str]] | No
 
 
 def networks(targets: Sequence[BakeTarget]) -> str:
-    """A Compose file, which before buildx 0.17 is the only way to give bake a network."""
+    """Return a Compose file, which before buildx 0.17 is the only way to give bake a network."""
     builds = {x.name: {"build": {"context": ".", "network": x.options.network}} for x in targets if x.options.network}
     return json.dumps({"services": builds}) if builds else ""
 
 
 def _definition(target: BakeTarget, proxies: Sequence[str]) -> dict[str, Any]:
     options = target.options
+    secrets = options.secret_mounts
+    if options.netrc:
+        secrets.append(f"id=netrc,env={target.netrc_variable}")
     lists = {
         "platforms": [options.platform.docker] if options.platform else [],
         "tags": options.tags,
-        "secret": options.secret_mounts + [f"id=netrc,env={target.netrc_variable}"] * bool(options.netrc),
-        "ssh": ["default"] * options.ssh,
+        "secret": secrets,
+        "ssh": ["default"] if options.ssh else [],
         "no-cache-filter": options.afresh,
         "cache-from": options.cache_from,
         # In the image's own format, the cache is the same blobs, and nothing is compressed twice.
-        "cache-to": [each + options.layer_format * ("compression=" not in each) for each in options.cache_to],
-        # The fuller mode would record build arguments, and a proxy's address may hold a password.
+        "cache-to": [each if "compression=" in each else each + options.layer_format for each in options.cache_to],
+        # The fuller mode would record build arguments, and a proxy's address may contain a password.
         "attest": [f"type=provenance,{'mode=min' if options.provenance else 'disabled=true'}"],
         "output": [options.output],
     }

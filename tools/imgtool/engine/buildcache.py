@@ -1,10 +1,10 @@
 """Tells imgtool's records in an engine's build cache from everyone else's, by the steps that made them."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import docker
+from imgtool.engine import compatibility
 
 Record = Mapping[str, Any]
 
@@ -23,17 +23,7 @@ _PLAIN = re.compile(
 def own(records: Sequence[Record]) -> list[Record]:
     ids = {each["ID"] for each in records if _OWN.search(each["Description"])}
     plain = {each["ID"] for each in records if _PLAIN.search(each["Description"])}
-    # Engines before 28 have a space in this key.
-    links = [(x["ID"], parent) for x in records for parent in x.get("Parents") or x.get(" Parents") or ()]
+    links = [(x["ID"], parent) for x in records for parent in compatibility.cache_record_parents(x)]
     while more := {a for link in links for a, b in (link, link[::-1]) if b in ids and a in plain} - ids:
         ids |= more
     return [each for each in records if each["ID"] in ids and not each["InUse"]]
-
-
-def remove(api: docker.APIClient, ids: Collection[str]) -> int:
-    """Returns the bytes freed. A record that another still builds on stays."""
-    if not ids:
-        return 0
-    # The engine takes one id, and reads it as a pattern.
-    filters: Any = {"id": f"^({'|'.join(ids)})$"}
-    return int(api.prune_builds(filters=filters, all=True)["SpaceReclaimed"])

@@ -11,14 +11,14 @@ _TAIL = 25
 class BuildStep:
     title: str
     state: str = "running"
-    """Then done, cached, error or canceled."""
+    """It ends as done, cached, error or canceled."""
     seconds: float = 0
     error: str = ""
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
 
     @property
     def scope(self) -> list[str]:
-        """The words in its title's brackets: the target if bake has several, the platform, the stage."""
+        """Return the words in its title's brackets: the target if bake has several, the platform, the stage."""
         return self.title[1:].partition("]")[0].split() if self.title.startswith("[") else []
 
     @property
@@ -35,7 +35,7 @@ class BuildStep:
 class Progress:
     steps: dict[int, BuildStep] = field(default_factory=dict)
     other: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
-    """Lines that belong to no step."""
+    """These lines belong to no step."""
 
     def feed(self, line: str) -> BuildStep | None:
         """Take one line, and return the step if it began or ended."""

@@ -1,29 +1,33 @@
-"""Runs buildx bake. Images arrive with no tag; naming them is the caller's last step."""
+"""Runs buildx. Images arrive with no tag; naming them is the caller's last step."""
 
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from imgtool.engine import bakefile, builders, command
+from imgprobe.errors import BadInput, MachineLacks
+from imgtool.config import platforms
+from imgtool.config.platforms import Platform
+from imgtool.engine import bakefile, compatibility, docker_command
 from imgtool.engine.bakefile import BakeTarget
 from imgtool.engine.builders import Builder
-from imgtool.engine.buildlog import Progress, short_title
+from imgtool.engine.buildlog import BuildStep, Progress, short_title
 
 # A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
 # then fails on it, and no prune removes it while the engine runs.
 _LOST = r"during finalize: .*snapshot \w+ does not exist"
 _HINTS = (
     (r"No space left on device|no space left", "Free some disk, with `imgtool prune`, and build again."),
-    (_LOST, "BuildKit's cache is damaged. Restart the engine or builder, run `docker buildx prune`, and build again."),
+    (_LOST, "BuildKit's cache is damaged. Restart Docker or the builder, run `docker buildx prune`, and build again."),
     (r"failed to push|push access denied", "Check the registry, and `docker login`. The build itself is cached."),
     (
         r"[Cc]ache export is not supported|Attestation is not supported",
-        "Turn on the engine's containerd image store, or give --builder another builder.",
+        "Turn on Docker's containerd image store, or give --builder another builder.",
     ),
     (r"network.host is not allowed", "Start the builder with the entitlement network.host, or leave out --network."),
     (r"certificate (problem|verif)|UnknownIssuer", "Give the mirror's certificate authority with --ca-bundle."),
@@ -48,15 +52,19 @@ _HINTS = (
     (r"ModuleNotFoundError", "If a package lacks a build requirement, add it to `requires` under [packages.NAME]."),
     (
         r"not resolve|failure resolving|dns error|network \w+ not found|[Ff]ailed to connect|Connection refused",
-        "Check the network. An engine with no bridge needs --network host.",
+        "Check the network. Docker with no bridge network needs --network host.",
     ),
     (
         r"Failed to (download|extract|fetch)|transfer closed|Connection reset|Hash Sum mismatch",
         "A download broke off. Build again: layers that finished are kept.",
     ),
     (r"Unable to locate package", "Check the names in `apt`."),
-    (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more."),
+    (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more memory."),
 )
+
+
+def _stage_of(step: BuildStep | None) -> str:
+    return step.stage if step and step.stage else "image"
 
 
 class BuildFailed(Exception):
@@ -65,59 +73,124 @@ class BuildFailed(Exception):
         self.step = short_title(step.title) if step else "buildx"
         self.tail = "\n".join([*step.tail, step.error] if step else progress.other)
         hints = (hint for pattern, hint in _HINTS if re.search(pattern, self.tail))
-        self.remedy = next(hints, "Mend the cause and build again. Steps that finished are cached.")
+        self.remedy = next(
+            hints, "Fix the error at the end of this step's log, and build again. Steps that finished are cached."
+        )
         named = [name for name in targets if len(targets) == 1 or (step and step.scope[:1] == [name])]
         self.target = named[0] if named else None
-        """The one that it is known to have stopped. bake cancels the others."""
-        self.damaged_stage = ((step and step.stage) or "image") if re.search(_LOST, self.tail) else None
-        """The stage that met a damaged record. Running it afresh makes a newer record, which BuildKit prefers."""
+        """This target failed, if the log says which. bake cancels the others."""
+        self.damaged_stage = _stage_of(step) if re.search(_LOST, self.tail) else None
+        """This stage met a damaged cache record. Running it again makes a newer record, which BuildKit prefers."""
 
 
-def bake(
-    builder: Builder, targets: Sequence[BakeTarget], progress: Progress, on_line: Callable[[str], None]
-) -> dict[str, list[str]]:
-    """Returns the ids that each image may go by: engines differ in whether it is the manifest's or the config's."""
-    with tempfile.TemporaryDirectory() as scratch:
-        metadata = Path(scratch, "metadata.json")
-        options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
-        with subprocess.Popen(
-            ["docker", "buildx", "bake", *options, *_definitions(targets, Path(scratch)), *(x.name for x in targets)],
-            cwd=scratch,
-            env={
-                **command.environment(builder.context),
-                **{target.netrc_variable: target.options.netrc for target in targets},
-                # It would ask before reading each context, secret and cache that it has just been given.
-                "BUILDX_BAKE_ENTITLEMENTS_FS": "0",
-            },
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            process_group=0,
-        ) as process:
-            try:
-                for line in process.stdout or ():
-                    on_line(line.rstrip("\n"))
-            except BaseException:
-                _cancel(process)
-                raise
-        if process.returncode:
-            raise BuildFailed(progress, [target.name for target in targets])
-        made = json.loads(metadata.read_text())
-    keys = ("containerimage.digest", "containerimage.config.digest")
-    return {target.name: [made[target.name][key] for key in keys if key in made[target.name]] for target in targets}
+class Buildx:
+    def __init__(self) -> None:
+        if not compatibility.has_bake():
+            raise MachineLacks(
+                "Docker has no buildx plugin.",
+                "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian's).",
+            )
+
+    def version_line(self) -> str:
+        return docker_command.run("buildx", "version").stdout
+
+    def default_builder(self, machine: str) -> Builder:
+        """Return the current daemon's own builder, which is named after the Docker context."""
+        name = docker_command.run("context", "show").stdout.strip() or "default"
+        return Builder(name, (platforms.of_machine(machine),))
+
+    def find_builder(self, name: str, default: Builder) -> Builder:
+        if name == default.name:
+            return default
+        # buildx lets an engine's own builder be used only from that engine's context.
+        context = name if docker_command.run("context", "inspect", name).returncode == 0 else None
+        done = docker_command.run("buildx", "inspect", "--bootstrap", name, context=context)
+        if re.search(r"no builder|not found|does not exist", done.stderr) and not done.stdout:
+            raise BadInput(f"There is no builder {name!r}.", "See `docker buildx ls`, or make one as in buildkit/.")
+        # A node lists its own platform first, after any that were set by hand and bear a star.
+        listed = re.findall(r"^Platforms: +(.*)", done.stdout, re.MULTILINE)
+        native = [next((x for x in line.split(", ") if "*" not in x), line) for line in listed]
+        if done.returncode or not native:
+            error = re.search(r"^Error: +(.*)", done.stdout, re.MULTILINE)
+            cause = error[1] if error else docker_command.error_line(done)
+            raise MachineLacks(f"The builder {name} does not answer: {cause}", f"See `docker buildx inspect {name}`.")
+        cpus = tuple(platforms.of_machine(re.split(r"[/*,]", each)[1]) for each in native)
+        return Builder(name, cpus, context is not None, context)
+
+    def require_emulation(self, builder: Builder, platform: Platform, base: str) -> None:
+        """Run a program for that platform, since a builder does not list the emulators that BuildKit itself carries."""
+        with tempfile.TemporaryDirectory() as folder:
+            lines = f'FROM {base}\nRUN --network=none ["/bin/sh", "-c", "test $(uname -m) = {platform.machine}"]\n'
+            Path(folder, "Dockerfile").write_text(lines)
+            options = [f"--builder={builder.name}", f"--platform={platform.docker}", "--output=type=cacheonly"]
+            done = docker_command.run(
+                "buildx", "build", *options, "--no-cache", "--progress=plain", folder, context=builder.context
+            )
+        if not done.returncode:
+            return
+        if "format error" in done.stderr:
+            raise MachineLacks(
+                f"Some steps must run {platform.docker} programs, and the builder {builder.name} is neither such a "
+                "machine nor has an emulator.",
+                f"Name a native builder with --builder {platform.docker}=NAME, install QEMU on this machine "
+                "(qemu-user-binfmt), or choose with --platform.",
+            )
+        cause = docker_command.error_line(done)
+        raise MachineLacks(
+            f"The builder {builder.name} cannot get or run {base} for {platform.docker}: {cause}",
+            f"Use a base that is published for {platform.docker}, on a builder that can pull it.",
+        )
+
+    def bake(
+        self, builder: Builder, targets: Sequence[BakeTarget], progress: Progress, on_line: Callable[[str], None]
+    ) -> dict[str, list[str]]:
+        """Build the targets, and return the ids that each image may have."""
+        with tempfile.TemporaryDirectory() as scratch:
+            metadata = Path(scratch, "metadata.json")
+            options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
+            names = [target.name for target in targets]
+            command = ["docker", "buildx", "bake", *options, *_definitions(targets, Path(scratch)), *names]
+            docker_command.COMMAND_LOG.info("%s", shlex.join(command))
+            with subprocess.Popen(
+                command,
+                cwd=scratch,
+                env={
+                    **docker_command.environment(builder.context),
+                    **{target.netrc_variable: target.options.netrc for target in targets},
+                    # It would ask before reading each context, secret and cache that it has just been given.
+                    "BUILDX_BAKE_ENTITLEMENTS_FS": "0",
+                },
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+                process_group=0,
+            ) as process:
+                try:
+                    for line in process.stdout or ():
+                        on_line(line.rstrip("\n"))
+                except BaseException:
+                    _cancel(process)
+                    raise
+            if process.returncode:
+                raise BuildFailed(progress, names)
+            made = json.loads(metadata.read_text())
+        return {name: compatibility.possible_image_ids(made[name]) for name in names}
 
 
 def _definitions(targets: Sequence[BakeTarget], folder: Path) -> list[str]:
     (folder / "bake.json").write_text(bakefile.text(targets))
-    if "--allow" in builders.bake_help():
-        allowed = ["network.host"] * any(x.options.network == "host" for x in targets)
-        allowed += ["ssh"] * any(x.options.ssh for x in targets)
-        return ["--file=bake.json", *(f"--allow={each}" for each in allowed)]
-    if networks := bakefile.networks(targets):
+    arguments = ["--file=bake.json"]
+    if compatibility.bake_has_entitlements():
+        if any(target.options.network == "host" for target in targets):
+            arguments.append("--allow=network.host")
+        if any(target.options.ssh for target in targets):
+            arguments.append("--allow=ssh")
+    elif networks := bakefile.networks(targets):
         (folder / "compose.yaml").write_text(networks)
-    return [*["--file=compose.yaml"] * bool(networks), "--file=bake.json"]
+        arguments.insert(0, "--file=compose.yaml")
+    return arguments
 
 
 def _cancel(process: subprocess.Popen[str]) -> None:

@@ -10,8 +10,6 @@ from typing import Any
 import docker
 import docker.errors
 
-from imgtool.engine.client import Image
-
 LABEL = "imgtool.temporary"
 
 
@@ -28,10 +26,10 @@ def _uninterrupted() -> Iterator[None]:
 def temporary(
     api: docker.APIClient, image: str, command: list[str], host: Mapping[str, Any] | None = None, **config: Any
 ) -> Iterator[str]:
-    """A container that is created but not started. `host` and `config` are the SDK's own arguments."""
+    """Create a container without starting it. `host` and `config` are the SDK's own arguments."""
     container = None
     try:
-        # An interrupt between the engine's making it and our learning its id would leave it behind.
+        # An interrupt between creating it and learning its id would leave it behind.
         with _uninterrupted():
             container = api.create_container(
                 image,
@@ -58,22 +56,6 @@ def put_files(api: docker.APIClient, container: str, folder: str, files: Mapping
             member.size, member.mode = len(content), 0o755
             tar.addfile(member, io.BytesIO(content))
     api.put_archive(container, folder, archive.getvalue())
-
-
-def idle(api: docker.APIClient, image: Image) -> contextlib.AbstractContextManager[str]:
-    """One for reading files from. It is never started, so it may be for any CPU."""
-    return temporary(api, image.id, ["unused"], platform=f"linux/{image.machine}")
-
-
-def read_file(api: docker.APIClient, image: Image, path: str) -> bytes | None:
-    with idle(api, image) as container:
-        try:
-            chunks, _ = api.get_archive(container, path)
-        except docker.errors.NotFound:
-            return None
-        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
-            file = tar.extractfile(tar.getmembers()[0])
-            return file.read() if file else None
 
 
 def run(api: docker.APIClient, container: str, on_stderr: Callable[[str], None]) -> tuple[int, bytes]:

@@ -3,18 +3,15 @@
 import os
 import shutil
 import tarfile
+from collections.abc import Iterable
 
-import docker
-
-from imgtool.engine import containers
-from imgtool.engine.client import Image
 from imgtool.engine.streams import read_tar
 
 
-def unpack(api: docker.APIClient, image: Image, folder: str) -> None:
+def unpack(chunks: Iterable[bytes], folder: str) -> None:
     """Links keep their text, so the folder may be read only by code that resolves them inside it."""
     top = os.path.realpath(folder)
-    with containers.idle(api, image) as container, read_tar(api.export(container)) as archive:
+    with read_tar(chunks) as archive:
         for member in archive:
             if path := _inside(top, member.name):
                 _write(archive, member, path, top)

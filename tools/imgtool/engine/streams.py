@@ -1,4 +1,4 @@
-"""Reads an archive as the engine sends it, keeping none of it."""
+"""Reads an archive as Docker sends it, keeping none of it."""
 
 import io
 import tarfile

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable
 
-import docker
-
 from imgprobe.errors import BadInput
 from imgprobe.report import identity
-from imgtool.engine import client
-from imgtool.engine.client import Image
+from imgtool.engine.daemon import Daemon, Image
 from imgtool.image import references
 from imgtool.image.registry import Registry
 
 
-def find_or_pull(api: docker.APIClient, name: str, note: Callable[[str], None]) -> Image:
+def find_or_pull(daemon: Daemon, name: str, note: Callable[[str], None]) -> Image:
     try:
-        return client.find_image(api, name)
+        return daemon.find_image(name)
     except BadInput:
         if not (identity.digest_in(name) and references.named_registry(name)):
             raise
     note(f"Pulling {name}.")
     Registry(note).pull(name)
-    return client.find_image(api, name)
+    return daemon.find_image(name)

@@ -7,7 +7,7 @@ _LONGEST_TAG = 128
 
 
 def split(reference: str) -> tuple[str, str | None]:
-    """The repository, and the tag if there is one. A digest is dropped."""
+    """Return the repository, and the tag if there is one. A digest is dropped."""
     name = reference.partition("@")[0]
     repository, colon, tag = name.rpartition(":")
     return (repository, tag) if colon and "/" not in tag else (name, None)
@@ -32,7 +32,7 @@ def suffixed(reference: str, suffix: str) -> str:
 
 
 def as_tag(text: str) -> str:
-    """Any text as a valid tag. Different texts give different tags."""
+    """Turn any text into a valid tag. Different texts give different tags."""
     tag = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).lstrip(".-")
     if tag == text and len(tag) <= _LONGEST_TAG:
         return tag
@@ -40,6 +40,6 @@ def as_tag(text: str) -> str:
 
 
 def familiar(reference: str) -> str:
-    """As an engine lists it."""
+    """Return the name as `docker images` lists it."""
     name, tag = split(reference)
     return f"{re.sub(r'^docker[.]io/(library/)?', '', name)}:{tag or 'latest'}"

@@ -1,19 +1,24 @@
-"""Runs the `docker` command, which holds the user's contexts, builders and logins."""
+"""Runs the `docker` command, which knows the user's contexts, builders and logins."""
 
+import logging
 import os
+import shlex
 import subprocess
 
 from imgprobe.errors import MachineLacks
 
+COMMAND_LOG = logging.getLogger("imgtool.commands")
+
 
 def environment(context: str | None) -> dict[str, str]:
-    """For another context than the current one. DOCKER_HOST would beat it."""
+    """Return the environment that selects a Docker context. DOCKER_HOST is left out, since it would override it."""
     if context is None:
         return dict(os.environ)
     return {**{name: x for name, x in os.environ.items() if name != "DOCKER_HOST"}, "DOCKER_CONTEXT": context}
 
 
-def docker(*arguments: str, context: str | None = None) -> subprocess.CompletedProcess[str]:
+def run(*arguments: str, context: str | None = None) -> subprocess.CompletedProcess[str]:
+    COMMAND_LOG.info("%s", shlex.join(["docker", *arguments]))
     try:
         return subprocess.run(
             ["docker", *arguments],
@@ -27,6 +32,6 @@ def docker(*arguments: str, context: str | None = None) -> subprocess.CompletedP
         raise MachineLacks("The `docker` command is not on PATH.", "Install Docker's client and buildx.") from None
 
 
-def complaint(done: subprocess.CompletedProcess[str]) -> str:
+def error_line(done: subprocess.CompletedProcess[str]) -> str:
     lines = (done.stderr.strip() or done.stdout.strip() or f"exit status {done.returncode}").splitlines()
     return lines[-1].removeprefix("ERROR: ")

@@ -1,0 +1,45 @@
+"""Every difference between versions of Docker and buildx that imgtool allows for."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from imgtool.engine import docker_command
+
+
+@functools.cache
+def _help(*subcommand: str) -> str:
+    """Distributions number buildx in their own ways, so its features are read from its help."""
+    done = docker_command.run("buildx", *subcommand, "--help")
+    return "" if done.returncode else done.stdout
+
+
+def has_bake() -> bool:
+    return "--metadata-file" in _help("bake")
+
+
+def bake_has_entitlements() -> bool:
+    """From buildx 0.17, bake needs --allow. Before that, only a Compose file can give it a network."""
+    return "--allow" in _help("bake")
+
+
+def digest_preserving_flags() -> list[str]:
+    """Later releases of `imagetools create` would wrap a single image in an index, which has another digest."""
+    if "--prefer-index" in _help("imagetools", "create"):
+        return ["--prefer-index=false"]
+    return []
+
+
+def possible_image_ids(bake_metadata: Mapping[str, str]) -> list[str]:
+    """The containerd image store knows an image by its manifest's digest, and the classic store by its config's."""
+    keys = ("containerimage.digest", "containerimage.config.digest")
+    return [bake_metadata[key] for key in keys if key in bake_metadata]
+
+
+def has_containerd_store(info: Mapping[str, Any]) -> bool:
+    return ["driver-type", "io.containerd.snapshotter.v1"] in (info.get("DriverStatus") or [])
+
+
+def cache_record_parents(record: Mapping[str, Any]) -> Sequence[str]:
+    """Before Docker 28, this key begins with a space."""
+    return record.get("Parents") or record.get(" Parents") or ()

@@ -1,0 +1,274 @@
+"""The Docker daemon: its images, containers and build cache. Only this package uses Docker's SDK."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import shutil
+import socket
+import tarfile
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import docker
+import docker.errors
+import requests
+from docker.types import DeviceRequest
+
+from imgprobe.errors import BadInput, MachineLacks
+from imgtool.engine import buildcache, compatibility, containers, docker_command, export
+from imgtool.engine.streams import read_tar
+from imgtool.image import references
+
+# Creating the first container of a large image can mean unpacking it.
+_TIMEOUT = 1800
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    name: str
+    labels: dict[str, str]
+    tags: list[str]
+    user: str
+    env: dict[str, str]
+    machine: str
+    entrypoint: list[str]
+    digests: list[str]
+    """These are its id, and each digest by which a registry knows it."""
+
+
+class ContainerRefused(MachineLacks):
+    """Docker would not create or start a container."""
+
+    def __init__(self, explanation: str) -> None:
+        super().__init__(f"Docker refused to run a container: {explanation}", "Check Docker's log and its disk.")
+        self.explanation = explanation
+
+
+class Daemon:
+    def __init__(self, api: docker.APIClient, context: str | None = None) -> None:
+        self._api = api
+        self.context = context
+        """The Docker context that reaches this daemon, if it is not the current one."""
+
+    def version(self) -> str:
+        return str(self._api.version()["Version"])
+
+    def id(self) -> str | None:
+        found: str | None = self._api.info().get("ID")
+        return found
+
+    def machine(self) -> str:
+        """Return its CPU's name as `uname -m` prints it."""
+        return str(self._api.info()["Architecture"])
+
+    def runs_natively(self, image: Image) -> bool:
+        return bool(image.machine == self._api.version()["Arch"])
+
+    def keeps_compressed_layers(self) -> bool:
+        """Only the containerd image store does. The classic one compresses with gzip as it pushes."""
+        return compatibility.has_containerd_store(self._api.info())
+
+    def free_space(self) -> tuple[str, int] | None:
+        """Return Docker's data folder and its free bytes, or None if that is on another or a virtual machine."""
+        info = self._api.info()
+        with contextlib.suppress(OSError):
+            if info.get("Name") == socket.gethostname():
+                return info["DockerRootDir"], shutil.disk_usage(info["DockerRootDir"]).free
+        return None
+
+    def gpu_routes(self) -> Iterator[str]:
+        """Describe each way that this daemon has of giving a container a GPU."""
+        info = self._api.info()
+        # `--gpus` needs only the toolkit's hook, whether or not a runtime is configured.
+        if "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook"):
+            yield "NVIDIA's container runtime"
+        for folder in info.get("CDISpecDirs") or ():
+            for path in Path(folder).glob("*"):
+                with contextlib.suppress(OSError):
+                    if re.search(rb"kind\W+nvidia\.com/gpu", path.read_bytes()):
+                        yield f"the CDI spec {path}"
+
+    def gpu_requests(self) -> Iterator[Mapping[str, Any]]:
+        """Yield the device requests that may give a container every GPU, in the order to try them."""
+        yield DeviceRequest(count=-1, capabilities=[["gpu"]])  # what `docker run --gpus all` asks for
+        if self._api.info().get("CDISpecDirs"):
+            yield DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"])
+
+    def find_image(self, name: str) -> Image:
+        """Never pulls: an image of many gigabytes should not arrive because of a typing mistake."""
+        try:
+            found = self._api.inspect_image(name)
+        except (docker.errors.APIError, docker.errors.NullResource) as error:
+            if isinstance(error, docker.errors.APIError) and error.is_server_error():
+                raise
+            raise BadInput(
+                f"Docker has no image {name!r}.", "Build it, fetch it with `docker pull`, or see `docker images`."
+            ) from error
+        config = found["Config"]
+        env = {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
+        tags = found.get("RepoTags") or []
+        return Image(
+            found["Id"],
+            name,
+            config.get("Labels") or {},
+            tags,
+            config.get("User") or "",
+            env,
+            found["Architecture"],
+            config.get("Entrypoint") or [],
+            list(dict.fromkeys([found["Id"], *(each.rpartition("@")[2] for each in found.get("RepoDigests") or ())])),
+        )
+
+    def tag(self, image: Image, name: str) -> None:
+        repository, version = references.split(name)
+        self._api.tag(image.id, repository, version or "latest", force=True)
+
+    def untag(self, name: str) -> None:
+        with contextlib.suppress(docker.errors.APIError):
+            self._api.remove_image(name, noprune=True)
+
+    def largest_layer(self, image: Image, limit: int) -> int:
+        """Return the largest layer's size. Its compressed size is measured only if it is over the limit unpacked."""
+        unpacked = max((int(step["Size"]) for step in self._api.history(image.id)), default=0)
+        if 0 < unpacked <= limit:
+            return unpacked
+        with read_tar(self._api.get_image(image.id)) as archive:
+            return max(member.size for member in archive)
+
+    def image_ids(self) -> list[str]:
+        return list(dict.fromkeys(self._api.images(all=True, quiet=True)))
+
+    def has_image_with(self, labels: list[str]) -> bool:
+        return bool(self._api.images(all=True, filters={"label": labels}, quiet=True))
+
+    def remove_image(self, id: str, tags: Sequence[str]) -> str | None:
+        """Return Docker's reason if it refuses, such as that a container uses the image."""
+        try:
+            for name in (*tags, id):
+                self._api.remove_image(name)
+        except docker.errors.NotFound:
+            pass
+        except docker.errors.APIError as error:
+            return str(error.explanation)
+        return None
+
+    def run(
+        self,
+        image: Image,
+        command: list[str],
+        on_stderr: Callable[[str], None],
+        *,
+        environment: Mapping[str, str],
+        user: str | None = None,
+        host: Mapping[str, Any] | None = None,
+        volumes: Mapping[str, Mapping[str, bytes]] | None = None,
+    ) -> tuple[int, bytes]:
+        """Run a command in a temporary container, and return its exit status and standard output.
+
+        `host` is the SDK's host config. `volumes` gives each volume's folder, and the files to put in it.
+        """
+        volumes = volumes or {}
+        try:
+            with containers.temporary(
+                self._api, image.id, command, host, user=user, volumes=list(volumes) or None, environment=environment
+            ) as container:
+                for folder, files in volumes.items():
+                    containers.put_files(self._api, container, folder, files)
+                return containers.run(self._api, container, on_stderr)
+        except docker.errors.APIError as error:
+            raise ContainerRefused(str(error.explanation)) from error
+
+    def read_file(self, image: Image, path: str) -> bytes | None:
+        with self._unstarted_container(image) as container:
+            try:
+                chunks, _ = self._api.get_archive(container, path)
+            except docker.errors.NotFound:
+                return None
+            with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
+                file = tar.extractfile(tar.getmembers()[0])
+                return file.read() if file else None
+
+    def unpack(self, image: Image, folder: str) -> None:
+        """Links keep their text, so the folder may be read only by code that resolves them inside it."""
+        with self._unstarted_container(image) as container:
+            export.unpack(self._api.export(container), folder)
+
+    def _unstarted_container(self, image: Image) -> contextlib.AbstractContextManager[str]:
+        """It is only read from, so it may be for any CPU."""
+        return containers.temporary(self._api, image.id, ["unused"], platform=f"linux/{image.machine}")
+
+    def leftover_containers(self, older_than_seconds: float) -> list[str]:
+        filters: dict[str, Any] = {"label": containers.LABEL, "status": ["created", "exited"]}
+        stopped = self._api.containers(all=True, filters=filters)
+        return [each["Id"] for each in stopped if time.time() - each["Created"] > older_than_seconds]
+
+    def remove_container(self, id: str) -> None:
+        self._api.remove_container(id, v=True)
+
+    def own_build_cache(self) -> dict[str, int]:
+        """Return the size of each unused cache record that imgtool's steps made, by id."""
+        records = buildcache.own(self._api.df().get("BuildCache") or [])
+        return {record["ID"]: record["Size"] for record in records}
+
+    def remove_build_cache(self, ids: Collection[str]) -> int:
+        """Return the bytes freed. A record that another still builds on stays."""
+        if not ids:
+            return 0
+        # Docker takes one id, and reads it as a pattern.
+        filters: Any = {"id": f"^({'|'.join(ids)})$"}
+        return int(self._api.prune_builds(filters=filters, all=True)["SpaceReclaimed"])
+
+
+@contextlib.contextmanager
+def connect(context: str | None = None) -> Iterator[Daemon]:
+    """Connect to a context's daemon, or to the current one. Its failures inside the block become messages."""
+    try:
+        api = docker.from_env(timeout=20, use_ssh_client=True, environment=_address(context)).api
+        api.ping()
+    except (docker.errors.DockerException, OSError) as error:
+        if "PermissionError" in repr(error) or "Permission denied" in str(error):
+            raise MachineLacks(
+                "This user may not use the Docker engine.",
+                "Add the user to the `docker` group, or use rootless Docker.",
+            ) from error
+        raise MachineLacks(
+            "No Docker engine answers.",
+            "Start Docker, or set DOCKER_HOST. In a checkout of imgtool, `tools/dev` starts one.",
+        ) from error
+    api.timeout = _TIMEOUT
+    api.hooks["response"].append(_log_request)
+    try:
+        yield Daemon(api, context)
+    except docker.errors.APIError as error:
+        raise MachineLacks(f"Docker refused: {error.explanation}", "Check Docker's log and its disk.") from error
+    except requests.RequestException as error:
+        raise MachineLacks("Docker stopped answering.", "Restart Docker, and run the command again.") from error
+    finally:
+        api.close()
+
+
+def _address(context: str | None) -> dict[str, str]:
+    """The SDK finds contexts only where there is a config.json, and otherwise takes the default daemon."""
+    if not context and not os.environ.get("DOCKER_HOST"):
+        context = os.environ.get("DOCKER_CONTEXT")
+    if not context:
+        return dict(os.environ)
+    done = docker_command.run("context", "inspect", context)
+    if done.returncode:
+        raise BadInput(f"There is no Docker context {context!r}.", "See `docker context ls`.")
+    found = json.loads(done.stdout)[0]
+    address = {"DOCKER_HOST": found["Endpoints"]["docker"]["Host"]}
+    if (found.get("TLSMaterial") or {}).get("docker"):
+        address["DOCKER_CERT_PATH"] = os.path.join(found["Storage"]["TLSPath"], "docker")
+        address["DOCKER_TLS_VERIFY"] = "" if found["Endpoints"]["docker"]["SkipTLSVerify"] else "1"
+    return address
+
+
+def _log_request(response: requests.Response, **_: object) -> None:
+    docker_command.COMMAND_LOG.info("Docker API: %s %s", response.request.method, response.request.path_url)
