@@ -1,19 +1,16 @@
 """Verifies an image in a container, with a GPU if the engine can pass one in."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-import docker
-from docker.types import DeviceRequest
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.progress import Watcher
-from imgtool.engine.client import Image
+from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import supplied
 
 
@@ -28,19 +25,19 @@ STRICT = Sandbox("12345:12345", read_only=True)
 
 
 def verify_image(
-    api: docker.APIClient,
+    daemon: Daemon,
     image: Image,
     request: Request,
     sandbox: Sandbox,
     on_progress: Callable[[str], None] | Watcher,
 ) -> list[Finding]:
     """A Watcher is also told what is going on between findings, and is given the logs."""
-    found = _in_container(api, image, request, sandbox, on_progress)
+    found = _in_container(daemon, image, request, sandbox, on_progress)
     return [identity.known(image.name, image.digests, image.machine), *found]
 
 
 def _in_container(
-    api: docker.APIClient,
+    daemon: Daemon,
     image: Image,
     request: Request,
     sandbox: Sandbox,
@@ -61,27 +58,21 @@ def _in_container(
         host.update(read_only=True, tmpfs={"/tmp": "rw,exec,mode=1777"})
 
     refusals = []
-    for gpu in _ways_to_pass_gpus(api):
+    for gpu in daemon.gpu_requests():
         try:
-            return supplied.run(api, image, arguments, on_progress, sandbox.user, {**host, "device_requests": [gpu]})
+            return supplied.run(daemon, image, arguments, on_progress, sandbox.user, {**host, "device_requests": [gpu]})
         except supplied.NotStarted as error:
             refusals.append(error.cause)
     withheld = _withheld_gpu(refusals[0])
     if withheld and request.require_gpu:
         raise MachineLacks(withheld.message, withheld.remedy or "")
     try:
-        found = supplied.run(api, image, arguments, on_progress, sandbox.user, host)
+        found = supplied.run(daemon, image, arguments, on_progress, sandbox.user, host)
     except supplied.NotStarted as error:
         if sandbox.user and "unable to find" in error.cause:
             raise BadInput(f"The image has no user {sandbox.user!r}.", "Give --user a number.") from error
         return [supplied.no_python(image.name, error.cause)]
     return [withheld, *found] if withheld else found
-
-
-def _ways_to_pass_gpus(api: docker.APIClient) -> Iterator[DeviceRequest]:
-    yield DeviceRequest(count=-1, capabilities=[["gpu"]])  # what `docker run --gpus all` asks for
-    if api.info().get("CDISpecDirs"):
-        yield DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"])
 
 
 def _withheld_gpu(refusal: str) -> Finding | None:

@@ -8,9 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import docker
-import docker.errors
-
 from imgprobe import declarations, findings, stored_commands
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
@@ -20,8 +17,7 @@ from imgprobe.report import identity
 from imgprobe.report.progress import Lines, Watcher
 from imgprobe.system import child
 from imgtool import resources
-from imgtool.engine import containers
-from imgtool.engine.client import Image
+from imgtool.engine.daemon import ContainerRefused, Daemon, Image
 
 # A volume, so that it can be filled even where the root is read-only.
 FOLDER = "/.imgtool"
@@ -79,7 +75,7 @@ def config_of(image: Image) -> ImageConfig:
 
 
 def run(
-    api: docker.APIClient,
+    daemon: Daemon,
     image: Image,
     arguments: Sequence[str],
     on_progress: Callable[[str], None] | Watcher,
@@ -98,12 +94,12 @@ def run(
             said.append(line)
 
     try:
-        with containers.temporary(
-            api, image.id, command([*arguments, "--json"]), host, user=user, volumes=[FOLDER], environment=environment
-        ) as container:
-            containers.put_files(api, container, FOLDER, {**resources.probe_sources(), **(programs or {})})
-            status, stdout = containers.run(api, container, on_stderr)
-    except docker.errors.APIError as error:
+        volumes = {FOLDER: {**resources.probe_sources(), **(programs or {})}}
+        words = command([*arguments, "--json"])
+        status, stdout = daemon.run(
+            image, words, on_stderr, environment=environment, user=user, host=host, volumes=volumes
+        )
+    except ContainerRefused as error:
         raise NotStarted(f"A container of it does not start: {error.explanation}", "It needs /bin/sh.") from error
     if (found := conclusion(image.name, status, stdout, "\n".join(said))) is None:
         raise ToolError(
