@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
+
+from packageurl import PackageURL
 
 from imgprobe import __version__
 from imgtool.plan.model import Plan
@@ -41,10 +42,10 @@ def cyclonedx(plan: Plan, name: str, digest: str, dpkg_status: str, os_release: 
 def _purl(package: Package) -> str:
     # A scanner would take a local package for whichever public one shares its name.
     kind = "generic" if package.folder else "pypi"
-    version = f"@{quote(package.version, safe='')}" if package.version else ""
-    git = package.git
-    origin = f"?vcs_url={quote(f'git+{git.url}@{git.commit}', safe='')}" if git and "file:" not in git.url else ""
-    return f"pkg:{kind}/{package.name}{version}{origin}"
+    qualifiers = {}
+    if package.git and "file:" not in package.git.url:
+        qualifiers["vcs_url"] = f"git+{package.git.url}@{package.git.commit}"
+    return PackageURL(kind, name=package.name, version=package.version, qualifiers=qualifiers).to_string()
 
 
 def _python(package: Package) -> dict[str, Any]:
@@ -60,12 +61,12 @@ def _python(package: Package) -> dict[str, Any]:
 
 def _debian(status: str, os_release: str) -> Iterator[dict[str, Any]]:
     system = dict(re.findall(r'^(\w+)="?([^"\n]*)', os_release, re.MULTILINE))
-    vendor = quote(system.get("ID", "debian"), safe="")
-    distro = f"&distro={vendor}-{quote(system['VERSION_ID'], safe='')}" if "VERSION_ID" in system else ""
+    vendor = system.get("ID", "debian")
+    distro = {"distro": f"{vendor}-{system['VERSION_ID']}"} if "VERSION_ID" in system else {}
     for paragraph in status.split("\n\n"):
         fields = dict(re.findall(r"^([\w-]+): *(.*)", paragraph, re.MULTILINE))
         if fields.get("Status", "").endswith(" installed"):
             name, version = fields["Package"], fields["Version"]
-            where = f"arch={fields.get('Architecture', 'all')}{distro}"
-            ref = f"pkg:deb/{vendor}/{quote(name, safe='')}@{quote(version, safe=':')}?{where}"
+            qualifiers = {"arch": fields.get("Architecture", "all"), **distro}
+            ref = PackageURL("deb", vendor, name, version, qualifiers).to_string()
             yield {"type": "library", "bom-ref": ref, "name": name, "version": version, "purl": ref}
