@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import tomlkit
+from packaging.pylock import Package as PylockPackage
+from packaging.pylock import PackageArchive, PackageWheel, Pylock
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 
 @dataclass(frozen=True)
@@ -63,19 +66,27 @@ class Package:
 
 
 def pylock(packages: Iterable[Package]) -> str:
-    """Wheels as a pylock.toml (PEP 751), from which uv installs without asking any index."""
-    return tomlkit.dumps({"lock-version": "1.0", "created-by": "imgtool", "packages": list(map(_entry, packages))})
+    """Return the wheels as a pylock.toml (PEP 751), from which uv installs without asking any index."""
+    # Pylock.validate() is not called: it requires a hash for every file, and some indexes publish none.
+    lock = Pylock(lock_version=Version("1.0"), created_by="imgtool", packages=[_entry(each) for each in packages])
+    return tomlkit.dumps(lock.to_dict())
 
 
-def _entry(package: Package) -> dict[str, Any]:
-    files = [
-        {**({"path": f.name} if f.local else {"url": f.url}), "hashes": {"sha256": f.sha256} if f.sha256 else {}}
-        for f in package.wheels
-    ]
-    entry = {"name": package.name, "version": package.version}
+def _entry(package: Package) -> PylockPackage:
+    name, version = canonicalize_name(package.name), Version(package.version)
+    wheels = [_wheel(file) for file in package.wheels]
     if package.index is None:
-        return {**entry, "archive": files[0]}
-    return {**entry, **({} if package.wheels[0].local else {"index": package.index}), "wheels": files}
+        archive = PackageArchive(url=wheels[0].url, path=wheels[0].path, hashes=wheels[0].hashes)
+        return PylockPackage(name=name, version=version, archive=archive)
+    index = None if package.wheels[0].local else package.index
+    return PylockPackage(name=name, version=version, index=index, wheels=wheels)
+
+
+def _wheel(file: File) -> PackageWheel:
+    hashes = {"sha256": file.sha256} if file.sha256 else {}
+    if file.local:
+        return PackageWheel(path=file.name, hashes=hashes)
+    return PackageWheel(url=file.url, hashes=hashes)
 
 
 def without_credentials(url: str) -> str:
