@@ -1,4 +1,7 @@
-"""Builds one package into /wheel with this Python and what it holds, so that it compiles against the locked torch."""
+"""Builds one package into /wheel with this Python and its packages, so that it compiles against the locked torch.
+
+In a build context this file is a zip application that also contains pyproject_hooks: see imgtool.render.build_frontend.
+"""
 
 import argparse
 import importlib.metadata
@@ -12,24 +15,13 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller, HookMissing
+
 WHEEL = Path("/wheel")
 GB_PER_NVCC_THREAD = 5
 # The lock decides these, whatever a package asks for.
 LOCKED = re.compile(r"(torch|triton|nvidia-.*|cuda-toolkit)$")
-# A hook of PEP 517, each in a new process, since the one before may have led to an install.
-HOOK = """
-import importlib, json, sys
-system, hook, arguments = json.loads(sys.argv[1])
-sys.path[:1] = system.get("backend-path", [])
-module, _, names = system.get("build-backend", "setuptools.build_meta:__legacy__").partition(":")
-backend = importlib.import_module(module)
-for name in filter(None, names.split(".")):
-    backend = getattr(backend, name)
-sys.argv[1:] = []
-optional = hook.startswith("get_requires") and not hasattr(backend, hook)
-result = [] if optional else getattr(backend, hook)(*arguments)
-json.dump(result, open("/tmp/hook.json", "w"))
-"""
+LEGACY_BACKEND = "setuptools.build_meta:__legacy__"
 
 
 def jobs(cores: int, memory: int, threads: int) -> int:
@@ -45,7 +37,7 @@ def memory_limit() -> int:
 
 
 def set_environment(threads: int) -> None:
-    """What depends on the builder is settled here, so that it stays out of the stage's cache key."""
+    """Set the environment variables that depend on the machine, which must stay out of the stage's cache key."""
     count = os.environ.get("MAX_JOBS") or str(jobs(len(os.sched_getaffinity(0)), memory_limit(), threads))
     print(f"Compiling with {count} job(s) of {threads} thread(s).", flush=True)
     defaults = {
@@ -94,18 +86,13 @@ def build_system() -> dict[str, Any]:
 
 
 def install(requirements: list[str]) -> None:
-    held = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
-    locked = {name: version for name, version in held.items() if LOCKED.match(name)}
+    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    locked = {name: version for name, version in installed.items() if LOCKED.match(name)}
     wanted = [each for each in requirements if re.split(r"[^\w.-]", each)[0].lower().replace("_", "-") not in locked]
     if wanted:
         Path("/tmp/locked.txt").write_text("".join(f"{name}=={version}\n" for name, version in locked.items()))
         options = ["--no-config", "--no-progress", "--link-mode=copy", "--constraints=/tmp/locked.txt"]
         subprocess.run(["uv", "pip", "install", *options, "--python", sys.executable, "--", *wanted], check=True)
-
-
-def call(system: dict[str, Any], hook: str, *arguments: object) -> Any:
-    subprocess.run([sys.executable, "-c", HOOK, json.dumps([system, hook, arguments])], check=True)
-    return json.loads(Path("/tmp/hook.json").read_text())
 
 
 def files() -> dict[Path, int]:
@@ -133,12 +120,17 @@ def main() -> None:
 
     os.chdir(args.folder)
     set_environment(args.threads)
-    before, system, kind = files(), build_system(), "editable" if args.editable else "wheel"
+    before, system = files(), build_system()
+    backend = BuildBackendHookCaller(".", system.get("build-backend", LEGACY_BACKEND), system.get("backend-path"))
+    if args.editable:
+        get_requires, build = backend.get_requires_for_build_editable, backend.build_editable
+    else:
+        get_requires, build = backend.get_requires_for_build_wheel, backend.build_wheel
     install([*system.get("requires", ()), *args.requires])
-    install(call(system, f"get_requires_for_build_{kind}", args.settings))
+    install(list(get_requires(args.settings)))
     WHEEL.mkdir()
     subprocess.run(["ccache", "--zero-stats"], stdout=subprocess.DEVNULL)
-    call(system, f"build_{kind}", str(WHEEL), args.settings)
+    build(str(WHEEL), args.settings)
     subprocess.run(["ccache", "--show-stats"])
     # The audit is strict with what was built here, and notices a CUDA package that came out with no device code.
     (WHEEL / "imgtool.json").write_text(json.dumps({"cuda_sources": any(path.suffix == ".cu" for path in before)}))
@@ -151,3 +143,14 @@ if __name__ == "__main__":
         main()
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)
+    except BackendUnavailable as error:
+        print(error.traceback, file=sys.stderr)
+        sys.exit(
+            f"The build backend {error.backend_name} cannot be imported. "
+            "Add its package to `requires` under [build-system] in the package's pyproject.toml."
+        )
+    except HookMissing as error:
+        sys.exit(
+            f"The package's build backend has no {error.hook_name}, so it cannot be installed as editable. "
+            "Use a newer backend, or set editable = false in [tool.uv.sources]."
+        )

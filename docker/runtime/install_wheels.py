@@ -1,6 +1,6 @@
 """Installs wheels into a folder that becomes a layer, laid out for each venv, and compiles their bytecode.
 
-A wheel that several venvs use is stored once: its files and their bytecode are hard links, which hold within a layer.
+A wheel that several venvs use is stored once: its files and their bytecode are hard links, which work within a layer.
 The same wheels always give the same bytes, so a layer that is built again elsewhere is one that nodes already have.
 """
 
@@ -18,9 +18,10 @@ import tempfile
 from pathlib import Path
 
 OUT = "/imgtool-layer"
-# Every file's time. Bytecode records its source's, and a zip file can hold none before 1980.
+# Every file's time. Bytecode records its source's, and a zip file cannot store a time before 1980.
 EPOCH = 315_619_200
-NEWEST_MANYLINUX = 40  # that uv has a name for
+# uv has no platform name for a newer manylinux.
+NEWEST_MANYLINUX = 40
 
 
 def platform_options(machine: str | None) -> list[str]:

@@ -20,14 +20,14 @@ def link_toolkit(toolkit: Path) -> None:
     if HOME.is_symlink():
         HOME.unlink()
     elif HOME.exists():
-        sys.exit(f'The base image has its own {HOME}. Set toolkit = "base" to use it.')
+        sys.exit(f'The base image has its own {HOME}. Set toolkit = "base" in the config to use it.')
     HOME.symlink_to(toolkit)
     if not (toolkit / "lib64").exists():
         (toolkit / "lib64").symlink_to("lib")
 
 
 def name_for_linker(library: Path) -> None:
-    """Wheels hold libcudart.so.13, and a linker looks for libcudart.so."""
+    """Wheels contain libcudart.so.13, and a linker looks for libcudart.so."""
     plain = library.with_name(library.name.partition(".so.")[0] + ".so")
     if not plain.exists():
         plain.unlink(missing_ok=True)
@@ -47,7 +47,7 @@ def displace(wheels: dict[str, list[Path]], agreed: dict[str, Path]) -> None:
     for folder in system_folders():
         for path in sorted(folder.glob("lib*.so.*")):
             if (match := FAMILY.match(path.name)) and match.groups() in families:
-                print(f"{path} gives way to the wheel's.")
+                print(f"Removing the base image's {path}, because a wheel provides the same library.")
                 path.unlink()
                 if path.name in agreed:
                     path.symlink_to(agreed[path.name])
@@ -65,14 +65,17 @@ def main() -> None:
     if args.toolkit:
         link_toolkit(args.toolkit)
     if args.need_toolkit and not (HOME / "bin/nvcc").exists():
-        sys.exit(f"The base image has no CUDA toolkit in {HOME}.")
+        sys.exit(
+            f"The base image has no CUDA toolkit in {HOME}. "
+            'Set `base` to an image that has nvcc, or remove toolkit = "base" from the config.'
+        )
 
     wheels: dict[str, list[Path]] = {}
     for site in args.sites:
         for library in sorted(site.glob("nvidia/*/lib/lib*.so.*")):
             name_for_linker(library)
             wheels.setdefault(library.name, []).append(library)
-    # Venvs share a wheel by hard links. Where they hold different releases, each must find its own.
+    # Venvs share a wheel by hard links. Where they have different releases, each must find its own.
     agreed = {name: paths[0] for name, paths in wheels.items() if all(map(paths[0].samefile, paths))}
     disputed = {path.parent for name, paths in wheels.items() if name not in agreed for path in paths}
     displace(wheels, agreed)

@@ -21,12 +21,12 @@ from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.launchers import supplied
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
-from imgtool.plan.make import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item
 from imgtool.render import render_patch
+from imgtool.render.command_lines import waiver_arguments
 
 _SPARE = "spare-ptxas"
 
@@ -47,7 +47,7 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
             note("No assembler can fix it, so nothing was tagged.")
             return conclude(found, as_json)
 
-        command = supplied.command([*arguments, *waiver_arguments(config), "--record"])
+        command = supplied.command([*arguments, *waiver_arguments(config.waive), "--record"])
         plan = make_patch(image.tags[0], image.user, image.env, wanted, found, command)
         files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
         outcome = gate.build(builder, {"patch": gate.Order(config.tag, files, Options(compression=None))}, str)["patch"]

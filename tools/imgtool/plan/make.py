@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 
-from imgprobe import waivers
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.system.toolkit import DEFAULT_HOME
@@ -18,15 +17,15 @@ DEFAULT_SOURCE = "/opt/project"
 
 def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False) -> Plan:
     resolved = inputs.resolved
-    workdir = (None if config.stack else DEFAULT_SOURCE) if config.source is None else config.source or None
+    workdir = _workdir(config)
     venvs = tuple(_installable(venv, bool(workdir)) for venv in resolved.venvs)
     cut = layers.cut(venvs)
     home = toolkits.provider(venvs, config.toolkit)
     spare = any(pins.may_need_spare(venv, arch.gpus, home, config.ptxas) for venv in venvs)
-    link = [f"--toolkit={toolkits.folder(home)}"] if home else ["--need-toolkit"] * (config.toolkit == "base")
+    needs_base_toolkit = config.toolkit == "base"
 
     env = dict([*variables.for_arch(arch), *pins.for_triton(venvs, arch.gpus, home, config.ptxas), *variables.DRIVER])
-    if link:
+    if home or needs_base_toolkit:
         env["CUDA_HOME"] = DEFAULT_HOME
     env["VIRTUAL_ENV"] = venvs[0].path
     if workdir and not config.stack:
@@ -46,21 +45,15 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         venvs=venvs,
         layers=cut,
         builds=sources.Planner(config, inputs, arch, cut, workdir or DEFAULT_SOURCE).builds(venvs),
-        link_arguments=(*link, *(venv.site_packages for venv in venvs)),
+        toolkit=toolkits.folder(home) if home else None,
+        needs_base_toolkit=needs_base_toolkit,
         path=(f"{venvs[0].path}/bin", f"{DEFAULT_HOME}/bin"),
         env=tuple({**env, **config.env}.items()),
         setup=tuple(config.setup),
         secrets=tuple(config.secrets),
         ssh=config.ssh,
-        patch_arguments=(
-            f"--arch={arch}",
-            f"--ptxas-mode={config.ptxas}",
-            "--all",
-            *(f"--venv={venv.path}" for venv in venvs),
-            *(["--spare=/spare/ptxas"] if spare else []),
-            *waiver_arguments(config),
-            "--record",
-        ),
+        ptxas_mode=config.ptxas,
+        waivers=tuple(config.waive),
         home=workdir or DEFAULT_SOURCE,
         workdir=workdir,
         user=config.user,
@@ -76,10 +69,11 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
     )
 
 
-def waiver_arguments(config: Config) -> list[str]:
-    """Return the arguments that waive failures of `imgprobe patch`. The reasons stay out of the image's history."""
-    own = [replace(each.rule, reason="see the config.") for each in config.waive if each.id.startswith("patch.")]
-    return [f"--waive={waivers.to_json(own)}"] if own else []
+def _workdir(config: Config) -> str | None:
+    """Return where the project's files go in the image, or None if they stay out of it."""
+    if config.source is not None:
+        return config.source or None
+    return None if config.stack else DEFAULT_SOURCE
 
 
 def commands_json(config: Config) -> str:

@@ -5,10 +5,13 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from imgprobe.arch import ArchSet
+from imgprobe.assembler.selection import Mode
 from imgprobe.declarations import Declarations
 from imgtool.config.platforms import Platform
+from imgtool.config.schema import Waiver
 from imgtool.plan.packages import File, Git, Package
 
 Pairs = tuple[tuple[str, str], ...]
@@ -68,10 +71,6 @@ class Layer:
     unread: bool
     """None of imgtool's own steps reads its files."""
 
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return tuple(f"{part.venv.path}=/locks/{part.lock_name}" for part in self.parts)
-
 
 @dataclass(frozen=True)
 class CompileStage:
@@ -81,8 +80,9 @@ class CompileStage:
     layers: tuple[Layer, ...]
     """The large wheels that it needs, taken from the image's own stages."""
     needs: WheelSet
-    """The rest."""
-    link_arguments: tuple[str, ...]
+    """The stage installs these wheels itself, because they have no layer of their own."""
+    toolkit: str | None
+    """This folder of NVIDIA's wheels becomes /usr/local/cuda in the stage."""
 
     @property
     def prefix(self) -> str:
@@ -101,8 +101,16 @@ class SourceBuild:
     env: Pairs
     prepare: str | None
     """A script of docker/runtime that edits the source first."""
-    command: tuple[str, ...]
-    install_arguments: tuple[str, ...]
+    folder: str
+    """The build runs in this folder of its stage."""
+    requires: tuple[str, ...]
+    """These are installed as well as the build requirements that the package declares."""
+    config_settings: Mapping[str, Any]
+    nvcc_threads: int
+    origin: Mapping[str, Any]
+    """These JSON files, by name, go into the installed package's metadata to say where it came from."""
+    venvs: tuple[PlannedVenv, ...]
+    """The built wheel is installed into each of these."""
 
 
 @dataclass(frozen=True)
@@ -122,13 +130,16 @@ class Plan:
     venvs: tuple[PlannedVenv, ...]
     layers: tuple[Layer, ...]
     builds: tuple[SourceBuild, ...]
-    link_arguments: tuple[str, ...]
+    toolkit: str | None
+    """This folder of NVIDIA's wheels becomes /usr/local/cuda."""
+    needs_base_toolkit: bool
     path: tuple[str, ...]
     env: Pairs
     setup: tuple[str, ...]
     secrets: tuple[str, ...]
     ssh: bool
-    patch_arguments: tuple[str, ...]
+    ptxas_mode: Mode
+    waivers: tuple[Waiver, ...]
     home: str
     """Where the project's folder is in the image, or would be."""
     workdir: str | None
@@ -146,10 +157,6 @@ class Plan:
     def names_a_user(self) -> bool:
         """Whether `user` has a name in it, which unlike a number must exist in the image."""
         return self.user is not None and not self.user.replace(":", "").isdecimal()
-
-    @property
-    def cross_arguments(self) -> tuple[str, ...]:
-        return (f"--machine={self.platform.machine}",) if self.cross else ()
 
     @property
     def builders(self) -> tuple[CompileStage, ...]:

@@ -5,7 +5,6 @@ the architecture set among them. uv's own cache ignores variables, so no built w
 """
 
 import hashlib
-import json
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -86,33 +85,35 @@ class Planner:
             if layer.large and part.venv is venv and part.packages[0] in needs
         }
         toolkit = toolkits.folder(replace(venv, packages=needs)) if self.config.toolkit != "base" else None
-        link = (*([f"--toolkit={toolkit}"] if toolkit else []), venv.site_packages) if needs else ()
         key = hashlib.sha256(repr(([(each.name, each.version) for each in needs], venv.system_site_packages)).encode())
         rest = tuple(each for each in needs if each not in held.values())
-        return CompileStage(f"builder-{key.hexdigest()[:8]}", tuple(held), WheelSet(venv, rest), link)
+        return CompileStage(f"builder-{key.hexdigest()[:8]}", tuple(held), WheelSet(venv, rest), toolkit)
 
     def _build(self, name: str, package: Package, builder: CompileStage, venvs: Sequence[PlannedVenv]) -> SourceBuild:
         hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())
         folder = in_image(self.home, package.folder) if package.folder else in_image("/src", package.subdirectory or "")
-        command = [f"{builder.prefix}/bin/python", "/tools/build_wheel.py", folder]
-        command += ["--editable"] * package.editable
-        # torch's extension builds run one file at a time, and without ccache, unless they find ninja.
-        ninja = ["ninja"] * (self._compiles(package) and hints.pinned is None)
-        command += [f"--requires={each}" for each in (*ninja, *hints.requires, *own.requires)]
-        command += [f"--settings={json.dumps(hints.settings)}"] * bool(hints.settings)
-        if (threads := own.threads or recipe.threads) > 1:
-            command.append(f"--threads={threads}")
-        local_git = package.git and package.git.url.startswith("file:")
+        requires = [*hints.requires, *own.requires]
+        if self._compiles(package) and hints.pinned is None:
+            # torch's extension builds run one file at a time, and without ccache, unless they find ninja.
+            requires.insert(0, "ninja")
+        git, archive = package.git, package.sdist
+        if git and git.url.startswith("file:"):
+            archive = File(git.url, None)
+            git = None
         return SourceBuild(
             name=name,
             package=package,
             builder=builder,
-            git=None if local_git else package.git,
-            archive=File(package.git.url, None) if package.git and local_git else package.sdist,
+            git=git,
+            archive=archive,
             env=self._env(package, recipe, own),
             prepare=recipe.prepare.get(package.version) if package.index else None,
-            command=tuple(command),
-            install_arguments=(f"--origin={json.dumps(self._origin(package))}", *(venv.path for venv in venvs)),
+            folder=folder,
+            requires=tuple(requires),
+            config_settings=hints.settings,
+            nvcc_threads=own.threads or recipe.threads,
+            origin=self._origin(package),
+            venvs=tuple(venvs),
         )
 
     def _env(self, package: Package, recipe: Recipe, own: PackageConfig) -> Pairs:

@@ -13,7 +13,7 @@ from imgtool.plan import packages
 from imgtool.plan.model import Plan, PlannedVenv
 from imgtool.plan.packages import File
 from imgtool.plan.patch_layer import PatchPlan
-from imgtool.render import quoting
+from imgtool.render import build_frontend, command_lines, quoting
 
 _LIBRARY = "/opt/imgtool/lib"
 _IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRARY}/imgtool_home.py"}
@@ -29,10 +29,11 @@ class ContextFile(NamedTuple):
 
 def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, ContextFile]:
     """`overrides` are the project's own templates, by name."""
-    files = {"Dockerfile": ContextFile(_text("Dockerfile.j2", overrides or {}, plan=plan))}
+    files = {"Dockerfile": ContextFile(_text("Dockerfile.j2", overrides or {}, plan=command_lines.for_templates(plan)))}
     for path in filter(lambda each: each.is_file(), resources.RUNTIME.iterdir()):
         name = f"root{_IN_IMAGE[path.name]}" if path.name in _IN_IMAGE else f"tools/{path.name}"
         files[name] = ContextFile(path.read_bytes(), executable=not path.suffix)
+    files[f"tools/{build_frontend.NAME}"] = ContextFile(build_frontend.zip_application())
     for stage, part in plan.locks:
         files[f"locks/{stage}/{part.lock_name}"] = ContextFile(packages.pylock(part.packages).encode())
 
@@ -97,7 +98,8 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
 
 
 def _create_venv(venv: PlannedVenv) -> str:
-    words = quoting.shell_words([*["--system-site-packages"] * venv.system_site_packages, venv.path])
+    options = ["--system-site-packages"] if venv.system_site_packages else []
+    words = quoting.shell_words([*options, venv.path])
     return f'uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
 
 
@@ -106,5 +108,7 @@ def _download(file: File) -> str:
 
 
 def _own_mounts(plan: Plan) -> str:
-    mounts = [f"--mount=type=secret,id={name}" for name in plan.secrets] + ["--mount=type=ssh"] * plan.ssh
+    mounts = [f"--mount=type=secret,id={name}" for name in plan.secrets]
+    if plan.ssh:
+        mounts.append("--mount=type=ssh")
     return "".join(f" \\\n    {mount}" for mount in mounts)

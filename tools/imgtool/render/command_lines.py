@@ -1,0 +1,92 @@
+"""The command lines of a Dockerfile's steps.
+
+Templates see a Plan through the subclasses here, which add the command lines to its parts. Projects have templates of
+their own, so the names of these properties must not change.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+
+from imgprobe import waivers
+from imgtool.config.schema import Waiver
+from imgtool.plan.model import CompileStage, Layer, Plan, SourceBuild
+
+
+class TemplateLayer(Layer):
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """These arguments tell install_wheels.py which lock file to install into which venv."""
+        return tuple(f"{part.venv.path}=/locks/{part.lock_name}" for part in self.parts)
+
+
+class TemplateCompileStage(CompileStage):
+    @property
+    def link_arguments(self) -> tuple[str, ...]:
+        """These are the arguments of link_cuda.py. There are none if the stage has no wheels."""
+        if not self.layers and not self.needs.packages:
+            return ()
+        options = [f"--toolkit={self.toolkit}"] if self.toolkit else []
+        return (*options, self.needs.venv.site_packages)
+
+
+class TemplateSourceBuild(SourceBuild):
+    @property
+    def command(self) -> tuple[str, ...]:
+        words = [f"{self.builder.prefix}/bin/python", "/tools/build_wheel.py", self.folder]
+        if self.package.editable:
+            words.append("--editable")
+        words += [f"--requires={each}" for each in self.requires]
+        if self.config_settings:
+            words.append(f"--settings={json.dumps(self.config_settings)}")
+        if self.nvcc_threads > 1:
+            words.append(f"--threads={self.nvcc_threads}")
+        return tuple(words)
+
+    @property
+    def install_arguments(self) -> tuple[str, ...]:
+        return (f"--origin={json.dumps(self.origin)}", *(venv.path for venv in self.venvs))
+
+
+class TemplatePlan(Plan):
+    @property
+    def cross_arguments(self) -> tuple[str, ...]:
+        return (f"--machine={self.platform.machine}",) if self.cross else ()
+
+    @property
+    def link_arguments(self) -> tuple[str, ...]:
+        options = []
+        if self.toolkit:
+            options.append(f"--toolkit={self.toolkit}")
+        if self.needs_base_toolkit:
+            options.append("--need-toolkit")
+        return (*options, *(venv.site_packages for venv in self.venvs))
+
+    @property
+    def patch_arguments(self) -> tuple[str, ...]:
+        words = [f"--arch={self.arch}", f"--ptxas-mode={self.ptxas_mode}", "--all"]
+        words += [f"--venv={venv.path}" for venv in self.venvs]
+        if self.spare:
+            words.append("--spare=/spare/ptxas")
+        return (*words, *waiver_arguments(self.waivers), "--record")
+
+
+def for_templates(plan: Plan) -> TemplatePlan:
+    """Return the same plan, with the command lines on each of its parts."""
+    builds = tuple(_build(each) for each in plan.builds)
+    return TemplatePlan(**vars(replace(plan, layers=_layers(plan.layers), builds=builds)))
+
+
+def waiver_arguments(configured: Iterable[Waiver]) -> list[str]:
+    """Return the arguments that waive failures of `imgprobe patch`. The reasons stay out of the image's history."""
+    own = [replace(each.rule, reason="see the config.") for each in configured if each.id.startswith("patch.")]
+    return [f"--waive={waivers.to_json(own)}"] if own else []
+
+
+def _layers(layers: Iterable[Layer]) -> tuple[TemplateLayer, ...]:
+    return tuple(TemplateLayer(**vars(layer)) for layer in layers)
+
+
+def _build(build: SourceBuild) -> TemplateSourceBuild:
+    builder = TemplateCompileStage(**vars(replace(build.builder, layers=_layers(build.builder.layers))))
+    return TemplateSourceBuild(**vars(replace(build, builder=builder)))
