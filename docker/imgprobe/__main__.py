@@ -1,4 +1,4 @@
-"""The `imgprobe` command, for use inside an image or on a node with no engine."""
+"""The `imgprobe` command, for use inside an image or on a node without Docker."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ import json
 import sys
 from pathlib import Path
 
-from imgprobe import __version__, arch, declarations, drivers, manifest, probe_list, recipes, stored_commands, waivers
+from imgprobe import __version__, arch, drivers, manifest, probe_list, recipes, stored_commands, waivers
 from imgprobe.assembler import patch, selection
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
-from imgprobe.harness.verification import Request, validate, verify
+from imgprobe.harness.verification import Request, validate, verify_here
 from imgprobe.report import identity, output
 from imgprobe.report.destination import Reporting
-from imgprobe.report.progress import Sender
-from imgprobe.system import devices
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,12 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     verifying.add_argument("--quiet", action="store_true", help="show no progress")
     patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's assembler (default: look for one)")
     patching.add_argument("--ptxas-mode", choices=selection.MODES, default="auto")
-    # For imgtool's own use in its containers.
+    # These are for the command lines that imgtool writes into Dockerfiles and Kubernetes Jobs.
     for command in (verifying, auditing):
         command.add_argument("--image-config", type=json.loads, help=argparse.SUPPRESS)
     verifying.add_argument("--commands", help=argparse.SUPPRESS)
-    verifying.add_argument("--imports", default="{}", help=argparse.SUPPRESS)
-    verifying.add_argument("--send", action="store_true", help=argparse.SUPPRESS)
     patching.add_argument("--spare", help=argparse.SUPPRESS)
     patching.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
     patching.add_argument("--waive", default="[]", help=argparse.SUPPRESS)
@@ -79,7 +75,6 @@ def _audit(args: argparse.Namespace, targets: str | None) -> list[Finding]:
 
 
 def _verify(args: argparse.Namespace, targets: str | None) -> int:
-    own = [*stored_commands.stored(), *(stored_commands.parse(args.commands) if args.commands else ())]
     request = Request(
         venvs=tuple(args.venv or ()),
         arch=targets,
@@ -90,15 +85,13 @@ def _verify(args: argparse.Namespace, targets: str | None) -> int:
         image_config=args.image_config,
         recipes=tuple(args.recipe or ()),
         ranks=args.ranks,
-        commands=tuple({command.name: command for command in own}.values()),
-        declarations=declarations.stored().extended(declarations.parse(args.imports)),
+        commands=tuple(stored_commands.parse(args.commands)) if args.commands else (),
+        image=args.image,
     )
     validate(request)
     reporting = Reporting(args.report, args.baseline, args.quiet)
     with reporting.watcher as watcher:
-        found = verify(request, manifest.read(), devices.detect(), Sender() if args.send else watcher)
-    if args.image:
-        found = [identity.of_this_container(args.image), *found]
+        found = verify_here(request, watcher)
     return reporting.conclude([_checked(args), *found], args.json)
 
 

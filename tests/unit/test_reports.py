@@ -8,13 +8,11 @@ import sys
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from helpers import IMGTOOL, environment, imgtool, run, write_files
 from imgprobe import known_errors
 from imgprobe.findings import Finding
-from imgprobe.report import baseline, progress
+from imgprobe.report import baseline
 
 VERIFY = ["verify", "--venv", sys.prefix, "--arch=10.3", "--probe=commands"]
 
@@ -162,13 +160,3 @@ def test_only_a_terminal_gets_the_line_that_changes(tmp_path):
     os.close(theirs)
     assert b"\r\x1b[K  ....  Running a\r\x1b[K  pass  commands.a" in os.read(ours, 1 << 16)
     os.close(ours)
-
-
-@given(st.text(st.sampled_from("a\n\r\0█é"), min_size=1), st.integers(1, 400))
-def test_a_log_crosses_standard_error_unchanged(text, repeats):
-    sender, receiver, lines, logs = progress.Sender(), progress.Watcher(), [], []
-    sender.line, receiver.log = lines.append, lambda name, part: logs.append(part.encode(errors="surrogateescape"))
-    sender.log("te-v.log", text * repeats)
-    assert all(len(line) < 1000 and receiver.receive(line) for line in lines)
-    assert b"".join(logs).decode() == text * repeats
-    assert not receiver.receive(lines[0].replace("te-v", "../v"))

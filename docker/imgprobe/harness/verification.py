@@ -8,11 +8,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch, known_errors, probe_list, recipes
+from imgprobe import arch, declarations, known_errors, probe_list, recipes, stored_commands
 from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.declarations import Declarations
@@ -23,11 +23,13 @@ from imgprobe.harness import node_findings
 from imgprobe.harness.runner import Runner
 from imgprobe.harness.schedule import Schedule
 from imgprobe.manifest import Manifest
+from imgprobe.manifest import read as read_manifest
 from imgprobe.probe_list import DEFAULT_TIMEOUT, Probe
+from imgprobe.report import identity
 from imgprobe.report.progress import Watcher
 from imgprobe.stored_commands import StoredCommand
 from imgprobe.system import child, venvs
-from imgprobe.system.devices import Devices
+from imgprobe.system.devices import Devices, detect
 from imgprobe.system.venvs import Venv
 
 _MOST_JOBS = 4
@@ -52,6 +54,8 @@ class Request:
     folder: str = "."
     """Where the commands run."""
     declarations: Declarations = field(default_factory=Declarations)
+    image: str | None = None
+    """The image that a launcher started this container from, which the report is then tied to."""
 
 
 def validate(request: Request) -> None:
@@ -62,6 +66,17 @@ def validate(request: Request) -> None:
         raise BadInput("Recipes belong to the probe `megatron`, which was left out.", "Add --probe megatron.")
     if request.ranks is not None and not 1 <= request.ranks <= MOST_RANKS:
         raise BadInput(f"There cannot be {request.ranks} ranks on one node.", f"Give --ranks 1 to {MOST_RANKS}.")
+
+
+def verify_here(request: Request, watcher: Watcher) -> list[Finding]:
+    """Verifies the image or machine that this runs in, adding the commands and declarations stored in it."""
+    commands = {command.name: command for command in (*stored_commands.stored(), *request.commands)}
+    declared = declarations.stored().extended(request.declarations)
+    request = replace(request, commands=tuple(commands.values()), declarations=declared)
+    found = verify(request, read_manifest(), detect(), watcher)
+    if request.image:
+        return [identity.of_this_container(request.image), *found]
+    return found
 
 
 def verify(request: Request, manifest: Manifest | None, devices: Devices, watcher: Watcher) -> list[Finding]:

@@ -1,11 +1,8 @@
-"""What is told while probes run: findings, what is going on now, and logs. It can travel as lines of standard error."""
+"""Shows progress while probes run: each finding, what is going on now, and the logs."""
 
 from __future__ import annotations
 
-import base64
-import contextlib
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable
@@ -15,14 +12,9 @@ from imgprobe.findings import Finding
 from imgprobe.report import curves
 from imgprobe.report.summary import printable
 
-_STATUS = "imgprobe-status: "
-_LOG = "imgprobe-log: "
-# Launchers cut longer lines: srun does at 1024 bytes.
-_CHUNK = 510
-
 
 class Watcher:
-    """This one ignores everything. Its methods are called from several threads."""
+    """Receives progress. This base class discards it. Its methods are called from several threads."""
 
     def finding(self, finding: Finding) -> None:
         if finding.id == "imports.package" and finding.status in ("pass", "skip"):
@@ -38,20 +30,7 @@ class Watcher:
         pass
 
     def log(self, name: str, text: str) -> None:
-        """More of the log of this name."""
-
-    def receive(self, line: str) -> bool:
-        """Act on a line that a Sender wrote. Returns whether it was one."""
-        if re.match(r"  (pass|warn|fail|skip)  ", line):
-            self.line(line)
-        elif line.startswith(_STATUS):
-            self.status(line.removeprefix(_STATUS))
-        elif match := re.fullmatch(_LOG + r"([\w-]{1,200}\.log) ((?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/=]{4})", line):
-            with contextlib.suppress(ValueError):
-                self.log(match[1], base64.b64decode(match[2]).decode(errors="surrogateescape"))
-        else:
-            return False
-        return True
+        """Appends text to the log of this name."""
 
 
 class Lines(Watcher):
@@ -92,21 +71,7 @@ class Terminal(Watcher):
     def _write(self, text: str) -> None:
         if not self._quiet:
             with self._lock:
-                sys.stderr.write("\r\x1b[K" * self._live + curves.fitted(text, sys.stderr.encoding))
+                if self._live:
+                    sys.stderr.write("\r\x1b[K")
+                sys.stderr.write(curves.fitted(text, sys.stderr.encoding))
                 sys.stderr.flush()
-
-
-class Sender(Terminal):
-    """For an imgtool at the other end of a container or a launcher, which needs no shared folder this way."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._live = False
-
-    def status(self, text: str) -> None:
-        self.line(_STATUS + " ".join(text.split())[:200])
-
-    def log(self, name: str, text: str) -> None:
-        data = text.encode(errors="surrogateescape")
-        for start in range(0, len(data), _CHUNK):
-            self.line(f"{_LOG}{name} {base64.b64encode(data[start : start + _CHUNK]).decode()}")

@@ -7,6 +7,7 @@ from imgprobe import arch, findings
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgprobe.harness.protocol import PatchRequest
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgtool.check import unprobed
@@ -18,7 +19,7 @@ from imgtool.console.conclusion import conclude
 from imgtool.engine.bakefile import Options
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.launchers import supplied
+from imgtool.launchers import image_patch
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
 from imgtool.plan.patch_layer import make_patch
@@ -41,13 +42,13 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
         image = daemon.find_image(name)
         if not image.tags:
             raise BadInput(f"{name} has no tag, and a build can only start from one.", "Give it one with `docker tag`.")
-        found, arguments, spare = _trial(daemon, image, wanted, config, flags.ca_bundle)
+        found, patch_request, spare = _trial(daemon, image, wanted, config, flags.ca_bundle)
         found = [identity.checked_image(name, origin), *waivers.apply(found, config.waive)]
         if not findings.ok(found):
             note("No assembler can fix it, so nothing was tagged.")
             return conclude(found, as_json)
 
-        command = supplied.command([*arguments, *waiver_arguments(config.waive), "--record"])
+        command = image_patch.layer_command(patch_request, waiver_arguments(config.waive))
         plan = make_patch(image.tags[0], image.user, image.env, wanted, found, command)
         files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
         outcome = gate.build(builder, {"patch": gate.Order(config.tag, files, Options(compression=None))}, str)["patch"]
@@ -67,16 +68,16 @@ def patch_image(flags: planning.Flags, name: str, verify: bool, timeout: int, as
 
 def _trial(
     daemon: Daemon, image: Image, wanted: ArchSet, config: Config, ca_bundle: Path | None
-) -> tuple[list[Finding], list[str], dict[str, bytes]]:
-    """Patches a throwaway container. Returns the findings, and the arguments and files that gave them."""
-    arguments, spare = ["patch", "--all", f"--arch={wanted}", f"--ptxas-mode={config.ptxas}"], {}
-    found = supplied.run(daemon, image, arguments, note, user="0")
+) -> tuple[list[Finding], PatchRequest, dict[str, bytes]]:
+    """Patches a throwaway container. Returns the findings, and the request and files that gave them."""
+    request, spare = PatchRequest(str(wanted), config.ptxas), {}
+    found = image_patch.try_patch(daemon, image, request, note)
     if config.ptxas == "auto" and any(f.id == "patch.assembler" and f.status == "fail" for f in found):
         note("The image has no assembler that suits. Fetching CUDA 12.9's.")
         with tempfile.TemporaryDirectory() as folder:
             target = Target("3.13", platforms.of_machine(image.machine))
             spare = {_SPARE: stacks.fetch_spare(target, indexes.access(ca_bundle), Path(folder)).read_bytes()}
-        arguments.append(f"--spare={supplied.FOLDER}/{_SPARE}")
-        found = supplied.run(daemon, image, arguments, note, user="0", programs=spare)
+        request = PatchRequest(request.arch, request.mode, image_patch.path_of(_SPARE))
+        found = image_patch.try_patch(daemon, image, request, note, programs=spare)
     # In the trial, the image's own variables were still in force. The layer replaces them.
-    return [f for f in found if f.id != "patch.variable"], arguments, spare
+    return [f for f in found if f.id != "patch.variable"], request, spare

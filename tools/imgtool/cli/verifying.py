@@ -15,13 +15,14 @@ from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
-from imgprobe.system import devices
 from imgtool import resources
 from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import config_file, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
+from imgtool.launchers.launcher import JobToSubmit, Launcher
+from imgtool.launchers.local import LocalLauncher
 from imgtool.plan.make import commands_json
 from imgtool.project import declarations, history
 
@@ -45,18 +46,20 @@ def verify(
     _refuse_conflicts(where, request, report or baseline)
     config, origin = config_file.find(folder)
     request = _completed(request, where, folder, config)
-    if where.launcher == "kubernetes":
-        return _print_job(where, request, as_json)
 
-    kept = report or _new_report_folder()
+    # A Kubernetes Job runs later, so it leaves no report here.
+    kept = None if where.launcher == "kubernetes" else report or _new_report_folder()
     reporting = Reporting(kept, baseline)
     with reporting.watcher as watcher:
-        if where.launcher in ("srun", "apptainer"):
-            found = _launched(where, request, watcher)
+        if where.launcher in ("srun", "apptainer", "kubernetes"):
+            found = _cluster_launcher(where, request, as_json).launch(request, watcher)
         elif request.venvs:
-            found = probing.verify(request, None, devices.detect(), watcher)
+            found = LocalLauncher().launch(request, watcher)
         else:
             found = _in_image(where, folder, request, config.arch, watcher)
+    if isinstance(found, JobToSubmit):
+        print(found.text, end="")
+        return 0
     found = unprobed.with_skips(found, request.probes)
     checked = _checked(where, folder, request, origin)
     found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]
@@ -130,7 +133,7 @@ def _new_report_folder() -> Path | None:
 def _in_image(where: Where, folder: Path, request: Request, configured: str | None, watcher: Watcher) -> list[Finding]:
     from imgtool.engine.daemon import connect
     from imgtool.image import labels, pull
-    from imgtool.launchers.container import Sandbox, verify_image
+    from imgtool.launchers.container import DockerLauncher, Sandbox
 
     with connect() as daemon:
         if (name := where.image) is None and not (name := history.last_built(folder)):
@@ -140,27 +143,18 @@ def _in_image(where: Where, folder: Path, request: Request, configured: str | No
         image = pull.find_or_pull(daemon, name, note)
         note(f"Verifying {name}.")
         request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)
-        return verify_image(daemon, image, request, Sandbox(where.user, where.read_only), watcher)
+        return DockerLauncher(daemon, image, Sandbox(where.user, where.read_only)).launch(request, watcher)
 
 
-def _launched(where: Where, request: Request, watcher: Watcher) -> list[Finding]:
-    from imgtool.launchers import clusters, image_names, piped
+def _cluster_launcher(where: Where, request: Request, as_json: bool) -> Launcher:
+    from imgtool.launchers import image_names
+    from imgtool.launchers.clusters import ApptainerLauncher, SrunLauncher
+    from imgtool.launchers.kubernetes import KubernetesLauncher
 
+    if where.launcher == "kubernetes":
+        return KubernetesLauncher(image_names.checked(where.image or ""), where.gpus or request.ranks or 1, as_json)
     image = where.image if not where.image or image_names.is_file(where.image) else image_names.checked(where.image)
     note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
-    with tempfile.TemporaryDirectory(prefix="imgtool-") as home:
-        if image and where.launcher == "apptainer":
-            launch = clusters.apptainer(image, where.launcher_arguments, home)
-        else:
-            launch = clusters.srun(image, where.gpus, where.launcher_arguments, request.folder)
-        return piped.run(launch, image, request, watcher)
-
-
-def _print_job(where: Where, request: Request, as_json: bool) -> int:
-    from imgtool.launchers import image_names, kubernetes
-
-    print(
-        kubernetes.job(image_names.checked(where.image or ""), request, where.gpus or request.ranks or 1, as_json),
-        end="",
-    )
-    return 0
+    if image and where.launcher == "apptainer":
+        return ApptainerLauncher(image, where.launcher_arguments)
+    return SrunLauncher(image, where.gpus, where.launcher_arguments)

@@ -1,1 +1,1 @@
-"""Starts imgprobe where it is to run: under Docker, Slurm, Apptainer or Kubernetes."""
+"""Starts imgprobe where it is to run: on this machine, or under Docker, Slurm, Apptainer or Kubernetes."""

@@ -1,28 +1,50 @@
-"""The command line of each launcher."""
+"""The launchers for Slurm and Apptainer."""
 
 import os
+import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request
 from imgprobe.masking import EXTRA
-from imgtool.launchers import image_names
-from imgtool.launchers.piped import Launch
+from imgprobe.report.progress import Watcher
+from imgtool.launchers import image_names, piped
+from imgtool.launchers.piped import CommandPrefix
 
 # The scheduler's choice of GPUs must reach the container, though the rest of the environment does not.
 _KEPT = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", EXTRA)
 
 
-def srun(image: str | None, gpus: int | None, extra: Sequence[str], folder: str) -> Launch:
-    words = ["srun", "--nodes=1", "--ntasks=1", "--job-name=imgtool-verify", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
-    remedy = "Give srun what this cluster needs, such as --launcher-arg=--partition=NAME."
-    if image is None:
-        return Launch([*words, *extra], remedy, folder=folder)
-    words += [f"--container-image={image_names.for_pyxis(image)}", "--no-container-mount-home"]
-    return Launch([*words, *extra], f"{remedy} An image needs the pyxis plugin, and any login in enroot's settings.")
+@dataclass(frozen=True)
+class SrunLauncher:
+    image: str | None
+    """With no image, the request's venvs are verified on the node."""
+    gpus: int | None = None
+    arguments: Sequence[str] = ()
+
+    def launch(self, request: Request, watcher: Watcher) -> list[Finding]:
+        words = ["srun", "--nodes=1", "--ntasks=1", "--job-name=imgtool-verify"]
+        if self.gpus:
+            words.append(f"--gres=gpu:{self.gpus}")
+        remedy = "Give srun what this cluster needs, such as --launcher-arg=--partition=NAME."
+        if self.image is None:
+            return piped.run(CommandPrefix([*words, *self.arguments], remedy, folder=request.folder), request, watcher)
+        words += [f"--container-image={image_names.for_pyxis(self.image)}", "--no-container-mount-home"]
+        remedy += " An image needs the pyxis plugin, and any login in enroot's settings."
+        return piped.run(CommandPrefix([*words, *self.arguments], remedy), replace(request, image=self.image), watcher)
 
 
-def apptainer(image: str, extra: Sequence[str], home: str) -> Launch:
-    """An empty home keeps the user's own packages and caches out of it."""
-    words = ["apptainer", "exec", "--nv", "--cleanenv", "--no-eval", f"--home={home}", "--no-mount=cwd"]
-    kept = {f"APPTAINERENV_{name}": os.environ[name] for name in _KEPT if name in os.environ}
-    remedy = "Check that `apptainer exec` runs this image, and `apptainer registry login`."
-    return Launch([*words, *extra, image_names.for_apptainer(image)], remedy, kept)
+@dataclass(frozen=True)
+class ApptainerLauncher:
+    image: str
+    arguments: Sequence[str] = ()
+
+    def launch(self, request: Request, watcher: Watcher) -> list[Finding]:
+        kept = {f"APPTAINERENV_{name}": os.environ[name] for name in _KEPT if name in os.environ}
+        remedy = "Check that `apptainer exec` runs this image, and `apptainer registry login`."
+        # An empty home folder keeps the user's own packages and caches out of the container.
+        with tempfile.TemporaryDirectory(prefix="imgtool-") as home:
+            words = ["apptainer", "exec", "--nv", "--cleanenv", "--no-eval", f"--home={home}", "--no-mount=cwd"]
+            words += [*self.arguments, image_names.for_apptainer(self.image)]
+            return piped.run(CommandPrefix(words, remedy, kept), replace(request, image=self.image), watcher)

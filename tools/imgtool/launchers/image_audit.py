@@ -7,26 +7,24 @@ from collections.abc import Callable
 from imgprobe.arch import ArchSet
 from imgprobe.audit import run
 from imgprobe.findings import Finding
+from imgprobe.harness.protocol import AuditRequest
+from imgprobe.report.progress import Lines
 from imgprobe.versions import Version, show
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.launchers import supplied
+from imgtool.launchers import container_requests
 
 
 def audit_image(
     daemon: Daemon, image: Image, arch: ArchSet, driver: Version | None, note: Callable[[str], None]
 ) -> list[Finding]:
-    arguments = [
-        "audit",
-        f"--arch={arch}",
-        supplied.described(image),
-        *([f"--driver={show(driver)}"] if driver else []),
-    ]
+    config = container_requests.config_of(image)
+    request = AuditRequest(str(arch), config, show(driver) if driver else None)
     if daemon.runs_natively(image):
-        with contextlib.suppress(supplied.NotStarted):
-            found = supplied.run(daemon, image, arguments, note, user="0", host={"read_only": True})
+        with contextlib.suppress(container_requests.NotStarted):
+            found = container_requests.send(daemon, image, request, Lines(note), user="0", host={"read_only": True})
             if found[0].probe == "audit":
                 return found
     note("The image has no Python that runs here, so its files are copied out to be read.")
     with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
         daemon.unpack(image, folder)
-        return run.audit_image(folder, supplied.config_of(image), arch.gpus, driver)
+        return run.audit_image(folder, config, arch.gpus, driver)

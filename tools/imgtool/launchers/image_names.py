@@ -11,12 +11,12 @@ from imgtool.image import references
 
 
 def is_file(name: str) -> bool:
-    """An image that was already imported. It need only exist on the node."""
+    """Returns whether the name is that of an image file, which need only exist on the node."""
     return name.startswith(("/", "./", "../")) or name.endswith((".sqsh", ".squashfs", ".sif"))
 
 
 def checked(name: str) -> str:
-    """Without a scheme. The name is not repeated in the error, since people put logins in them."""
+    """Returns the name without a scheme. The error does not repeat the name, since it may contain a login."""
     try:
         return str(TypeAdapter(Base).validate_python(name.removeprefix("docker://").replace("#", "/", 1)))
     except ValidationError:
@@ -27,13 +27,13 @@ def checked(name: str) -> str:
 
 
 def _parts(name: str) -> tuple[str, str]:
-    """The repository, and the digest or else the tag. Older launchers refuse a name that has both."""
+    """Returns the repository, and the digest or else the tag. Older launchers refuse a name that has both."""
     repository, tag = references.split(name)
     return repository, identity.digest_in(name) or tag or "latest"
 
 
 def for_pyxis(name: str) -> str:
-    """enroot's own form, REGISTRY#IMAGE:TAG, in which a digest is a tag. Only its latest releases take Docker's."""
+    """Returns enroot's form, REGISTRY#IMAGE:TAG, with a digest as the tag. Older releases refuse Docker's form."""
     if is_file(name):
         return os.path.abspath(name)
     repository, version = _parts(name)

@@ -1,14 +1,43 @@
-"""A Job that runs the image's own imgprobe."""
+"""Writes a Kubernetes Job that runs the image's own imgprobe."""
+
+from dataclasses import dataclass
 
 import yaml
 
+from imgprobe import stored_commands
 from imgprobe.harness.verification import Request
-from imgtool.launchers import supplied
+from imgprobe.report.progress import Watcher
+from imgtool.launchers.launcher import JobToSubmit
 
 
-def job(image: str, request: Request, gpus: int, as_json: bool) -> str:
-    # A pod's log mixes both streams, so it is a valid report only without the progress.
-    arguments = [*supplied.flags(request), f"--image={image}", *["--json", "--quiet"] * as_json]
+@dataclass(frozen=True)
+class KubernetesLauncher:
+    image: str
+    gpus: int
+    as_json: bool
+
+    def launch(self, request: Request, watcher: Watcher) -> JobToSubmit:
+        arguments = [*_flags(request), f"--image={self.image}"]
+        if self.as_json:
+            # A pod's log mixes both streams, so it is a valid report only without the progress.
+            arguments += ["--json", "--quiet"]
+        return JobToSubmit(_job(self.image, arguments, self.gpus))
+
+
+def _flags(request: Request) -> list[str]:
+    """The image's imgprobe may be older than this imgtool, so only flags that every release has may be used."""
+    repeated = {"venv": request.venvs, "probe": request.probes, "recipe": request.recipes}
+    single = {"arch": request.arch, "ranks": request.ranks, "timeout": f"{request.timeout:.0f}"}
+    flags = [f"--{name}={value}" for name, values in repeated.items() for value in values]
+    flags += [f"--{name}={value}" for name, value in single.items() if value]
+    if request.require_gpu:
+        flags.append("--require-gpu")
+    if request.commands:
+        flags.append(f"--commands={stored_commands.to_json(request.commands)}")
+    return flags
+
+
+def _job(image: str, arguments: list[str], gpus: int) -> str:
     container = {
         "name": "verify",
         "image": image,

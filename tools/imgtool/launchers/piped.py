@@ -15,13 +15,14 @@ from typing import IO
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
+from imgprobe.harness.protocol import EventReader
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
 from imgprobe.system import child
 from imgtool import resources
-from imgtool.launchers import supplied
+from imgtool.launchers import bootstrap
 
 _UNPACK = f"""
 import io, os, runpy, sys, tempfile, zipfile
@@ -29,40 +30,34 @@ parent = next(filter(lambda path: os.access(path, os.W_OK), [os.getenv("TMPDIR",
 with tempfile.TemporaryDirectory(prefix="{SCRATCH_PREFIX}", dir=parent) as folder:
     zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read())).extractall(folder)
     sys.path.insert(0, folder)
-    runpy.run_module("imgprobe", run_name="__main__")
+    runpy.run_module("{bootstrap.RESPONDER}", run_name="__main__")
 """
 _GRACE = 30
 
 
 @dataclass(frozen=True)
-class Launch:
+class CommandPrefix:
+    """The start of a command line, which runs the rest of it somewhere else."""
+
     words: list[str]
-    """What goes before the command."""
     remedy: str
-    """For when it starts nothing."""
+    """What to tell the user if it starts nothing."""
     env: Mapping[str, str] = field(default_factory=dict)
     folder: str | None = None
 
 
-def run(launch: Launch, image: str | None, request: Request, watcher: Watcher) -> list[Finding]:
-    program = launch.words[0]
+def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Finding]:
+    program = prefix.words[0]
     if not shutil.which(program):
         raise MachineLacks(f"There is no `{program}` here.", "Run this where the cluster has it, or load its module.")
-    arguments = [
-        "verify",
-        "--json",
-        "--send",
-        *supplied.flags(request),
-        supplied.declared(request),
-        *[f"--image={image}"] * bool(image),
-    ]
-    inner = supplied.in_any_python(_UNPACK, arguments, [f"{venv}/bin/python" for venv in request.venvs])
+    inner = bootstrap.request_command(_UNPACK, request, [f"{venv}/bin/python" for venv in request.venvs])
+    events = EventReader(watcher)
     said: deque[str] = deque(maxlen=50)
     with _archive() as source, tempfile.TemporaryFile() as stdout:
         process = subprocess.Popen(
-            [*launch.words, *inner],
-            cwd=launch.folder,
-            env={**os.environ, **launch.env},
+            [*prefix.words, *inner],
+            cwd=prefix.folder,
+            env={**os.environ, **prefix.env},
             stdin=source,
             stdout=stdout,
             stderr=subprocess.PIPE,
@@ -71,19 +66,21 @@ def run(launch: Launch, image: str | None, request: Request, watcher: Watcher) -
         )
         try:
             for raw in process.stderr or ():
-                if not watcher.receive(line := raw.decode(errors="replace").rstrip("\r\n")):
-                    said.append(line := printable(mask(line, os.environ)))
+                line = raw.decode(errors="replace").rstrip("\r\n")
+                if not events.receive(line):
+                    line = printable(mask(line, os.environ))
+                    said.append(line)
                     watcher.log("launcher.log", line + "\n")
-                    # Such as that the job is queued, or that an image is being fetched.
+                    # These tell the user that the job is queued, or that an image is being fetched.
                     if line.startswith(("srun: job", "pyxis: import", "INFO:")):
                         watcher.line(line)
             status = process.wait()
         finally:
             _stop(process)
         stdout.seek(0)
-        found = supplied.conclusion(image or ", ".join(request.venvs), status, stdout.read(), "\n".join(said))
+        found = bootstrap.findings_of(events, request.image or ", ".join(request.venvs), stdout.read())
     if found is None:
-        raise MachineLacks(f"{program} ended with {child.ending(status)} and no report: {_cause(said)}", launch.remedy)
+        raise MachineLacks(f"{program} ended with {child.ending(status)} and no report: {_cause(said)}", prefix.remedy)
     return found
 
 
