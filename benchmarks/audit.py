@@ -1,7 +1,7 @@
 """usage: python benchmarks/audit.py VENV
 
 Times the audit of a venv beside `cuobjdump -lelf -lptx` on the same libraries, and then the audit of a made-up tree at
-two sizes. The venv must hold Triton, which brings cuobjdump. Each figure is of a new process, with the files cached.
+two sizes. The venv must contain Triton, which brings cuobjdump. Each figure is of a new process, with the files cached.
 """
 
 import os

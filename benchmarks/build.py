@@ -2,7 +2,7 @@
 
     tools/dev python benchmarks/build.py [imgtool] [baseline] [baseline-zstd]
 
-It starts an engine and a registry of its own, so it needs root, about 35 GB, and 50 minutes. The base already has
+It starts Docker and a registry of its own, so it needs root, about 35 GB, and 50 minutes. The base already has
 g++ and Python, which both sides would install alike. Nothing is compiled or verified in a timed build.
 """
 
@@ -38,7 +38,9 @@ RUN --mount=type=cache,target=/root/.cache/uv --mount=type=secret,id=ca \\
 ZSTD = ",compression=zstd,compression-level=1,oci-mediatypes=true"
 SMALL = ("six==1.16.0", "six==1.17.0")
 NETWORK, CA = os.environ.get("IMGTOOL_NETWORK"), os.environ.get("SSL_CERT_FILE")
-REACH = [f"--network={NETWORK}"] * bool(NETWORK) + [f"--secret=id=ca,src={CA}"] * bool(CA)
+REACH = [f"--network={NETWORK}"] if NETWORK else []
+if CA:
+    REACH.append(f"--secret=id=ca,src={CA}")
 
 
 def write_project(folder, small):
@@ -171,7 +173,7 @@ def main():
         outer = {"DOCKER_HOST": os.environ.get("DOCKER_HOST")}
         own = stack.enter_context(servers.engine(scratch))
         for side in sides:
-            # A registry for each side, so that the disk need hold only one's pushes.
+            # A registry for each side, so that the disk needs room for only one side's pushes.
             with servers.registry() as (address, _), contextlib.ExitStack() as inner:
                 base = f"{address}/base:1"
                 docker(*build, "--target=python", "--tag", base)

@@ -17,7 +17,8 @@ VENVS = 12
 
 def project(folder, count):
     for number in range(count):
-        tiny_wheel(folder / "wheels", f"p{number}", requires=[f"p{number // 2}"] * bool(number))
+        requires = [f"p{number // 2}"] if number else []
+        tiny_wheel(folder / "wheels", f"p{number}", requires=requires)
     extras = "\n".join(f"e{n} = {[f'p{each}' for each in range(n, count)]}" for n in range(VENVS))
     settings = f'[project.optional-dependencies]\n{extras}\n[tool.uv]\nno-index = true\nfind-links = ["wheels"]'
     venvs = "".join(f'[venvs.v{n}]\nextras = ["e{n}"]\n' for n in range(VENVS))

@@ -1,5 +1,5 @@
 #!/bin/sh
 # usage: buildkit/local.sh [NAME]
-# A builder in a container on this machine, for an engine whose own settings cannot be changed.
+# A builder in a container on this machine, for a Docker daemon whose own settings cannot be changed.
 set -eu
 docker buildx create --name "${1:-imgtool}" --driver docker-container --config "$(dirname "$0")/buildkitd.toml"

@@ -1,7 +1,7 @@
 #!/bin/sh
 # usage: buildkit/remote.sh NAME ADDRESS [CERTIFICATES]
 # A builder for a buildkitd elsewhere, such as that of remote.compose.yaml at tcp://HOST:1234.
-# CERTIFICATES is a folder that holds ca.pem, cert.pem and key.pem.
+# CERTIFICATES is a folder that contains ca.pem, cert.pem and key.pem.
 set -eu
 name=$1 address=$2 folder=${3:-}
 set --

@@ -276,7 +276,7 @@ def test_promote_needs_a_report_of_that_digest_on_the_gpu(project, registry, tmp
     on_gpu = {"id": "triton.run", "status": "pass", "arch": "9.0", "level": "ran-on-gpu", "subject": "", "message": ""}
     report["findings"].append(on_gpu)
     assert promote(reference, "--arch=h100,b300", "--json").failures() == {("check.report", "10.3")}
-    assert "another image" in promote(other, "--arch=9.0").stdout
+    assert "This report is for sha256:" in " ".join(promote(other, "--arch=9.0").stdout.split())
     promote(f"{repository}:candidate").refused(2, "DIGEST")
     promote(f"{repository}@sha256:{'0' * 64}").refused(2, "has no")
     assert manifest(f"{repository}:stable") is None

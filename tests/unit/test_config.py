@@ -57,7 +57,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, ending
         ('apt = ["-o=x"]', "`apt[0]`"),
         ('base = "x\\nRUN y"', "is not an image name"),
         ('source = "relative"', "`source`"),
-        ('[env]\n"A B" = "x"', "is not a variable's name"),
+        ('[env]\n"A B" = "x"', "is not an environment variable's name"),
         ("[secrets.a]", "either `env` or `file`"),
         ('[secrets]\nca = { env = "X" }', "imgtool's own"),
         ("arch = ", "not valid TOML"),

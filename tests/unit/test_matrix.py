@@ -63,7 +63,7 @@ def test_a_name_depends_on_no_other_cell():
         ('[matrix]\narch = ["9.0"]\nexclude = [{ arch = "10.0" }]', "which no cell has"),
         ('[matrix]\narch = ["9.0"]\nexclude = [{ platform = "arm64" }]', "no axis `platform`"),
         ('[matrix]\narch = { "a b" = "9.0" }', "cannot name"),
-        ('[matrix]\narch = ["9.0"]\ntag = "a:{nam}"', "holds {nam}"),
+        ('[matrix]\narch = ["9.0"]\ntag = "a:{nam}"', "contains {nam}"),
         ('[matrix]\narch = ["9.0"]\ntag = "a b:{name}"', "not an image name"),
     ],
 )

@@ -54,7 +54,7 @@ def test_an_assembler_that_does_not_know_the_gpu_or_is_refused_fails_unless_the_
     uv_project(tmp_path, "triton==3.4.0", TOOLKIT)
     assert check(tmp_path, "--ptxas-mode=bundled").failures() == {("check.assembler", "10.3")}
     assert (
-        "refuses"
+        "does not accept"
         in check(tmp_path, "--ptxas-mode=toolkit").finding("check.assembler", arch="9.0", status="fail")["message"]
     )
     assert (

@@ -43,7 +43,7 @@ def _verdicts(case: Case, entry: Advisory, finding_id: str | None) -> Iterator[V
 
 
 def _matches(case: Case, ranges: Mapping[str, str]) -> list[list[str]]:
-    """The locked packages that each name and range matches."""
+    """Return the locked packages that each name and range matches."""
     return [
         [name for name, version in case.venv.versions.items() if fnmatchcase(name, pattern) and _within(version, text)]
         for pattern, text in ranges.items()

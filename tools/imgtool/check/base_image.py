@@ -17,7 +17,7 @@ def has_no_torch(config: Config) -> bool:
 
 
 def judge(config: Config, venvs: Sequence[str]) -> list[Finding]:
-    """`venvs` are those that must get torch from the base."""
+    """Check the base image for `venvs`, which must get torch from it."""
     if not venvs:
         return []
     removed = "The project's override-dependencies or exclude-dependencies remove torch from the lock"

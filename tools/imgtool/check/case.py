@@ -19,20 +19,20 @@ class Case:
     config: Config
     gpus: Sequence[Gpu]
     toolkit: PlannedVenv | None
-    """The venv whose wheels become /usr/local/cuda. It is None if the base image provides that, or nothing does."""
+    """This venv's wheels become /usr/local/cuda. It is None if the base image provides that, or nothing does."""
     driver: Version | None
 
     def required_by(self, name: str) -> list[str]:
-        """The packages of the venv that require this one."""
+        """Return the packages of the venv that require this one."""
         return [each for each in self.venv.versions if name in self.venv.requires.get(each, ())]
 
     def is_direct(self, name: str) -> bool:
-        """Whether the project asks for the package itself, rather than getting it with another."""
+        """Return whether the project asks for the package itself, rather than getting it with another."""
         asked = any(name in self.venv.requires.get(each, ()) for each in self.resolved.local_packages)
         return asked or not self.required_by(name)
 
     def named(self, names: Iterable[str]) -> str:
-        """Packages with their locked versions, as a list for a sentence."""
+        """List the packages with their locked versions, for use in a sentence."""
         return listed([f"{name} {self.venv.versions[name]}".strip() for name in names])
 
 
@@ -44,7 +44,7 @@ class Verdict:
     remedy: str | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     id: str | None = None
-    """The finding's id, if it is not the one that the rule's name gives."""
+    """This replaces the finding id that the rule's name would give."""
 
 
 def listed(words: Sequence[str]) -> str:

@@ -12,13 +12,13 @@ from imgtool.plan.packages import Package
 
 
 def _toolkit_line(case: Case) -> str:
-    """The requirement for a whole toolkit. It follows the CUDA runtime, because torch pins that."""
+    """Return the requirement for a whole toolkit. It follows the CUDA runtime, because torch pins that."""
     locked = (case.venv.versions[name] for name in (toolkits.RUNTIME, toolkits.NVCC) if name in case.venv.versions)
     return f'"{toolkits.REQUIREMENT}=={show(parse(next(locked, "13"))[:2])}.*"'
 
 
 def _fault(part: str, release: Version, nvcc: Version) -> str | None:
-    """What goes wrong when nvcc meets a part of another release, as seen by compiling with NVIDIA's wheels."""
+    """Say what goes wrong when nvcc meets a part of another release, as seen by compiling with NVIDIA's wheels."""
     if release == nvcc:
         return None
     if part == toolkits.NVVM and release > nvcc:
@@ -67,7 +67,7 @@ def _use(case: Case, package: Package) -> NvccUse:
 
 
 def _has_toolkit(case: Case, package: Package) -> bool:
-    """Whether the stage that builds the package gets a whole toolkit from the lock."""
+    """Return whether the stage that builds the package gets a whole toolkit from the lock."""
     group = _use(case, package).build_group
     visible = case.venv if group is None else replace(case.venv, packages=group)
     return case.config.toolkit != "base" and toolkits.folder(visible) is not None

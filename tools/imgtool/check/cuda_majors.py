@@ -23,7 +23,7 @@ def _tagged_major(name: str, version: str) -> int | None:
 
 
 def _supplied_by(venv: PlannedVenv, names: Iterable[str]) -> set[int]:
-    """The majors of CUDA's own libraries among these packages."""
+    """Return the major versions of CUDA's own libraries among these packages."""
     majors: set[int] = set()
     for name in venv.versions.keys() & names:
         if name in _RUNTIME_LIBRARIES or name == "cuda-toolkit":
@@ -42,15 +42,17 @@ def _supplied(venv: PlannedVenv) -> set[int]:
 
 
 def major_of(venv: PlannedVenv, name: str) -> int | None:
-    """The CUDA that a package is built for, from its name, its version, or the CUDA libraries that it requires."""
+    """Return the CUDA that a package is built for, judging by its name, its version or its dependencies."""
     if name not in venv.versions:
         return None
     required = _supplied_by(venv, venv.requires.get(name, ()))
-    return _tagged_major(name, venv.versions[name]) or (required.pop() if len(required) == 1 else None)
+    if tagged := _tagged_major(name, venv.versions[name]):
+        return tagged
+    return required.pop() if len(required) == 1 else None
 
 
 def _users(case: Case) -> dict[int, list[str]]:
-    """The packages that need each major. A package that is locked once for each major picks one when it runs."""
+    """Return the packages that need each major. A package that is locked for both picks one when it runs."""
     venv = case.venv
     stems = [_IN_NAME.sub("", name) for name in venv.versions if _IN_NAME.search(name)]
     users: dict[int, list[str]] = {}
@@ -66,7 +68,7 @@ def _users(case: Case) -> dict[int, list[str]]:
 
 
 def _is_chosen(case: Case, name: str) -> bool:
-    """Whether the project chose this build: by name, or through an extra of its front package, as in jax[cuda12]."""
+    """Return whether the project chose this build, by name or through an extra such as jax[cuda12]."""
     parents = [parent for parent in case.required_by(name) if name.startswith(f"{parent}-")]
     return case.is_direct(name) or any(_is_chosen(case, parent) for parent in parents)
 
@@ -89,7 +91,7 @@ def cuda(case: Case) -> Iterator[Verdict]:
             builds = [_for_major(case, name, max(supplied)) for name in names]
             remedy = f"Use {listed(builds)} instead, or add the CUDA {major} libraries as dependencies."
         if system_cuda.is_possible(case.config) or case.config.setup:
-            message += " If the image gets it elsewhere, only the build can judge it."
+            message += " If the image gets it elsewhere, `imgtool build` will check it."
             yield Verdict("skip", None, message, remedy, evidence)
         elif any(_is_chosen(case, name) or "+" in case.venv.versions[name] for name in names):
             yield Verdict("fail", None, f"{message} The base image has no CUDA.", remedy, evidence)
@@ -178,6 +180,6 @@ def driver(case: Case) -> Iterator[Verdict]:
             yield Verdict(status, gpu, message, remedy)
         elif case.venv.system_site_packages:
             message = (
-                "The lock gives this venv no CUDA runtime. If the base image has one, only the build can judge it."
+                "The lock gives this venv no CUDA runtime. If the base image has one, `imgtool build` will check it."
             )
             yield Verdict("skip", gpu, message)

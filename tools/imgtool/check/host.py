@@ -11,7 +11,7 @@ OLDEST = {"engine": (25, 0), "buildx": (0, 12), "uv": (0, 13, 15)}
 _UPGRADES = {
     "engine": "Install Docker Engine from Docker's packages, or Debian 13's.",
     "buildx": "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian 13's).",
-    "uv": "Install imgtool again, which brings its own.",
+    "uv": "Reinstall imgtool, which installs the uv that it needs.",
 }
 # Gigabytes for the built-in megatron stack, and for any build at all.
 _ROOMY, _LEAST = 30, 2
@@ -21,9 +21,9 @@ _ROOMY, _LEAST = 30, 2
 class Engine:
     keeps_compressed_layers: bool
     room: tuple[str, int] | None
-    """Its folder and the bytes free there, where they can be seen."""
+    """These are Docker's data folder and its free bytes, if this machine can see them."""
     gpu_routes: tuple[str, ...]
-    """The ways that it has of giving a container a GPU."""
+    """Docker can give a container a GPU in these ways."""
 
 
 def _finding(name: str, status: Status, subject: str, message: str, remedy: str | None = None) -> Finding:
@@ -33,7 +33,13 @@ def _finding(name: str, status: Status, subject: str, message: str, remedy: str 
 def version(name: str, said: str) -> Finding:
     found: Version = parse(said.removeprefix("v"))
     if not any(found):
-        return _finding(name, "warn", name, f"Its version, {said!r}, cannot be judged.", _UPGRADES[name])
+        return _finding(
+            name,
+            "warn",
+            name,
+            f"Its version, {said!r}, is not a version number that imgtool can compare.",
+            _UPGRADES[name],
+        )
     if found < OLDEST[name]:
         return _finding(name, "fail", name, f"{said} is older than {show(OLDEST[name])}.", _UPGRADES[name])
     return _finding(name, "pass", name, f"Version {said}.")
@@ -41,19 +47,24 @@ def version(name: str, said: str) -> Finding:
 
 def engine(found: Engine) -> Iterator[Finding]:
     if found.keeps_compressed_layers:
-        yield _finding("image-store", "pass", "engine", "It uses the containerd image store.")
+        yield _finding("image-store", "pass", "engine", "Docker uses the containerd image store.")
     else:
-        message = "It uses the classic image store, so it pushes gzip, attaches no provenance and writes no cache."
+        message = "Docker uses the classic image store, so it pushes gzip, attaches no provenance and writes no cache."
         remedy = 'Put {"features": {"containerd-snapshotter": true}} in daemon.json, and restart Docker.'
         yield _finding("image-store", "warn", "engine", message, remedy)
 
     if found.room is None:
-        yield _finding("disk", "skip", "engine", "Its disk is on another machine, or in a virtual one.")
+        yield _finding(
+            "disk",
+            "skip",
+            "engine",
+            "Free space was not checked, because Docker's disk is on another machine or in a VM.",
+        )
     elif (free := found.room[1] / 10**9) >= _ROOMY:
         yield _finding("disk", "pass", found.room[0], f"{free:.0f} GB is free.")
     else:
         message = f"{free:.1f} GB is free, and the megatron stack needs about {_ROOMY}."
-        remedy = "Run `imgtool prune`, or move the engine's data-root."
+        remedy = "Run `imgtool prune`, or set data-root in Docker's daemon.json to a larger disk."
         yield _finding("disk", "fail" if free < _LEAST else "warn", found.room[0], message, remedy)
 
 
@@ -61,12 +72,12 @@ def gpus(names: list[str], why_none: str, found: Engine | None, required: bool) 
     if names:
         yield _finding("gpu-driver", "pass", "GPU", f"The driver sees {', '.join(sorted(set(names)))}.")
     else:
-        remedy = "On a GPU node, install NVIDIA's driver, and see that `nvidia-smi` runs."
+        remedy = "On a GPU node, install NVIDIA's driver, and check that `nvidia-smi` runs."
         yield _finding("gpu-driver", "fail" if required else "skip", "GPU", f"No GPU is usable: {why_none}.", remedy)
 
     if found and found.gpu_routes:
-        yield _finding("gpu-runtime", "pass", "engine", f"It has {' and '.join(found.gpu_routes)}.")
+        yield _finding("gpu-runtime", "pass", "engine", f"Docker has {' and '.join(found.gpu_routes)}.")
     elif found:
-        message = "It has neither NVIDIA's container runtime nor a CDI spec, so containers get no GPU."
+        message = "Docker has neither NVIDIA's container runtime nor a CDI spec, so containers get no GPU."
         remedy = "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker."
         yield _finding("gpu-runtime", "fail" if required or names else "skip", "engine", message, remedy)

@@ -24,9 +24,9 @@ _COMPANIONS = {"torchvision": (0, 15, 14), "torchaudio": (2, 0, 11)}
 @dataclass(frozen=True)
 class Companion:
     torch: Version
-    """The torch that the release is compiled for."""
+    """The release is compiled for this torch."""
     exact: bool
-    """Whether it works with no later torch."""
+    """This is true if the release works with no later torch."""
 
 
 def companion_torch(name: str, version: Version) -> Companion | None:
@@ -40,7 +40,7 @@ def companion_torch(name: str, version: Version) -> Companion | None:
 
 
 def companion_release(name: str, torch: Version) -> Version | None:
-    """A release of the package that works with this torch."""
+    """Return a release of the package that works with this torch."""
     major, offset, first_stable = _COMPANIONS[name]
     return (major, min(torch[1], first_stable) + offset) if torch[0] == 2 else None
 
@@ -51,5 +51,5 @@ def differ_in_launch_macro(part: Version, nvcc: Version) -> bool:
 
 
 def differ_in_nvvm_options(nvvm: Version, nvcc: Version) -> bool:
-    """Whether nvcc passes an option that this older NVVM does not know."""
+    """Return whether nvcc passes an option that this older NVVM does not know."""
     return nvvm < (13, 2) and nvcc >= (13, 3)

@@ -12,15 +12,15 @@ def judge(
 ) -> Iterator[Finding]:
     """`reference` ends with its digest, `reports` are by file, and `platforms` are those of an index."""
     rerun = f"On that GPU, run `imgtool verify {reference} --require-gpu --json`, and give --report its output."
-    sound = {}
+    usable = {}
     for name, report in reports.items():
-        if problem := _flaw(report, reference.rpartition("@")[2]):
+        if problem := _why_unusable(report, reference.rpartition("@")[2]):
             yield Finding("check.report", "fail", None, "read", name, problem, rerun)
         else:
-            sound[name] = report
+            usable[name] = report
 
     for gpu in gpus:
-        ran = {name: ids for name, report in sound.items() if (ids := _ran_on(gpu, report))}
+        ran = {name: ids for name, report in usable.items() if (ids := _ran_on(gpu, report))}
         if ran:
             message = f"{', '.join(ran)} shows it passing on {gpu.sm}."
             yield Finding("check.report", "pass", gpu.arch, "read", reference, message, None, {"reports": ran})
@@ -28,8 +28,8 @@ def judge(
             message = f"No passing report shows it running on {gpu.sm} ({', '.join(gpu.names)})."
             yield Finding("check.report", "fail", gpu.arch, "read", reference, message, rerun)
 
-    seen = {each.evidence.get("platform") for report in sound.values() for each in _ties(report)}
-    if sound and (unseen := [each for each in platforms if each not in seen]):
+    seen = {each.evidence.get("platform") for report in usable.values() for each in _image_findings(report)}
+    if usable and (unseen := [each for each in platforms if each not in seen]):
         yield Finding("check.report", "warn", None, "read", reference, f"No report is from {', '.join(unseen)}.", rerun)
 
 
@@ -39,15 +39,20 @@ def _ran_on(gpu: Gpu, report: Sequence[Finding]) -> list[str]:
     return sorted({f.id for f in passed if f.probe != "node"})
 
 
-def _ties(report: Sequence[Finding]) -> list[Finding]:
+def _image_findings(report: Sequence[Finding]) -> list[Finding]:
     return [f for f in report if (f.id, f.status) == ("check.image", "pass") and isinstance(f.evidence, dict)]
 
 
-def _flaw(report: Sequence[Finding], digest: str) -> str | None:
-    ties = _ties(report)
-    # A build's report may hold several images, and then a pass could be any one's.
-    if not ties or not all(digest in (each.evidence.get("digests") or ()) for each in ties):
-        return "It is about another image." if ties else "It does not say which image it is about."
+def _why_unusable(report: Sequence[Finding], digest: str) -> str | None:
+    images = _image_findings(report)
+    if not images:
+        return "This report does not say which image it is about."
+    # A build's report may cover several images, and then a pass could be any one's.
+    for image in images:
+        digests = image.evidence.get("digests") or ()
+        if digest not in digests:
+            other = " or ".join(map(str, digests)) or "another image"
+            return f"This report is for {other}, not {digest}."
     if not findings.ok(report):
-        return f"It has failures: {', '.join(dict.fromkeys(f.id for f in report if f.status == 'fail'))}."
+        return f"This report has failures: {', '.join(dict.fromkeys(f.id for f in report if f.status == 'fail'))}."
     return None

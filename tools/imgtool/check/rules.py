@@ -14,7 +14,7 @@ from imgtool.plan import pins, toolkits
 
 def _from_base(case: Case, what: str) -> Iterator[Verdict]:
     if case.venv.system_site_packages:
-        message = f"The lock gives this venv no {what}. If the base image has one, only the build can judge it."
+        message = f"The lock gives this venv no {what}. If the base image has one, `imgtool build` will check it."
         yield from (Verdict("skip", gpu, message) for gpu in case.gpus)
 
 
@@ -23,12 +23,19 @@ def triton(case: Case) -> Iterator[Verdict]:
     if not version:
         yield from _from_base(case, "Triton")
     elif not releases.lookup(version):
-        yield Verdict("warn", None, f"Triton {version} is not in imgtool's table.", "The build will measure it.")
+        yield Verdict(
+            "warn",
+            None,
+            f"Triton {version} is not in imgtool's table.",
+            "Run `imgtool build`, which tests it in the image.",
+        )
     else:
         for gpu in case.gpus:
             remedy = releases.upgrade_needed(version, gpu)
-            verb = "cannot serve {}: it aborts on" if remedy else "serves {}: it compiles"
-            message = f"Triton {version} {verb.format(gpu.arch)} tensor-core code for {gpu.sm}."
+            if remedy:
+                message = f"Triton {version} does not support {gpu.arch}: it aborts on tensor-core code for {gpu.sm}."
+            else:
+                message = f"Triton {version} supports {gpu.arch}: it compiles tensor-core code for {gpu.sm}."
             yield Verdict("fail" if remedy else "pass", gpu, message, remedy, {"triton_version": version})
 
 
@@ -40,37 +47,46 @@ def assembler(case: Case) -> Iterator[Verdict]:
         name = release.slot(gpu)
         came_with = f"Triton {version} comes with {name} {show(release.bundled[name])}"
         if case.config.ptxas == "toolkit" and not case.toolkit:
-            yield Verdict("skip", gpu, f"{came_with}, and is to use the base image's, which only the build can judge.")
+            yield Verdict(
+                "skip", gpu, f"{came_with}, and is to use the base image's, which `imgtool build` will check."
+            )
             continue
         choice = pins.predict(case.venv, release, name, case.gpus, case.toolkit, case.config.ptxas)
         evidence = {"bundled_version": show(release.bundled[name]), "ptxas_version": choice and show(choice.version)}
-        remedy = 'Use ptxas = "auto", which brings the 12.9 assembler where none other suits.'
+        remedy = 'Use ptxas = "auto", which installs ptxas 12.9 if no other ptxas works.'
         if not choice:
             toolkit = toolkits.assemblers(case.venv, case.toolkit)[0].version
-            why = "does not know every target" if release.accepts(toolkit) else "is one that it refuses"
-            yield Verdict("fail", gpu, f"{came_with}, and the toolkit's {show(toolkit)} {why}.", remedy, evidence)
+            why = (
+                "does not support every target"
+                if release.accepts(toolkit)
+                else "is a version that this Triton does not accept"
+            )
+            yield Verdict("fail", gpu, f"{came_with}, and the toolkit's ptxas {show(toolkit)} {why}.", remedy, evidence)
         elif gpu not in choice.knows:
             yield Verdict("fail", gpu, f"{came_with}, which does not know {gpu.sm}.", remedy, evidence)
         elif choice.version < release.bundled[name]:
             yield Verdict("warn", gpu, f"{came_with}, so {show(choice.version)} is a downgrade.", remedy, evidence)
         else:
-            yield Verdict("pass", gpu, f"{came_with}, and can have {show(choice.version)}.", None, evidence)
+            yield Verdict("pass", gpu, f"{came_with}, and will use ptxas {show(choice.version)}.", None, evidence)
 
 
 def nvrtc(case: Case) -> Iterator[Verdict]:
-    held = case.venv.versions
+    locked = case.venv.versions
     name = "nvidia-cuda-nvrtc"
-    if name not in held or (cuda_majors.major_of(case.venv, "torch") or cuda_major(held)) == 12:
+    if name not in locked or (cuda_majors.major_of(case.venv, "torch") or cuda_major(locked)) == 12:
         name = "nvidia-cuda-nvrtc-cu12"
-    if name not in held:
+    if name not in locked:
         yield from _from_base(case, "NVRTC")
         return
     for gpu in case.gpus:
-        evidence = {"nvrtc_version": held[name]}
-        if parse(held[name]) >= gpu.first_cuda:
-            yield Verdict("pass", gpu, f"NVRTC {held[name]} knows {gpu.sm}.", None, evidence)
+        evidence = {"nvrtc_version": locked[name]}
+        if parse(locked[name]) >= gpu.first_cuda:
+            yield Verdict("pass", gpu, f"NVRTC {locked[name]} knows {gpu.sm}.", None, evidence)
             continue
-        message = f"NVRTC {held[name]} does not know {gpu.sm}, so torch's and TE's run-time kernels cannot compile."
+        message = (
+            f"NVRTC {locked[name]} does not know {gpu.sm}, so the kernels that torch and Transformer Engine "
+            "compile at run time will fail."
+        )
         yield Verdict("fail", gpu, message, _newer_nvrtc(case, name, gpu), evidence)
 
 
@@ -96,13 +112,17 @@ def _newer_nvrtc(case: Case, name: str, gpu: Gpu) -> str:
 def arch_list(case: Case) -> Iterator[Verdict]:
     torch = case.venv.versions.get("torch")
     nvcc = case.toolkit.versions[toolkits.NVCC] if case.toolkit else None
-    for gpu in case.gpus if torch or nvcc else ():
+    if not torch and not nvcc:
+        return
+    for gpu in case.gpus:
         first = known_releases.FIRST_TORCH_TO_ACCEPT.get(gpu.capability, ())
         if torch and parse(torch) < first:
-            message = f"torch {torch} refuses {gpu.arch} in TORCH_CUDA_ARCH_LIST."
+            message = f"torch {torch} does not accept {gpu.arch} in TORCH_CUDA_ARCH_LIST."
             yield Verdict("fail", gpu, message, f"Use torch {show(first)} or later.")
         elif nvcc and parse(nvcc) < gpu.first_cuda:
-            yield Verdict("fail", gpu, f"nvcc {nvcc} refuses {gpu.sm}.", f"Use CUDA {show(gpu.first_cuda)} or later.")
+            yield Verdict(
+                "fail", gpu, f"nvcc {nvcc} does not support {gpu.sm}.", f"Use CUDA {show(gpu.first_cuda)} or later."
+            )
         else:
             tools = [f"{name} {version}" for name, version in (("torch", torch), ("nvcc", nvcc)) if version]
             yield Verdict("pass", gpu, f"{gpu.arch} is accepted by {' and '.join(tools)}.")
@@ -123,7 +143,12 @@ def torch(case: Case) -> Iterator[Verdict]:
             remedy = f"Use torch {first} or later, or a +cu build from its index."
         yield Verdict("fail", None, f"torch {version} has no CUDA on {case.resolved.target.platform.docker}.", remedy)
     elif parse(version)[:2] > known_releases.NEWEST_TORCH:
-        yield Verdict("warn", None, f"torch {version} is newer than imgtool's table.", "The build will measure it.")
+        yield Verdict(
+            "warn",
+            None,
+            f"torch {version} is newer than imgtool's table.",
+            "Run `imgtool build`, which tests it in the image.",
+        )
     elif from_source and not build:
         yield Verdict("skip", None, f"Whether this torch {version} has CUDA cannot be read from the lock.")
     else:

@@ -10,7 +10,7 @@ _CUDA_IN_APT = re.compile(r"cuda|nvidia|cublas|nvcc")
 
 
 def is_possible(config: Config) -> bool:
-    """Whether a CUDA toolkit or CUDA libraries may come from somewhere other than the lock."""
+    """Return whether a CUDA toolkit or CUDA libraries may come from somewhere other than the lock."""
     name = config.base.partition("@")[0].removeprefix("docker.io/").removeprefix("library/")
     return (
         name not in _WITHOUT_CUDA

@@ -56,7 +56,7 @@ def _mismatch(case: Case, package: Package, torch: str) -> Verdict | None:
 
 
 def _built_for(package: Package, requirement: str | None, locked: Version) -> Version | None:
-    """The torch that a compiled wheel was built against, from its version's tag or from its exact pin."""
+    """Return the torch that a compiled wheel was built against, from its version's tag or from its exact pin."""
     if not package.wheels or package.is_pure_python:
         return None
     if match := _IN_VERSION.search(package.version):

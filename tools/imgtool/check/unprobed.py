@@ -26,6 +26,6 @@ def with_skips(found: Sequence[Finding], chosen: Sequence[str] = ()) -> list[Fin
             needs_no_venv = probe in (probe_list.AUDIT, probe_list.COMMANDS)
             if needs_no_venv and any(finding.probe == probe.name for finding in found):
                 continue
-            message = f"The probe {probe.name} did not run, because Python does not."
+            message = f"The probe {probe.name} did not run, because Python does not start."
             skips.append(Finding(f"{probe.name}.start", "skip", None, "read", broken.subject, message))
     return [*found, *skips]

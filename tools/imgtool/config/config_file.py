@@ -1,7 +1,6 @@
 """Finds and reads a project's config, and turns what is wrong with it into a file, a key and a suggestion."""
 
 import codecs
-import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from imgprobe.errors import BadInput
+from imgprobe.suggestions import closest
 from imgtool.config.schema import Config
 
 NAME = "imgtool.toml"
@@ -20,7 +20,7 @@ _ALIASES = {"targets": "arch", "archs": "arch", "architectures": "arch", "gpus":
 
 
 def read_text(path: Path) -> str:
-    """As any editor may have saved it: with a byte order mark, in UTF-16, or with any line ending."""
+    """Read a file as any editor may have saved it: with a byte order mark, in UTF-16, or with any line ending."""
     try:
         data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -32,15 +32,15 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the file's contents, or an empty table if there is no such file."""
     try:
         return tomllib.loads(read_text(path)) if path.exists() else {}
     except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.", "Mend that line. Text needs straight quotes.") from error
+        raise BadInput(f"{path} is not valid TOML: {error}.", "Fix that line. Strings need straight quotes.") from error
 
 
 def find(folder: Path) -> tuple[Config, str | None]:
-    """The config, and where it was found."""
+    """Return the config, and the file that it was found in."""
     if (folder / NAME).exists():
         data, where, prefix = read_toml(folder / NAME), folder / NAME, ""
     else:
@@ -57,12 +57,15 @@ def find(folder: Path) -> tuple[Config, str | None]:
 
 
 def with_flags(config: Config, flags: Mapping[str, object]) -> Config:
-    """`flags` are by config key, and None where neither a flag nor its variable was given."""
+    """Apply `flags`, which maps config keys to values. None means that no flag or environment variable set one."""
     try:
         return config.overridden({key: value for key, value in flags.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise BadInput(f"{flag_of(str(problem['loc'][0]))}: {_message(problem)}.", "See --help.") from None
+        raise BadInput(
+            f"{flag_of(str(problem['loc'][0]))}: {_message(problem)}.",
+            "Run the command with --help to see the values that it takes.",
+        ) from None
 
 
 def flag_of(key: str) -> str:
@@ -83,17 +86,17 @@ def _message(problem: ErrorDetails) -> str:
 
 def _explained(problem: ErrorDetails, where: str) -> BadInput:
     if problem["type"] == "missing":
-        return BadInput(f"{where} is missing.", "Add it.")
+        return BadInput(f"{where} is missing.", "Add that key. `imgtool schema` describes every key.")
     if problem["type"] != "extra_forbidden":
         quotes = problem["type"] == "string_type" and not isinstance(problem["input"], list | dict)
-        step = "Put the value in quotes." if quotes else "Mend it. `imgtool schema` describes every key."
+        step = "Put the value in quotes." if quotes else "Fix that value. `imgtool schema` describes every key."
         return BadInput(f"{where}: {_message(problem)}.", step)
     *table, key = problem["loc"]
     known, name = _keys_of(table), str(key).lower().replace("_", "-")
-    close = [_ALIASES[name]] if _ALIASES.get(name) in known else difflib.get_close_matches(name, known, n=1)
+    close = _ALIASES[name] if _ALIASES.get(name) in known else closest(name, known)
     if table and name in _keys_of([]) and name.removesuffix("s") not in known:
         return BadInput(f"{where} is not a key here.", f"Move `{name}` above the first [table].")
-    return BadInput(f"{where} is not a key.", f"Did you mean `{close[0]}`?" if close else f"Use {', '.join(known)}.")
+    return BadInput(f"{where} is not a key.", f"Did you mean `{close}`?" if close else f"Use {', '.join(known)}.")
 
 
 def _keys_of(table: list[str | int]) -> list[str]:

@@ -1,6 +1,5 @@
 """Expands a config's matrix into cells: configs of their own, each with a name that depends on no other cell."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from pydantic import ValidationError
 
 from imgprobe import arch
 from imgprobe.errors import BadInput
+from imgprobe.suggestions import did_you_mean
 from imgtool.config.schema import Config, Matrix, Selection
 from imgtool.image import references
 
@@ -24,9 +24,9 @@ class MatrixCell:
     name: str
     config: Config
     labels: Mapping[str, str]
-    """What it has on each axis, as its name spells it."""
+    """This maps each axis to the cell's value, spelled as in the cell's name."""
     pattern: str | None = None
-    """For its tag."""
+    """The cell's tag is made from this pattern."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class _Value:
 
 
 def varied(matrix: Matrix) -> set[str]:
-    """The config keys that differ between cells."""
+    """Return the config keys that differ between cells."""
     return {key for axis, key in AXES.items() if any(getattr(x, axis) is not None for x in (matrix, *matrix.include))}
 
 
 def single(config: Config) -> MatrixCell:
-    """The config with no matrix. Its targets name it."""
+    """Return the only cell of a config that has no matrix. It is named after its target GPUs."""
     label = _label("arch", config)
     return MatrixCell(label, config, {"arch": label}, config.tag)
 
@@ -71,14 +71,15 @@ def cells(config: Config) -> list[MatrixCell]:
 
 def select(made: Sequence[MatrixCell], names: Sequence[str]) -> list[MatrixCell]:
     known = [cell.name for cell in made]
-    for name in (each for each in names if each not in known):
-        close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(name, known, n=1))
-        raise BadInput(f"There is no cell {name!r}.", f"{close}The cells are {', '.join(known)}.")
+    for name in names:
+        if name not in known:
+            remedy = f"{did_you_mean(name, known)}The cells are {', '.join(known)}."
+            raise BadInput(f"There is no cell {name!r}.", remedy)
     return [cell for cell in made if cell.name in names]
 
 
 def tag(cell: MatrixCell, project: str, pattern: str | None = None) -> str:
-    """`pattern` beats the cell's own."""
+    """Return the cell's image tag. If `pattern` is given, the cell's own pattern is ignored."""
     text = pattern or cell.pattern or "imgtool-{project}:{name}"
     fields = {**{axis: _label(axis, cell.config) for axis in AXES}, **cell.labels}
     fields.update(name=cell.name, project=project)
@@ -86,7 +87,7 @@ def tag(cell: MatrixCell, project: str, pattern: str | None = None) -> str:
     def fill(match: re.Match[str]) -> str:
         if not fields.get(match[1]):
             known = ", ".join(f"{{{name}}}" for name, value in fields.items() if value)
-            raise BadInput(f"The tag {text} holds {match[0]}, which {cell.name} has no value for.", f"Use {known}.")
+            raise BadInput(f"The tag {text} contains {match[0]}, which {cell.name} has no value for.", f"Use {known}.")
         return fields[match[1]]
 
     filled = re.sub(r"\{([^{}]*)\}", fill, text)
@@ -103,13 +104,12 @@ def _checked(key: str, value: object, where: str) -> Config:
         return Config().overridden({key: value})
     except ValidationError as error:
         said = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", f"{value!r} should")
-        raise BadInput(f"{where}: {said}.", "Mend it. `imgtool schema` describes every key.") from None
+        raise BadInput(f"{where}: {said}.", "Fix that value. `imgtool schema` describes every key.") from None
 
 
 def _label(axis: str, config: Config) -> str:
     if axis == "arch":
-        entries = arch.parse(config.arch).entries
-        return "-".join(f"sm{e.gpu.capability}{'a' * e.specific}{'ptx' * e.ptx}" for e in entries)
+        return "-".join(_arch_label(entry) for entry in arch.parse(config.arch).entries)
     if axis == "platform":
         named = config.platforms or [each.docker for each in config.implied_platforms]
         return "-".join(each.removeprefix("linux/") for each in named)
@@ -117,6 +117,15 @@ def _label(axis: str, config: Config) -> str:
         return "py" + config.python.replace(".", "") if config.python else ""
     text = (getattr(config, axis) or "").partition("@")[0].rpartition("/")[2]
     return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")
+
+
+def _arch_label(entry: arch.Entry) -> str:
+    label = f"sm{entry.gpu.capability}"
+    if entry.specific:
+        label += "a"
+    if entry.ptx:
+        label += "ptx"
+    return label
 
 
 def _value(axis: str, written: object, label: str | None = None) -> _Value:
@@ -160,5 +169,8 @@ def _cell(config: Config, row: Mapping[str, _Value], name: str | None, pattern: 
     if not re.fullmatch(_NAME, name):
         raise BadInput(f"{name!r} cannot name a cell.", "Use at most 100 letters, digits, - and _.")
     if own.arch is None:
-        raise BadInput(f"The cell {name} has no target GPUs.", "Give it `arch`, or give the config or the command one.")
+        raise BadInput(
+            f"The cell {name} has no target GPUs.",
+            "Set `arch` in that cell or at the top of the config, or pass --arch.",
+        )
     return MatrixCell(name, own, {axis: value.label for axis, value in row.items()}, pattern)

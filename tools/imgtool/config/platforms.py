@@ -23,15 +23,17 @@ ALL = (AMD64, ARM64)
 
 
 def of_machine(machine: str) -> Platform:
-    """From what uname or an engine reports."""
+    """Return the platform for a machine name that uname or Docker reports."""
     return ARM64 if machine.lower() in ("aarch64", "arm64") else AMD64
 
 
 def implied(targets: str) -> tuple[Platform, ...]:
-    """What the names of Grace systems ask for. Any other target beside them is taken to be in an x86-64 machine."""
+    """Return the platforms that Grace system names imply. Any other GPU listed with them is assumed to be on x86-64."""
     systems = {name.lower() for name in gpus.ARM_SYSTEMS}
     on_arm = {word.removesuffix("+ptx") in systems for word in arch.words(targets)}
-    return ((ARM64,) if all(on_arm) else ALL) if any(on_arm) else ()
+    if not any(on_arm):
+        return ()
+    return (ARM64,) if all(on_arm) else ALL
 
 
 def parse(text: str) -> tuple[Platform, ...]:

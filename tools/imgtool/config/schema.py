@@ -48,14 +48,14 @@ def _platforms(value: object) -> list[str]:
 
 
 def _text(value: object) -> object:
-    """TOML's whole numbers as people mean them. Other types stay, to be refused: 3.10 has already become 3.1."""
+    """Accept an integer as text. A float is left to fail validation, because 3.10 has already become 3.1."""
     return str(value) if type(value) is int else value
 
 
 Tag = Annotated[str, _like(REFERENCE, "an image name such as team/train:v1")]
 Base = Annotated[str, _like(REFERENCE + "(?:@sha256:[0-9a-f]{64})?", "an image name such as debian:13-slim")]
 Name = Annotated[str, _like(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a name of letters, digits and . _ -")]
-Variable = Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
+Variable = Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
 Value = Annotated[str, BeforeValidator(_text), _like(r"[^\0\r]*", "free of carriage returns and NULs")]
 Line = Annotated[str, _like(r"[^\0\r\n]+", "one line of text")]
 ImagePath = Annotated[
@@ -238,11 +238,11 @@ class Config(_Table):
 
     @property
     def implied_platforms(self) -> tuple[Platform, ...]:
-        """What `arch` said of CPUs, before its names became numbers."""
+        """Return the CPU platforms that the GPU names in `arch` implied, before those names became numbers."""
         return self._implied_platforms
 
     def overridden(self, settings: dict[str, object]) -> Self:
-        """Raises ValidationError."""
+        """Return a copy with these keys changed. An invalid value raises ValidationError."""
         checked = self.model_validate(settings)
         merged = self.model_copy(update={key: getattr(checked, key) for key in settings})
         merged._implied_platforms = (checked if "arch" in settings else self).implied_platforms

@@ -12,22 +12,24 @@ def file_of(folder: Path, secret: Secret) -> Path | None:
 
 
 def sources(folder: Path, config: Config) -> dict[str, str | Path]:
-    """Where each is read from: a variable's name, or a file."""
+    """Return where each secret is read from: the name of an environment variable, or a file."""
     return {name: file_of(folder, secret) or secret.env or "" for name, secret in config.secrets.items()}
 
 
 def values(folder: Path, config: Config) -> list[str]:
-    """For keeping them out of logs. Raises if one cannot be had, which is better learnt now than in mid-build."""
+    """Return the secrets' values, so that logs can be masked. A missing one is an error before the build starts."""
     found = []
     for name, source in sources(folder, config).items():
-        value = source.read_text(errors="replace") if isinstance(source, Path) and source.is_file() else None
-        if isinstance(source, str):
-            value = os.environ.get(source)
-        if value is None:
-            raise BadInput(
-                f"The secret {name} comes from {source}, which does not exist.", "Provide it, and build again."
-            )
-        found.append(value)
+        if isinstance(source, Path):
+            if not source.is_file():
+                cause = f"The secret {name} comes from {source}, which does not exist."
+                raise BadInput(cause, f"Create that file, or change `secrets.{name}.file` in the config.")
+            found.append(source.read_text(errors="replace"))
+        else:
+            if source not in os.environ:
+                cause = f"The secret {name} comes from {source}, an environment variable that is not set."
+                raise BadInput(cause, f"Export {source}, and build again.")
+            found.append(os.environ[source])
     if config.ssh and not os.environ.get("SSH_AUTH_SOCK"):
         raise BadInput(
             "`ssh` is set, but there is no ssh agent.", "Run `eval $(ssh-agent) && ssh-add`, and build again."

@@ -1,11 +1,11 @@
 """Applies the config's waivers to findings, and reports the waivers that match none."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from imgprobe import probe_list, recipes, waivers
 from imgprobe.findings import Finding
+from imgprobe.suggestions import did_you_mean
 from imgtool.config.schema import Waiver
 
 _PREFIXES = (*probe_list.NAMES, "check", "patch")
@@ -36,8 +36,7 @@ def unmatched(findings: Sequence[Finding], configured: Sequence[Waiver], lock_ch
         else:
             message = f"The waiver for {waiver.id} matches nothing: no finding has that id."
             remedy = "Correct its `id`, or remove the waiver if it is no longer needed."
-            for close in difflib.get_close_matches(waiver.id, ids, n=1, cutoff=0.8):
-                remedy = f"Did you mean {close}? {remedy}"
+            remedy = did_you_mean(waiver.id, ids, cutoff=0.8) + remedy
         warnings.append(Finding("check.waiver", "warn", None, "read", waiver.id, message, remedy))
     return warnings
 

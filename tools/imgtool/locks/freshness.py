@@ -26,7 +26,7 @@ def require_fresh(lock: Lockfile) -> None:
         difference = next(_differences(lock), None)
     except (InvalidRequirement, InvalidSpecifier) as error:
         raise BadInput(
-            f"A pyproject.toml of the project is not valid: {error}", "Mend it, and run `uv lock`."
+            f"A pyproject.toml of the project is not valid: {error}", "Fix that requirement, and run `uv lock`."
         ) from error
     if difference and not _uv_accepts(lock):
         raise BadInput(f"{lock.path} is out of date: {difference}.", f"Run `uv lock` in {lock.folder}.")
@@ -125,7 +125,7 @@ def _same_pythons(first: str, second: str) -> bool:
 
 
 def _of_source(name: str, sources: list[Entry], lock: Lockfile) -> Iterator[str]:
-    """A git source that is in the lock, but at another revision than any that is now named."""
+    """Report a git source that is locked at another revision than any that the project now names."""
     wanted = {each.get("rev") or each.get("tag") or each.get("branch") for each in sources if "git" in each}
     queries = [
         parse_qs(urlsplit(e["source"]["git"]).query) for e in lock.entries if e["name"] == name and "git" in e["source"]

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
+from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgtool.plan.packages import without_credentials
 
@@ -29,38 +30,38 @@ class Index:
 class Access:
     ca_bundle: Path | None = None
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
-    """User and password by host."""
+    """This maps a host to its user name and password."""
     other_secrets: tuple[str, ...] = field(default=(), repr=False)
 
     def netrc(self, urls: Iterable[str]) -> str:
-        """Only the logins for these addresses, so that a build sees no others."""
+        """Return a netrc file with only the logins for these URLs, so that a build sees no others."""
         hosts = sorted({urlsplit(url).hostname or "" for url in urls} & self.logins.keys())
         return "".join(
             "machine {} login {} password {}\n".format(host, *map(_netrc_word, self.logins[host])) for host in hosts
         )
 
     def redact(self, text: str) -> str:
-        for form in self._forms:
-            text = text.replace(form, "****")
-        return re.sub(r"(?<=://)(?!git@)[^/@\s]+@", "****@", text)
+        return masking.mask_secrets(text, self._forms)
 
     @cached_property
-    def _forms(self) -> list[str]:
-        """Longest first. Logs are read by the line, so each line of a secret counts as one."""
-        forms = {line.strip() for secret in self.other_secrets for line in secret.splitlines() if len(line.strip()) > 3}
+    def _forms(self) -> set[str]:
+        """Return every form in which a secret may appear in a log."""
+        forms = masking.secret_lines(self.other_secrets, shortest=4)
         for user, password in self.logins.values():
             secret = password or user
             forms |= {secret, quote(secret, safe=""), b64encode(f"{user}:{password}".encode()).decode()}
-        return sorted(filter(None, forms), key=len, reverse=True)
+        return forms
 
 
 def configured(project: Path | None = None) -> list[Index]:
-    """In uv's order of precedence."""
+    """Return the package indexes in uv's order of precedence."""
     found = []
     for variable in _VARIABLES:
         for word in os.environ.get(variable, "").split():
-            named = re.fullmatch(r"([\w.-]+)=(.*)", word)
-            found.append(Index(named[1] if named else "", named[2] if named else word, variable in _DEFAULTS))
+            name, url = "", word
+            if named := re.fullmatch(r"([\w.-]+)=(.*)", word):
+                name, url = named.groups()
+            found.append(Index(name, url, variable in _DEFAULTS))
     own = [project / "uv.toml", project / "pyproject.toml"] if project else []
     for path in (*own, *_config_files()):
         try:
@@ -69,7 +70,8 @@ def configured(project: Path | None = None) -> list[Index]:
             continue  # uv reports a broken file of its own better
         config = config.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else config
         found += [Index(x.get("name", ""), x.get("url", ""), x.get("default", False)) for x in config.get("index", ())]
-        found += [Index("", config["index-url"], default=True)] if "index-url" in config else []
+        if "index-url" in config:
+            found.append(Index("", config["index-url"], default=True))
         found += [Index("", url) for url in config.get("extra-index-url", ())]
     return found
 
@@ -118,7 +120,10 @@ def _netrc_logins() -> Iterator[tuple[str, tuple[str, str]]]:
         return
     except (netrc.NetrcParseError, UnicodeError):
         # The parser's own message quotes the token, which may be a password.
-        raise BadInput(f"{path} is not a valid netrc file.", "Mend it, or name another in NETRC.") from None
+        raise BadInput(
+            f"{path} is not a valid netrc file.",
+            "Write each entry as `machine HOST login USER password PASSWORD`, or set NETRC to another file.",
+        ) from None
     for host, (user, _, password) in hosts.items():
         yield host, (user, password or "")
 

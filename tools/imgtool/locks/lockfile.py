@@ -56,15 +56,12 @@ class Lockfile:
 
     @cached_property
     def overridden(self) -> frozenset[str]:
-        """The packages that override-dependencies or exclude-dependencies names."""
+        """Return the packages that override-dependencies or exclude-dependencies names."""
         manifest = self.data.get("manifest", {})
         items = [*manifest.get("overrides", ()), *manifest.get("excludes", ())]
         # An override that is scoped to one package lists its requirements under `dependencies`.
         items += [each for item in items if isinstance(item, dict) for each in item.get("dependencies", ())]
         return frozenset(item if isinstance(item, str) else item.get("name", "") for item in items)
-
-    def holds(self, name: str) -> bool:
-        return name in self._by_name
 
     def export(self, selection: tuple[str, ...]) -> None:
         """Ask uv, once for each selection. Raises UvFailed."""
@@ -74,11 +71,11 @@ class Lockfile:
     def select(
         self, selection: tuple[str, ...], target: Target
     ) -> tuple[tuple[Package, ...], dict[str, frozenset[str]]]:
-        """The packages that uv's flags select, and what each brings in. Raises UvFailed."""
+        """Return the packages that uv's flags select, and the dependencies of each. Raises UvFailed."""
         self.export(selection)
         packages, requires = {}, dict[str, set[str]]()
         for line in self._exports[selection]:
-            if target.holds(line.marker):
+            if target.matches(line.marker):
                 package = self._package(line, target)
                 packages[package.name] = package
                 for parent in line.via:
@@ -97,7 +94,8 @@ class Lockfile:
         elif direct := re.fullmatch(r"([\w.-]+) @ (.+)", line.text):
             found = [each for each in self._by_name.get(direct[1], ()) if _is_at(each["source"], direct[2])]
         else:
-            found = list(filter(None, [self._by_path.get(self._place(line.text.removeprefix("-e ")))]))
+            local = self._by_path.get(self._place(line.text.removeprefix("-e ")))
+            found = [local] if local else []
         if not found:
             raise uv.UvFailed(f"uv exports {without_credentials(line.text)}, which imgtool cannot find in the lock")
         # One release may be locked from two indexes.
@@ -138,7 +136,7 @@ class Lockfile:
 
 
 def _may_suit(wheel: Entry, target: Target) -> bool:
-    """A quick sieve: most wheels of a lock are for other systems, and reading them all would take longest."""
+    """Filter quickly by URL, because most wheels in a lock are for other systems and parsing them all is slow."""
     url = wheel.get("url")
     return not url or "any.whl" in url or target.platform.machine in url
 

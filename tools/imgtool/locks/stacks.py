@@ -1,6 +1,5 @@
 """The built-in stacks and tools. Each is locked on first use, against the user's index, inside its pins and hashes."""
 
-import difflib
 import hashlib
 import re
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import tomlkit
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.suggestions import did_you_mean
 from imgtool import resources
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
@@ -22,7 +22,7 @@ from imgtool.plan.packages import File, Package, pylock
 from imgtool.plan.target import Target
 
 DEFAULT = "megatron"
-_CHECK_NETWORK = "Check the network. Name a mirror in UV_DEFAULT_INDEX, and its authority with --ca-bundle."
+_CHECK_NETWORK = "Check the network. To use a mirror, set UV_DEFAULT_INDEX, and give its CA certificate to --ca-bundle."
 
 
 class PinnedLockfile(Lockfile):
@@ -54,21 +54,21 @@ class PinnedLockfile(Lockfile):
 def find(name: str) -> Path:
     names = sorted(path.parent.name for path in resources.STACKS.glob("*/pyproject.toml"))
     if name not in names:
-        close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(name.lower(), names, n=1))
+        close = did_you_mean(name.lower(), names)
         raise BadInput(f"Unknown stack {name!r}.", f"{close}The stacks are {', '.join(names)}.")
     return resources.STACKS / name
 
 
 def tools(platform: Platform, access: Access) -> tuple[dict[Platform, File], File]:
-    """uv's wheel for each platform, and the spare assembler's for this one."""
+    """Return uv's wheel for each platform, and the wheel of the spare ptxas for this one."""
     lock = PinnedLockfile(resources.INSTALLER, access)
     # Neither wheel depends on the Python, but the lock's markers do.
     wheels = {each: {p.name: p.wheels[0] for p in lock.select((), Target("3.13", each))[0]} for each in platforms.ALL}
-    return {each: held["uv"] for each, held in wheels.items()}, wheels[platform]["nvidia-cuda-nvcc-cu12"]
+    return {each: by_name["uv"] for each, by_name in wheels.items()}, wheels[platform]["nvidia-cuda-nvcc-cu12"]
 
 
 def fetch_spare(target: Target, access: Access, folder: Path) -> Path:
-    """Downloads the spare assembler on this machine, for an image that may have no way to."""
+    """Downloads the spare ptxas on this machine, for an image that may have no way to."""
     packages, _ = PinnedLockfile(resources.INSTALLER, access).select((), target)
     (folder / "pylock.toml").write_text(pylock(each for each in packages if each.name != "uv"))
     (folder / "netrc").write_text(access.netrc(file.url for each in packages for file in each.wheels))
@@ -77,7 +77,7 @@ def fetch_spare(target: Target, access: Access, folder: Path) -> Path:
     try:
         uv.run(folder, *command, "-r", "pylock.toml", env={**_trust(access), "NETRC": str(folder / "netrc")})
     except uv.UvFailed as error:
-        raise MachineLacks(f"uv could not fetch an assembler: {access.redact(str(error))}", _CHECK_NETWORK) from None
+        raise MachineLacks(f"uv could not download ptxas: {access.redact(str(error))}", _CHECK_NETWORK) from None
     return next(folder.glob("nvidia/*/bin/ptxas"))
 
 
@@ -86,13 +86,13 @@ def _trust(access: Access) -> dict[str, str]:
 
 
 def _pins(stack: Path) -> dict[str, set[str]]:
-    """The allowed hashes for each `name==version`."""
+    """Return the allowed hashes for each `name==version`."""
     lines = (stack / "requirements.txt").read_text().replace("\\\n", " ").splitlines()
     return {line.split()[0]: set(re.findall(r"sha256:(\w+)", line)) for line in lines if line.strip()}
 
 
 def _locked(stack: Path, pins: list[str], access: Access) -> Path:
-    """A folder with the stack's pyproject.toml and a uv.lock."""
+    """Return a folder with the stack's pyproject.toml and a uv.lock."""
     project = tomllib.loads((stack / "pyproject.toml").read_text())
     project.setdefault("tool", {}).setdefault("uv", {})["constraint-dependencies"] = pins
     text = tomlkit.dumps(project)

@@ -1,12 +1,18 @@
 """Runs the uv that imgtool depends on. A lock's graph is resolved and walked by uv, never by hand."""
 
+import logging
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from uv import find_uv_bin
+
+from imgprobe import masking
+
+_COMMANDS = logging.getLogger("imgtool.commands")
 
 # These would change what a command means, where indexes and certificates only change where it looks.
 _IGNORED = (
@@ -32,8 +38,12 @@ class UvFailed(Exception):
 
 def run(folder: Path, *arguments: str, env: Mapping[str, str] | None = None) -> str:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED)}
+    command = [find_uv_bin(), "--color=never", "--no-progress", *arguments]
+    # Each word is masked before it is quoted, since quoting could split a secret.
+    masked = [masking.mask(word, {**inherited, **(env or {})}) for word in command]
+    _COMMANDS.info("cd %s && %s", shlex.quote(str(folder)), shlex.join(masked))
     done = subprocess.run(
-        [find_uv_bin(), "--color=never", "--no-progress", *arguments],
+        command,
         cwd=folder,
         env={**inherited, "UV_PYTHON_DOWNLOADS": "never", **(env or {})},
         stdin=subprocess.DEVNULL,
@@ -51,5 +61,5 @@ def lock(folder: Path, env: Mapping[str, str]) -> None:
 
 
 def export(folder: Path, *selection: str) -> str:
-    """Part of a lock, as requirements. This writes nothing. The pylock form would download what has no hash."""
+    """Return part of a lock as requirements. The pylock format is avoided, since uv downloads files to hash them."""
     return run(folder, "export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)

@@ -10,11 +10,11 @@ from imgtool.plan.inputs import NvccNeed
 class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)
     threads: int = 1
-    """How many threads the package gives each nvcc, where that cannot be set."""
+    """The package always gives each nvcc this many threads."""
     host_only: bool = False
-    """It holds no device code, so it is given no architecture and one build serves every set."""
+    """It contains no device code, so it is given no architecture and one build serves every set."""
     prepare: Mapping[str, str] = field(default_factory=dict)
-    """A script of docker/runtime, by version."""
+    """This maps a version to the script in docker/runtime that edits its source."""
 
 
 # Each FORCE_BUILD stops the download of a ready-made wheel, which no hash covers and which ignores the targets.

@@ -9,7 +9,7 @@ from imgprobe.errors import BadInput
 from imgtool.config.schema import REFERENCE
 from imgtool.image import references
 
-# The default mode exports the image's own layers, and those hold every install and compile.
+# The default mode exports the image's own layers, and those contain every install and compile.
 # Not every registry takes a cache as a manifest list. A cache that cannot be written is no reason to lose a build.
 _EXPORT = "image-manifest=true,oci-mediatypes=true,ignore-error=true"
 

@@ -24,12 +24,12 @@ class NvccUse:
 
     need: NvccNeed = "unknown"
     build_group: tuple[Package, ...] | None = None
-    """Its dependency group build-NAME, which the build sees in place of the venv."""
+    """The build sees these packages, from the dependency group build-NAME, in place of the venv."""
 
 
 @dataclass(frozen=True)
 class Resolved:
-    """All that `check` needs."""
+    """A project's lock as read for one platform, which is all that `check` needs."""
 
     name: str
     lock_sha256: str
@@ -37,11 +37,11 @@ class Resolved:
     python_request: str
     venvs: tuple[PlannedVenv, ...]
     local_packages: frozenset[str] = frozenset()
-    """The project itself, and the packages that come from its folders."""
+    """These are the project itself, and the packages that come from its folders."""
     overridden: frozenset[str] = frozenset()
-    """The packages that the project names in override-dependencies or exclude-dependencies."""
+    """The project names these packages in override-dependencies or exclude-dependencies."""
     torch_requirements: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """The torch versions that a package, by name and version, asks for. They are looked up if torch is overridden."""
+    """This maps a package's name and version to the torch versions that it requires, if torch is overridden."""
     nvcc_uses: Mapping[str, NvccUse] = field(default_factory=dict)
     advisories: tuple[Advisory, ...] = ()
 
@@ -51,9 +51,9 @@ class BuildHints:
     """What the project says about building one package."""
 
     pinned: tuple[Package, ...] | None = None
-    """Its dependency group build-NAME."""
+    """These packages are in the dependency group build-NAME, if the project has one."""
     sees_dependencies: bool = False
-    """It is in no-build-isolation-package."""
+    """The package is listed in no-build-isolation-package."""
     requires: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -67,6 +67,6 @@ class Inputs:
     spare: File
     hints: Mapping[str, BuildHints] = field(default_factory=dict)
     folder: str = "/"
-    """The project's, on this machine."""
+    """The project is in this folder on this machine."""
     index: str | None = None
-    """For build requirements, if it is not uv's default."""
+    """Build requirements come from this package index. None means uv's default."""

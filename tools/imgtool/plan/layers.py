@@ -30,7 +30,7 @@ def stage_name(text: str) -> str:
 
 
 def cut(venvs: Sequence[PlannedVenv]) -> tuple[Layer, ...]:
-    """A layer for each large wheel, and buckets for the rest. No package's bucket depends on another's."""
+    """Return a layer for each large wheel, and buckets for the rest. No package's bucket depends on another's."""
     sizes = {(p.name, p.version): size(p) for venv in venvs for p in venv.packages if p.wheels}
     by_size = sorted((key for key in sizes if sizes[key] >= LARGE), key=lambda key: (-sizes[key], key))
     large = set(by_size[:MOST_LARGE_LAYERS])
@@ -51,7 +51,8 @@ def cut(venvs: Sequence[PlannedVenv]) -> tuple[Layer, ...]:
                 # Most changes are to these, and then there is little to push, or to unpack above them.
                 key = (4, f"bucket-small-{number % SMALL_BUCKETS}")
             contents.setdefault(key, {}).setdefault(index, []).append(package)
-    return tuple(
-        Layer(stage_name(name), tuple(WheelSet(venvs[i], tuple(held)) for i, held in parts.items()), rank < 2, rank > 2)
-        for (rank, name), parts in sorted(contents.items())
-    )
+    layers = []
+    for (rank, name), by_venv in sorted(contents.items()):
+        parts = tuple(WheelSet(venvs[index], tuple(packages)) for index, packages in by_venv.items())
+        layers.append(Layer(stage_name(name), parts, large=rank < 2, unread=rank > 2))
+    return tuple(layers)

@@ -86,19 +86,21 @@ def _installable(venv: PlannedVenv, with_source: bool) -> PlannedVenv:
         if not package.installable:
             raise BadInput(
                 f"{package.name} {package.version} has neither a wheel for this platform nor a source archive.",
-                "`imgtool check` says more.",
+                "Lock a release that has a wheel for this platform. `imgtool check` lists every such package.",
             )
     # An editable package points at the project's files, and is nothing without them.
     return venv if with_source else replace(venv, packages=tuple(each for each in venv.packages if not each.editable))
 
 
 def _for_uv(config: Config, first: PlannedVenv) -> Pairs:
-    """With these, `uv run` and `uv sync` find the venv complete, and need no network and no home folder."""
+    """Return the environment variables with which `uv run` and `uv sync` need no network and no home folder."""
     own_groups = any(venv.groups is not None for venv in list(config.venvs.values())[:1])
-    return (
+    env: Pairs = (
         ("UV_PROJECT_ENVIRONMENT", first.path),
         ("UV_PYTHON", first.python),
         ("UV_FROZEN", "1"),
         ("UV_NO_CACHE", "1"),
-        *([("UV_NO_DEFAULT_GROUPS", "1")] if own_groups else []),
     )
+    if own_groups:
+        env += (("UV_NO_DEFAULT_GROUPS", "1"),)
+    return env

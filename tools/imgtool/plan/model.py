@@ -27,7 +27,7 @@ class PlannedVenv:
     python: str
     packages: tuple[Package, ...]
     requires: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """What each package brings in, as uv says."""
+    """This maps each package to its direct dependencies, as uv reports them."""
     system_site_packages: bool = False
 
     @property
@@ -78,7 +78,7 @@ class CompileStage:
 
     name: str
     layers: tuple[Layer, ...]
-    """The large wheels that it needs, taken from the image's own stages."""
+    """The stage copies the large wheels that it needs from these layers of the image."""
     needs: WheelSet
     """The stage installs these wheels itself, because they have no layer of their own."""
     toolkit: str | None
@@ -86,7 +86,7 @@ class CompileStage:
 
     @property
     def prefix(self) -> str:
-        """The venv, as builds see it. setuptools expands a `$` in its path, and makefiles split it at a space."""
+        """Builds see the venv at this path. setuptools would expand a `$` in it, and make would split it at a space."""
         return self.needs.venv.path if re.fullmatch(r"[\w./-]+", self.needs.venv.path, re.ASCII) else "/builder"
 
 
@@ -97,10 +97,10 @@ class SourceBuild:
     builder: CompileStage
     git: Git | None
     archive: File | None
-    """For a git repository on this machine, its address: the context carries an archive of the commit."""
+    """This is the sdist, or the address of a local git repository, whose commit the context contains as an archive."""
     env: Pairs
     prepare: str | None
-    """A script of docker/runtime that edits the source first."""
+    """This script from docker/runtime edits the source first."""
     folder: str
     """The build runs in this folder of its stage."""
     requires: tuple[str, ...]
@@ -123,9 +123,9 @@ class Plan:
     python_request: str
     apt: tuple[str, ...]
     installers: Mapping[Platform, File]
-    """uv's wheels."""
+    """The build installs uv from these wheels."""
     cross: bool
-    """The builder has another CPU."""
+    """This is true if the image is for another CPU architecture than the builder's."""
     spare: File | None
     venvs: tuple[PlannedVenv, ...]
     layers: tuple[Layer, ...]
@@ -141,21 +141,21 @@ class Plan:
     ptxas_mode: Mode
     waivers: tuple[Waiver, ...]
     home: str
-    """Where the project's folder is in the image, or would be."""
+    """The project's folder is at this path in the image, or would be if it were copied."""
     workdir: str | None
-    """The same, if the project's files are in the image."""
+    """This equals `home` if the project's files are in the image."""
     user: str | None
     commands: str | None
-    """The config's own checks, as the image stores them."""
+    """The image stores the config's [commands] as this JSON."""
     labels: Pairs
     declarations: Declarations = field(default_factory=Declarations)
-    """What the project uses directly, as the image stores it for the `imports` probe."""
+    """The image stores these for the `imports` probe."""
     base_torch: tuple[str, ...] = ()
-    """The paths of the venvs that must get torch from the base image."""
+    """The venvs at these paths must get torch from the base image."""
 
     @property
     def names_a_user(self) -> bool:
-        """Whether `user` has a name in it, which unlike a number must exist in the image."""
+        """Return whether `user` has a name in it, which unlike a number must exist in the image."""
         return self.user is not None and not self.user.replace(":", "").isdecimal()
 
     @property
@@ -164,7 +164,7 @@ class Plan:
 
     @property
     def bundles(self) -> dict[str, list[str]]:
-        """Stages that join built packages into one layer: the editable ones, and the rest where there are many."""
+        """These stages join built packages into one layer: the editable ones, and the others if there are many."""
         many = sum(not build.package.editable for build in self.builds) > _MOST_BUILT_LAYERS
         bundles: dict[str, list[str]] = {}
         for build in self.builds:
@@ -176,7 +176,7 @@ class Plan:
 
     @property
     def stacking(self) -> tuple[str, ...]:
-        """The stages whose files make up the venvs, lowest first. The order also settles who owns a shared path."""
+        """These stages make up the venvs, lowest first. Where two write the same path, the later one wins."""
         large = [layer.name for layer in self.layers if layer.large]
         single = [f"built-{build.name}" for build in self.builds if not build.package.editable]
         built = [name for name in self.bundles if name != "editable"] or single
@@ -184,18 +184,18 @@ class Plan:
 
     @property
     def late(self) -> tuple[str, ...]:
-        """Those that go above every RUN, so that a change to one runs nothing. A setup script may read any."""
+        """These layers go above every RUN, so a change to one runs nothing. A setup script may read any layer."""
         return () if self.setup else tuple(layer.name for layer in self.layers if layer.unread)
 
     @property
     def locks(self) -> tuple[tuple[str, WheelSet], ...]:
-        """Each stage that installs wheels, with each of its parts."""
+        """Return each stage that installs wheels, with each of its parts."""
         needs = [(builder.name, builder.needs) for builder in self.builders if builder.needs.packages]
         return (*((layer.name, part) for layer in self.layers for part in layer.parts), *needs)
 
     @property
     def addresses(self) -> frozenset[str]:
-        """All that a build downloads from."""
+        """Return every URL that a build downloads from."""
         packages = [*(p for _, part in self.locks for p in part.packages), *(build.package for build in self.builds)]
         files = [*self.installers.values(), self.spare, *(file for package in packages for file in package.files)]
         others = [package.git.url for package in packages if package.git]

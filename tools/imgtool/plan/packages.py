@@ -23,7 +23,7 @@ class File:
 
     @property
     def local(self) -> str | None:
-        """Its path, if it is on this machine and so must travel in the build context."""
+        """Return its path if it is on this machine, and so must be copied into the build context."""
         parts = urlsplit(self.url)
         return unquote(parts.path) if parts.scheme == "file" else None
 
@@ -39,22 +39,24 @@ class Git:
 class Package:
     name: str
     version: str
-    """Empty where a local package works it out as it builds."""
+    """The version is empty if a local package computes it during its build."""
     index: str | None = None
     wheels: tuple[File, ...] = ()
-    """Those that suit the Python and the CPU. uv picks among them, since only the image knows its glibc."""
+    """These are compatible with the Python and the CPU. uv picks among them, since only the image knows its glibc."""
     sdist: File | None = None
     git: Git | None = None
     subdirectory: str | None = None
     folder: str | None = None
-    """From the project's own folder."""
+    """A local package's folder is relative to the project's."""
     editable: bool = False
     has_other_wheels: bool = field(default=False, compare=False)
 
     @property
     def files(self) -> tuple[File, ...]:
-        """What a build may download for it."""
-        return self.wheels or ((self.sdist,) if self.sdist else ())
+        """Return the files that a build may download for the package."""
+        if self.wheels or not self.sdist:
+            return self.wheels
+        return (self.sdist,)
 
     @property
     def is_pure_python(self) -> bool:

@@ -24,7 +24,7 @@ class PatchPlan:
 def make_patch(
     image: str, user: str, env: Mapping[str, str], arch: ArchSet, trial: Sequence[Finding], command: Sequence[str]
 ) -> PatchPlan:
-    """`trial` is what the same patch did in a container of the image, and `env` the image's variables."""
+    """`trial` is what the same patch did in a container of the image, and `env` is the image's environment."""
     pins = []
     for name, variable in releases.VARIABLES.items():
         chosen = {f.evidence["ptxas"] for f in trial if f.evidence.get("entry", "").endswith(f"/{name}")}

@@ -1,4 +1,4 @@
-"""Predicts the assembler rule, because a Dockerfile must state its variables before anything can be measured.
+"""Predicts which ptxas each Triton gets, because a Dockerfile's ENV is written before anything can be measured.
 
 A TRITON_PTXAS variable reaches what a link cannot: a reinstalled Triton, a new venv, `uv run --isolated`. It also
 reaches every venv and every fork of Triton, so it is set only where one value suits them all.
@@ -33,7 +33,7 @@ def may_be_fork(package: Package) -> bool:
 def predict(
     venv: PlannedVenv, release: Release, name: str, gpus: Sequence[Gpu], home: PlannedVenv | None, mode: Mode
 ) -> Assembler | None:
-    """What one of this Triton's entries will get, leaving out any toolkit that the base image may have."""
+    """Return the ptxas that this Triton will use as `name`, leaving out any toolkit that the base image may have."""
     targets = tuple(gpu for gpu in gpus if release.slot(gpu) == name)
     slot = Slot(targets, release.bundled[name], Assembler.predicted(_entry(venv, name), release.bundled[name]))
     return selection.choose(
@@ -66,7 +66,7 @@ def _entry(venv: PlannedVenv, name: str) -> str:
 
 
 def _wanted(venv: PlannedVenv, name: str, gpus: Sequence[Gpu], home: PlannedVenv | None, mode: Mode) -> str | None:
-    """None where the venv has no such assembler, so that any value suits it."""
+    """Return the ptxas path that the venv needs, or None if it has no ptxas of that name and so any path will do."""
     release = releases.lookup(venv.triton or "")
     if not venv.triton or (release and name not in release.bundled):
         return None

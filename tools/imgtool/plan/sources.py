@@ -1,7 +1,8 @@
 """Plans the stages that build a package which has no wheel.
 
-BuildKit's cache key for a compile is its stage: the source, the builder's Python, torch and toolkit, and the variables,
-the architecture set among them. uv's own cache ignores variables, so no built wheel is ever taken from it.
+BuildKit's cache key for a compile is its stage: the source, the builder's Python, torch and toolkit, and the
+environment variables, which include the target architectures. uv's own cache ignores environment variables, so no built
+wheel is ever taken from it.
 """
 
 import hashlib
@@ -40,7 +41,7 @@ class Planner:
     home: str
 
     def builds(self, venvs: Sequence[PlannedVenv]) -> tuple[SourceBuild, ...]:
-        """One for each package and each distinct thing that it must be compiled against."""
+        """Return one build for each package and each distinct thing that it must be compiled against."""
         users: dict[tuple[Package, _Needs], list[PlannedVenv]] = {}
         for venv in venvs:
             for package in (each for each in venv.packages if not each.wheels):
@@ -78,7 +79,7 @@ class Planner:
         return tuple(each for each in venv.with_requirements(roots) if each.wheels)
 
     def _builder(self, needs: tuple[Package, ...], venv: PlannedVenv) -> CompileStage:
-        held = {
+        in_layers = {
             layer: part.packages[0]
             for layer in self.layers
             for part in layer.parts
@@ -86,8 +87,8 @@ class Planner:
         }
         toolkit = toolkits.folder(replace(venv, packages=needs)) if self.config.toolkit != "base" else None
         key = hashlib.sha256(repr(([(each.name, each.version) for each in needs], venv.system_site_packages)).encode())
-        rest = tuple(each for each in needs if each not in held.values())
-        return CompileStage(f"builder-{key.hexdigest()[:8]}", tuple(held), WheelSet(venv, rest), toolkit)
+        rest = tuple(each for each in needs if each not in in_layers.values())
+        return CompileStage(f"builder-{key.hexdigest()[:8]}", tuple(in_layers), WheelSet(venv, rest), toolkit)
 
     def _build(self, name: str, package: Package, builder: CompileStage, venvs: Sequence[PlannedVenv]) -> SourceBuild:
         hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())
@@ -130,7 +131,7 @@ class Planner:
         return tuple(env.items())
 
     def _origin(self, package: Package) -> dict[str, Any]:
-        """The files that uv would have written had it built the package itself (PEP 610)."""
+        """Return the files that uv would have written had it built the package itself (PEP 610)."""
         below = {"subdirectory": package.subdirectory} if package.subdirectory else {}
         if package.folder:
             url = "file://" + quote(in_image(self.home, package.folder))

@@ -1,4 +1,4 @@
-"""The Python and the CPU that a lock is read for: which markers hold, and which wheels suit."""
+"""The Python and the CPU that a lock is read for: which markers are true, and which wheels are compatible."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +22,7 @@ class Target:
         """The patch release is the base image's to choose, and is taken to be a late one."""
         return f"{self.python}.99"
 
-    def holds(self, marker: str) -> bool:
+    def matches(self, marker: str) -> bool:
         if marker not in self._verdicts:
             self._verdicts[marker] = not marker or Marker(marker).evaluate(self._environment)
         return self._verdicts[marker]

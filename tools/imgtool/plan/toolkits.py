@@ -17,7 +17,7 @@ REQUIREMENT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"
 
 
 def folder(venv: PlannedVenv) -> str | None:
-    """The venv's toolkit, if it has a whole one of a single release. Some packages bring in stray parts."""
+    """Return the venv's toolkit, if it has a whole one of a single release. Some packages bring in stray parts."""
     if not all(name in venv.versions for name in PARTS):
         return None
     # CCCL is numbered on its own.
@@ -26,15 +26,18 @@ def folder(venv: PlannedVenv) -> str | None:
 
 
 def provider(venvs: Sequence[PlannedVenv], setting: str) -> PlannedVenv | None:
-    """The venv whose wheels appear as /usr/local/cuda. None leaves that to the base image."""
+    """Return the venv whose wheels appear as /usr/local/cuda. None leaves that to the base image."""
     found = None if setting == "base" else next(filter(folder, venvs), None)
     if setting == "wheels" and not found:
-        raise BadInput('toolkit = "wheels", but no venv has a whole toolkit.', f"Add {REQUIREMENT} to the project.")
+        raise BadInput(
+            'toolkit = "wheels", but no venv has a whole toolkit.',
+            f"Add {REQUIREMENT} to the project's dependencies, and run `uv lock`.",
+        )
     return found
 
 
 def assemblers(venv: PlannedVenv, home: PlannedVenv | None) -> list[Assembler]:
-    """The toolkits' assemblers that a patch will find for the venv, in the order in which it looks."""
+    """Return each toolkit's ptxas that a patch will find for the venv, in the order in which it looks."""
     found = [(f"{DEFAULT_HOME}/bin/ptxas", home.versions[NVCC])] if home else []
     if version := venv.versions.get(NVCC):
         found.append((f"{venv.site_packages}/nvidia/cu{versions.parse(version)[0]}/bin/ptxas", version))

@@ -11,14 +11,26 @@ DRIVER: Pairs = (("NVIDIA_VISIBLE_DEVICES", "all"), ("NVIDIA_DRIVER_CAPABILITIES
 def for_arch(arch: ArchSet) -> Pairs:
     # Transformer Engine 2.9 and later makes sm_103a code for the entry 100, and flash-attn ignores 103.
     families = spell(ArchVariable(each="{family}"), arch)
-    cmake = (f"{e.gpu.capability}{'a' * e.specific}{'' if e.ptx else '-real'}" for e in arch.entries)
+    flashinfer = [f"{gpu.arch}a" if gpu.has_specific_code else gpu.arch for gpu in arch.gpus]
     return (
         ("TORCH_CUDA_ARCH_LIST", " ".join(map(str, arch.entries))),
         ("NVTE_CUDA_ARCHS", families),
         ("FLASH_ATTN_CUDA_ARCHS", families),
-        ("FLASHINFER_CUDA_ARCH_LIST", " ".join(gpu.arch + "a" * gpu.has_specific_code for gpu in arch.gpus)),
-        ("CUDAARCHS", ";".join(cmake)),
+        ("FLASHINFER_CUDA_ARCH_LIST", " ".join(flashinfer)),
+        ("CUDAARCHS", _for_cmake(arch)),
     )
+
+
+def _for_cmake(arch: ArchSet) -> str:
+    words = []
+    for entry in arch.entries:
+        word = str(entry.gpu.capability)
+        if entry.specific:
+            word += "a"
+        if not entry.ptx:
+            word += "-real"
+        words.append(word)
+    return ";".join(words)
 
 
 def for_older_te(arch: ArchSet) -> str:

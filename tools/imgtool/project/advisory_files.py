@@ -1,12 +1,12 @@
 """Reads imgtool's own advisory file and those that a project names."""
 
-import difflib
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from imgprobe.errors import BadInput
+from imgprobe.suggestions import closest
 from imgtool.config import config_file
 from imgtool.config.advisory import Advisory
 from imgtool.project.lookup import Project
@@ -52,8 +52,8 @@ def _explained(error: ValidationError, where: str) -> BadInput:
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
-        return BadInput(f"{where}: `{key}` is not a key.", f"Did you mean `{close[0]}`?" if close else _FORMAT)
+        close = closest(key.lower(), _KEYS)
+        return BadInput(f"{where}: `{key}` is not a key.", f"Did you mean `{close}`?" if close else _FORMAT)
     if problem["type"] == "missing":
         return BadInput(f"{where}: `{key}` is missing.", _FORMAT)
     step = "Correct that value."

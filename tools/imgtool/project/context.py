@@ -16,7 +16,7 @@ Item = tuple[bytes, bool] | Path | None
 
 def write(items: Mapping[str, Item], folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder} is a file.", "Give -o a folder.")
+        raise BadInput(f"{folder} is a file.", "Pass a folder to -o.")
     listing = folder / LISTING
     try:
         earlier = set(json.loads(listing.read_text())) if listing.is_file() else set()

@@ -109,7 +109,7 @@ def _nvcc_calls(node: ast.AST, unconditional: bool) -> Iterator[bool]:
 
 
 def _scripts(project: Project, package: Package) -> dict[str, str]:
-    """The package's build scripts by name. There are none if its source is not on this machine."""
+    """Return the package's build scripts by name. There are none if its source is not on this machine."""
     below = package.subdirectory or ""
     # An unreadable source is reported by the build, which needs all of it.
     with suppress(OSError, EOFError, tarfile.TarError, uv.UvFailed):
@@ -133,7 +133,7 @@ def _in_archive(path: str, below: str) -> dict[str, str]:
 
 
 def _unpacked(project: Project, package: Package) -> Path | None:
-    """A local package's folder, or the copy that uv unpacked into its cache to read the package's metadata."""
+    """Return a local package's folder, or the copy that uv unpacked into its cache to read the metadata."""
     if package.folder:
         return project.lock.folder / package.folder
     cache = project.lock.folder / uv.run(project.lock.folder, "cache", "dir").strip()

@@ -42,7 +42,7 @@ def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[st
     """Return the paths of the venvs that must get torch from the base image, because the project removes it."""
     settings = _uv_settings(project.lock.folder)
     overrides = [each for each in _requirements(settings.get("override-dependencies", ())) if _name(each) == "torch"]
-    still_applies = any(not each.marker or resolved.target.holds(str(each.marker)) for each in overrides)
+    still_applies = any(not each.marker or resolved.target.matches(str(each.marker)) for each in overrides)
     excluded = "torch" in map(_name, _requirements(settings.get("exclude-dependencies", ())))
     if not excluded and (still_applies or not overrides):
         return ()

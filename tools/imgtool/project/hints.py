@@ -29,13 +29,13 @@ def _names(names: Iterable[str]) -> set[str]:
 
 
 def uv_setting(project: Project, key: str, package: Package) -> Any:
-    """The package's entry in one of the tables of [tool.uv], or None."""
+    """Return the package's entry in one of the tables of [tool.uv], or None."""
     table: Mapping[str, Any] = project.uv_settings.get(key, {})
     return next((value for name, value in table.items() if canonicalize_name(name) == package.name), None)
 
 
 def build_group(project: Project, package: Package, target: Target) -> tuple[Package, ...] | None:
-    """The wheels of the dependency group build-NAME, if the project has one for the package."""
+    """Return the wheels of the dependency group build-NAME, if the project has one for the package."""
     if f"build-{package.name}" not in _names(project.pyproject.get("dependency-groups", {})):
         return None
     packages, _ = project.lock.select((f"--only-group=build-{package.name}",), target)

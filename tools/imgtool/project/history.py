@@ -23,17 +23,20 @@ def remember(folder: Path, image: str) -> None:
 
 def last_built(folder: Path) -> str | None:
     path = resources.cache_folder("last-built") / key(folder)
-    return path.read_text().strip() or None if path.is_file() else None
+    if not path.is_file():
+        return None
+    return path.read_text().strip() or None
 
 
 def record(image: str, tag: str | None = None) -> None:
     """Labels cannot say that an image is imgtool's own, since every image built on it inherits them."""
     with _record_of(image).open("a") as file:
-        file.write(f"{tag}\n" if tag else "")
+        if tag:
+            file.write(f"{tag}\n")
 
 
 def recorded(image: str) -> set[str] | None:
-    """The tags that imgtool gave the image, or None if it did not build it."""
+    """Return the tags that imgtool gave the image, or None if it did not build it."""
     path = _record_of(image)
     return set(path.read_text().split()) if path.is_file() else None
 
@@ -64,7 +67,7 @@ def _findings_of(image: str, conditions: object) -> Path:
 
 
 def _write(path: Path, text: str) -> None:
-    """Whole or not at all, since another build may be reading."""
+    """Write the file atomically, since another build may be reading."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
         file.write(text)
     os.replace(file.name, path)

@@ -23,19 +23,19 @@ class Project:
     folder: Path
     name: str
     config: Config
-    """With the flags applied, and `stack` set if one is used."""
+    """The config has the flags applied, and has `stack` set if a stack is used."""
     lock: Lockfile
     pyproject: Mapping[str, Any]
-    """The one that the lock was made from."""
+    """The lock was made from this pyproject.toml."""
     access: Access
     choice: str
-    """For people: what was chosen."""
+    """This tells the user which config and lock were chosen."""
     origin: str | None = None
-    """The file that the config is in."""
+    """The config came from this file."""
 
     @property
     def finding(self) -> Finding:
-        """The finding that tells a report's reader what was checked."""
+        """This finding tells a report's reader what was checked."""
         origin, folder = self.origin and str(Path(self.origin).resolve()), str(self.folder.resolve())
         if stack := self.config.stack:
             description = f"the built-in stack {stack}, and not a project of your own"
@@ -90,7 +90,8 @@ def own_lock(folder: Path, has_config: bool) -> Lockfile | None:
         return None
     if not (folder / "pyproject.toml").is_file():
         raise BadInput(
-            f"{folder.resolve()} has no pyproject.toml.", "Name a built-in stack, or make a uv project there."
+            f"{folder.resolve()} has no pyproject.toml.",
+            "Pass --stack to use a built-in stack, or run `uv init` and `uv lock` there.",
         )
     raise BadInput(
         f"{folder.resolve()} has no uv.lock.",

@@ -36,7 +36,7 @@ _EXPORTS = (
 class DependencyFile:
     file: str
     conversion: str
-    """How to make a locked uv project of it, as a sentence with no full stop."""
+    """This sentence, which has no full stop, says how to make a locked uv project from the file."""
 
 
 def is_imgtool(pyproject: Mapping[str, Any]) -> bool:

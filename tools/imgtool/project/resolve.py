@@ -1,6 +1,5 @@
 """Reads a project's lock into venvs, for one Python on one platform."""
 
-import difflib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
@@ -10,6 +9,7 @@ from packaging.utils import canonicalize_name
 
 from imgprobe import versions
 from imgprobe.errors import BadInput
+from imgprobe.suggestions import did_you_mean
 from imgtool.config import config_file
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
@@ -26,7 +26,7 @@ _PYTHONS = ("3.13", "3.12", "3.14", "3.11", "3.10")
 
 
 def inferred_venvs(project: Project) -> dict[str, VenvConfig]:
-    """The plain environment, and one for each extra or group of the project that conflicts with another."""
+    """Return the default venv, and one for each extra or group of the project that conflicts with another."""
     venvs = {"default": VenvConfig()}
     root = canonicalize_name(project.pyproject.get("project", {}).get("name", ""))
     items = [item for conflict in project.lock.data.get("conflicts", ()) for item in conflict]
@@ -49,7 +49,10 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         path = config.path or (f"/opt/venvs/{name}" if venvs else DEFAULT_VENV)
         for other in venvs:
             if PurePosixPath(path).is_relative_to(other.path) or PurePosixPath(other.path).is_relative_to(path):
-                raise BadInput(f"The venvs {other.name} and {name} overlap, at {path}.", "Give each a path of its own.")
+                raise BadInput(
+                    f"The venvs {other.name} and {name} overlap, at {path}.",
+                    "Give each venv its own `path`, with neither inside the other.",
+                )
         # A project that is built on a base with torch switches torch off in its lock.
         bare = not {"torch", "triton"} & {package.name for package in packages}
         shared = bare if config.system_site_packages is None else config.system_site_packages
@@ -72,7 +75,9 @@ def resolve(project: Project, platform: Platform) -> Resolved:
 
 def _unique(name: str, venvs: list[PlannedVenv]) -> str:
     if any(venv.name == name for venv in venvs):
-        raise BadInput(f"Two venvs are named {name}, apart from case and punctuation.", "Rename one.")
+        raise BadInput(
+            f"Two venvs are named {name}, apart from case and punctuation.", "Rename one of the [venvs.NAME] tables."
+        )
     return name
 
 
@@ -88,7 +93,10 @@ def _export(project: Project, name: str, config: VenvConfig) -> None:
     try:
         project.lock.export(_selection(config))
     except uv.UvFailed as error:
-        step = "".join(_suggestions(project, config)) or "Mend that venv's extras and groups, or run `uv lock`."
+        step = (
+            "".join(_suggestions(project, config))
+            or "Fix that venv's `extras` and `groups` in the config, or run `uv lock`."
+        )
         raise BadInput(f"uv cannot make the venv {name}: {project.access.redact(str(error))}", step) from None
 
 
@@ -98,30 +106,35 @@ def _suggestions(project: Project, config: VenvConfig) -> Iterator[str]:
         (config.extras, extras),
         (config.groups or (), project.pyproject.get("dependency-groups", {})),
     ):
-        for name in (each for each in names if each not in known):
-            yield from (f"Did you mean {close}? " for close in difflib.get_close_matches(name, known, n=1))
+        yield from (did_you_mean(name, known) for name in names if name not in known)
 
 
 def _target(project: Project, platform: Platform) -> Target:
     allowed = SpecifierSet(project.lock.data.get("requires-python", ""))
     supported = project.lock.data.get("supported-markers") or [""]
     pin = project.folder / ".python-version"
-    pinned = versions.parse(config_file.read_text(pin).strip()) if pin.is_file() and not project.config.stack else ()
-    named = project.config.python or (versions.show(pinned[:2]) if len(pinned) > 1 else None)
-    for python in [named] if named else _PYTHONS:
+    named = project.config.python
+    if not named and not project.config.stack and pin.is_file():
+        pinned = versions.parse(config_file.read_text(pin).strip())
+        if len(pinned) > 1:
+            named = versions.show(pinned[:2])
+    candidates = (named,) if named else _PYTHONS
+    for python in candidates:
         target = Target(python, platform)
-        if any(f"{python}.{patch}" in allowed for patch in range(100)) and any(map(target.holds, supported)):
+        if any(f"{python}.{patch}" in allowed for patch in range(100)) and any(map(target.matches, supported)):
             return target
-    limits = " or ".join(filter(None, supported))
+    wanted = f"Python {named}" if named else "any Python from 3.10 to 3.14"
+    needed = f"Python {allowed}"
+    if limits := " or ".join(filter(None, supported)):
+        needed += f", where {limits}"
     raise BadInput(
-        f"The lock is not for {f'Python {named}' if named else 'any Python from 3.10 to 3.14'} on {platform.docker}: "
-        f"it needs Python {allowed}{f', where {limits}' if limits else ''}.",
-        "Set `python` or --platform to suit it, or widen the project and run `uv lock`.",
+        f"The lock is not for {wanted} on {platform.docker}: it needs {needed}.",
+        "Set `python` or --platform to match the lock, or widen requires-python or environments and run `uv lock`.",
     )
 
 
 def _request(project: Project, target: Target) -> str:
-    """What the image's Python must be. Mostly any patch release will do."""
+    """Return the version request for the image's Python. Usually any patch release will do."""
     allowed = SpecifierSet(project.lock.data.get("requires-python", ""))
     if f"{target.python}.0" in allowed and target.full_version in allowed:
         return target.python

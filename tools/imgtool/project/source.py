@@ -21,7 +21,7 @@ from imgtool.project import context
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 
-# These come before the project's .dockerignore, which can take any back with `!`. They hold credentials, or were
+# These come before the project's .dockerignore, which can take any back with `!`. They contain credentials, or were
 # made for this machine and would hide what the image builds.
 _IGNORED = [".git", ".venv", ".env", ".netrc", "__pycache__", "*.egg-info", "*.cpython-*.so", ".*_cache"]
 _UV_FILES = ("/pyproject.toml", "/uv.toml", "/uv.lock")
@@ -50,17 +50,18 @@ class ProjectFiles:
         return sorted({name for name in names if name not in hidden and not f"{name}/".startswith(rendered)})
 
     def of_package(self, folder: str) -> list[str]:
-        """Without the packages inside it, so that an edit to one of those does not rebuild it."""
+        """Return the package's files, without those of packages inside it, whose edits should not rebuild it."""
         inner = [other for other in self._packages if other != folder and _within(other, folder)]
         return [name for name in self._names if _within(name, folder) and not any(_within(name, x) for x in inner)]
 
     def files(self, plan: Plan) -> dict[str, Item]:
-        """All that the plan takes from this machine, by its name in the context."""
-        files = dict(self._copies(self._names, "project", plan)) if plan.workdir else {}
+        """Return all that the plan takes from this machine, by its name in the context."""
+        files: dict[str, Item] = {}
         if plan.workdir:
+            files.update(self._copies(self._names, "project", plan))
             for folder in self._packages & {build.package.folder for build in plan.builds}:
                 name = f"project{in_image(plan.home, folder)}/pyproject.toml"
-                files[name] = (_settled(self._root / folder / "pyproject.toml"), False)
+                files[name] = (_with_cache_key(self._root / folder / "pyproject.toml"), False)
         for build in plan.builds:
             files.update(self._sources(build, plan))
         files.update({name: _without_logins(item) for name, item in files.items() if name.endswith(_UV_FILES)})
@@ -83,7 +84,7 @@ class ProjectFiles:
             names = self.of_package(package.folder)
             # An absent submodule is found as the build begins, so that such a project can still be rendered.
             yield f"{top}{in_image(plan.home, package.folder)}", None
-            names_alone = package.editable and _goes_by_names(self._root / package.folder, names)
+            names_alone = package.editable and _reads_only_file_names(self._root / package.folder, names)
             for name, item in self._copies(names, top, plan):
                 yield name, (b"", False) if names_alone and name.endswith(".py") else item
         elif package.git and build.archive and build.archive.local:
@@ -92,7 +93,7 @@ class ProjectFiles:
             yield f"{top}/source", _existing(build.archive.local)
 
     def absent(self, plan: Plan) -> list[str]:
-        """The local packages that have nothing to build from."""
+        """Return the local packages that have nothing to build from."""
         folders = sorted({build.package.folder for build in plan.builds if build.package.folder})
         markers = ("pyproject.toml", "setup.py")
         return [f for f in folders if not any(posixpath.normpath(f"{f}/{m}") in self._names for m in markers)]
@@ -102,8 +103,8 @@ def _within(name: str, folder: str) -> bool:
     return not name.startswith("..") if folder == "." else name == folder or name.startswith(f"{folder}/")
 
 
-def _goes_by_names(folder: Path, names: Sequence[str]) -> bool:
-    """Whether an editable build reads no module's text. It then need not run again when a module is edited."""
+def _reads_only_file_names(folder: Path, names: Sequence[str]) -> bool:
+    """Return whether an editable build reads no module's text, and so need not run again when one is edited."""
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     system, tools = pyproject.get("build-system", {}), pyproject.get("tool", {})
     of_uv = {key: value for key, value in tools.get("uv", {}).items() if key.startswith(("build-backend", "config-"))}
@@ -119,19 +120,21 @@ def _goes_by_names(folder: Path, names: Sequence[str]) -> bool:
 
 
 def _listed(folder: Path) -> Iterator[str]:
+    if not folder.is_dir():
+        return
     patterns = [f"**/{name}" for name in _IGNORED]
     if (folder / ".dockerignore").is_file():
         lines = (line.strip() for line in config_file.read_text(folder / ".dockerignore").splitlines())
         patterns += [line for line in lines if line and not line.startswith("#")]
     # The SDK always keeps the Dockerfile, so it is told of one that does not exist.
-    for name in exclude_paths(str(folder), patterns, dockerfile=".imgtool-none") if folder.is_dir() else ():
+    for name in exclude_paths(str(folder), patterns, dockerfile=".imgtool-none"):
         path = folder / name
         if path.is_symlink() or path.is_file() or path.is_dir():
             yield name
 
 
-def _settled(pyproject: Path) -> bytes:
-    """The image's copy of a local package's pyproject.toml: see REBUILD_VARIABLE."""
+def _with_cache_key(pyproject: Path) -> bytes:
+    """Return the image's copy of a local package's pyproject.toml: see REBUILD_VARIABLE."""
     document = tomlkit.parse(config_file.read_text(pyproject) if pyproject.exists() else "")
     key = tomlkit.array(f'[{{ env = "{REBUILD_VARIABLE}" }}]')
     document.setdefault("tool", tomlkit.table(is_super_table=True)).setdefault("uv", tomlkit.table())["cache-keys"] = (
@@ -159,7 +162,10 @@ def _git_archive(url: str, commit: str) -> bytes:
     repository = unquote(urlsplit(url).path)
     done = subprocess.run(["git", "-C", repository, "archive", "--prefix=source/", commit], capture_output=True)
     if done.returncode:
-        raise BadInput(f"git cannot read {commit} from {repository}: {done.stderr.decode().strip()}", "Run `uv lock`.")
+        raise BadInput(
+            f"git cannot read {commit} from {repository}: {done.stderr.decode().strip()}",
+            "Fetch that commit into the repository, or run `uv lock`.",
+        )
     return done.stdout
 
 
@@ -168,5 +174,8 @@ def templates(project: Project) -> dict[str, str]:
         return {}
     folder = project.folder / project.config.templates
     if not folder.is_dir():
-        raise BadInput(f"`templates` names {folder}, which is not a folder.", "Make it, or remove the key.")
+        raise BadInput(
+            f"`templates` names {folder}, which is not a folder.",
+            "Create that folder, or remove `templates` from the config.",
+        )
     return {path.name: config_file.read_text(path) for path in sorted(folder.glob("*.j2"))}

@@ -23,7 +23,7 @@ _CONFLICT = re.compile(r"([\w.-]+)(?:\{[^}]*\})?(?:[<>=]\S*)? depends? on torch(
 
 
 def find(lock: Lockfile, venvs: Sequence[PlannedVenv], target: Target) -> dict[tuple[str, str], str]:
-    """The version range that each package, by name and version, requires of torch."""
+    """Return the version range that each package, by name and version, requires of torch."""
     if "torch" not in lock.overridden:
         return {}
     found = dict(_recorded(lock, target))
@@ -39,7 +39,7 @@ def _recorded(lock: Lockfile, target: Target) -> Iterator[tuple[tuple[str, str],
             continue
         for requirement in entry.get("metadata", {}).get("requires-dist", ()):
             marker = requirement.get("marker", "")
-            if requirement["name"] == "torch" and "extra" not in marker and target.holds(marker):
+            if requirement["name"] == "torch" and "extra" not in marker and target.matches(marker):
                 yield (entry["name"], entry.get("version", "")), requirement.get("specifier", "")
 
 

@@ -1,6 +1,5 @@
 """From a Plan to the generated files of a build context. The same Plan always gives the same bytes."""
 
-import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import jinja2
 
 from imgprobe import declarations, manifest
 from imgprobe.errors import BadInput
+from imgprobe.suggestions import did_you_mean
 from imgtool import resources
 from imgtool.plan import packages
 from imgtool.plan.model import Plan, PlannedVenv
@@ -28,7 +28,7 @@ class ContextFile(NamedTuple):
 
 
 def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, ContextFile]:
-    """`overrides` are the project's own templates, by name."""
+    """Return the files by their paths. `overrides` are the project's own templates, by name."""
     files = {"Dockerfile": ContextFile(_text("Dockerfile.j2", overrides or {}, plan=command_lines.for_templates(plan)))}
     for path in filter(lambda each: each.is_file(), resources.RUNTIME.iterdir()):
         name = f"root{_IN_IMAGE[path.name]}" if path.name in _IN_IMAGE else f"tools/{path.name}"
@@ -60,8 +60,10 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
     names = built_in.list_templates()
     for name in overrides:
         if name not in names and not name.startswith("_"):
-            close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(name, names, n=1))
-            raise BadInput(f"The template {name} replaces nothing.", f"{close}Begin a new one's name with _.")
+            raise BadInput(
+                f"The template {name} replaces nothing: imgtool has no template of that name.",
+                f"{did_you_mean(name, names)}If it is a new template for others to include, begin its name with _.",
+            )
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.DictLoader(overrides), jinja2.PrefixLoader({"imgtool": built_in}), built_in]
@@ -93,7 +95,7 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
         where = f"{error.name}, line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else None
         raise BadInput(
             f"The templates cannot be rendered ({where or ', '.join(overrides)}): {type(error).__name__}: {error}.",
-            'Mend the template. To add to a built-in one, include it as "imgtool/NAME".',
+            'Fix the template. To add to a built-in one, include it as "imgtool/NAME".',
         ) from error
 
 

@@ -34,13 +34,14 @@ def literal(text: str) -> str:
 
 
 def instruction(pairs: Pairs, name: str) -> str:
-    """An ENV or a LABEL with one value on each line, or nothing if there are no values."""
+    """Return an ENV or a LABEL with one value on each line, or nothing if there are no values."""
     if not pairs:
         return ""
     line_break = f"${{{NEWLINE}:?pass a line break in the build argument {NEWLINE}}}"
-    values = (
-        f'{key}="{line_break.join(_escaped(_one_line(x)) for x in value.split(chr(10)))}"' for key, value in pairs
-    )
+    values = []
+    for key, value in pairs:
+        lines = [_escaped(_one_line(line)) for line in value.split("\n")]
+        values.append(f'{key}="{line_break.join(lines)}"')
     declaration = f"ARG {NEWLINE}\n" if any("\n" in value for _, value in pairs) else ""
     return f"{declaration}{name} " + (" \\\n" + " " * (len(name) + 1)).join(values)
 
@@ -55,5 +56,5 @@ def _escaped(text: str) -> str:
 
 def _one_line(text: str) -> str:
     if re.search(r"[\0\n\r]", text):
-        raise BadInput(f"A Dockerfile cannot hold the line break in {text!r}.", "Put the value on one line.")
+        raise BadInput(f"A Dockerfile cannot contain the line break in {text!r}.", "Put the value on one line.")
     return text
