@@ -101,7 +101,7 @@ def test_init_gives_each_conflicting_extra_a_venv_and_check_needs_no_config_for_
     written = (folder / "imgtool.toml").read_text()
     assert tomllib.loads(written)["venvs"] == {"default": {}, "new": {"extras": ["new"]}, "old": {"extras": ["old"]}}
     assert check(folder).report == bare.report
-    imgtool("init", cwd=folder).refused(2, "already holds")
+    imgtool("init", cwd=folder).refused(2, "already contains")
     assert (folder / "imgtool.toml").read_text() == written
 
     (folder / "imgtool.toml").write_text('[venvs.a]\nextras = ["old", "new"]')

@@ -1,12 +1,13 @@
 """What a build does about a damaged cache record, which a real engine makes only in a rare race."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from imgtool.cli import gate
 from imgtool.engine import bakefile, buildx
 from imgtool.engine.builders import Builder
+from imgtool.pipeline.bake import bake as bake_all
 
 # As Docker 26.1 printed it.
 DAMAGED = """#36 [a image 7/9] RUN imgprobe patch
@@ -28,10 +29,13 @@ def test_a_stage_that_meets_a_damaged_record_is_run_afresh_once(monkeypatch, hea
 
     monkeypatch.setattr(buildx.Buildx, "bake", bake)
     monkeypatch.setattr(buildx.Buildx, "__init__", lambda self: None)
-    order = gate.Order("app:1", {"Dockerfile": (b"FROM scratch", False)}, bakefile.Options())
-    outcome = gate.build(Builder("default", ()), {"a": order}, str)["a"]
+    files = {"Dockerfile": (b"FROM scratch", False)}
+    image = SimpleNamespace(
+        name="a", tag="app:1", files=files, bake_options=bakefile.Options(), findings=[], image_ids=()
+    )
+    bake_all([image], Builder("default", ()), buildx.Buildx(), str)
     assert asked == [None, ["image"]]
     if heals:
-        assert (outcome.ids, outcome.problem) == (["sha256:1"], None)
+        assert (image.image_ids, image.findings) == (["sha256:1"], [])
     else:
-        assert "Restart Docker" in outcome.problem.remedy
+        assert "Restart Docker" in image.findings[0].remedy

@@ -11,7 +11,6 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool.check import host, promotion
 from imgtool.ci import github
-from imgtool.cli import planning
 from imgtool.config import matrix
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
@@ -19,6 +18,7 @@ from imgtool.engine import buildcache, builders, retries
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
 from imgtool.image import references
+from imgtool.pipeline import project_options
 from imgtool.plan.caches import Caches
 
 
@@ -85,7 +85,7 @@ def test_a_bad_matrix_says_why(text, said):
     ],
 )
 def test_a_grace_system_implies_arm_unless_told_otherwise(config, flags, wanted):
-    chosen = planning.platforms_of(Config.model_validate(config).overridden(flags), "x86_64")
+    chosen = project_options.platforms_of(Config.model_validate(config).overridden(flags), "x86_64")
     assert [each.name for each in chosen] == wanted
 
 

@@ -1,4 +1,4 @@
-"""The `imgtool` command. Options are in `commands`, and the order of each command's work is in a module of its own."""
+"""The `imgtool` command: one file for each subcommand. Each imports its work only when run, so `--help` is quick."""
 
 
 def main() -> None:

@@ -1,11 +1,15 @@
-"""The list of commands."""
+"""The list of commands, and what is done around each of them."""
 
-from typing import Annotated
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from imgprobe import __version__
-from imgtool.cli.commands import build, ci, existing, setup, verify
+from imgprobe.errors import MachineLacks, guarded
+from imgtool.cli import audit, build, check, doctor, init, matrix, patch, promote, prune, render, schema, verify
 
 app = typer.Typer(
     help="Builds GPU training images for Hopper and Blackwell, and proves them on any CPU machine.",
@@ -30,18 +34,43 @@ def _top(
     pass
 
 
+def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
+    """Apply --verbose, turn expected errors into messages, and exit with the status that the command returns."""
+
+    def run(arguments: dict[str, Any]) -> int:
+        with contextlib.ExitStack() as stack:
+            if arguments["verbose"]:
+                from imgtool.console import command_log
+
+                stack.enter_context(command_log.shown())
+            try:
+                return command(**arguments)
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                next_step = "Check that the path can be written to, and that its disk has room."
+                raise MachineLacks(f"{error}.", next_step) from error
+
+    @functools.wraps(command)
+    def exit_with_status(**arguments: Any) -> None:
+        raise typer.Exit(guarded(lambda: run(arguments)))
+
+    return exit_with_status
+
+
 for command in (
     build.build,
-    build.check,
-    build.render,
+    check.check,
+    render.render,
     verify.verify,
-    existing.audit,
-    existing.patch,
-    ci.matrix,
-    ci.promote,
-    setup.init,
-    setup.doctor,
-    setup.prune,
-    setup.schema,
+    audit.audit,
+    patch.patch,
+    matrix.matrix,
+    promote.promote,
+    init.init,
+    doctor.doctor,
+    prune.prune,
+    schema.schema,
 ):
-    app.command()(command)
+    # Without short_help, the list of commands cuts each summary off at the end of the line.
+    app.command(short_help=command.__doc__)(_with_error_handling(command))

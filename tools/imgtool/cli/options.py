@@ -1,15 +1,12 @@
-"""The options that several commands share, and the way into a command's work."""
+"""The options that several commands share."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from imgprobe.errors import MachineLacks, guarded
-
 if TYPE_CHECKING:
-    from imgtool.cli.planning import Flags
+    from imgtool.pipeline.project_options import ProjectOptions
     from imgtool.plan.caches import Caches
 
 Folder = Annotated[
@@ -19,39 +16,48 @@ Arch = Annotated[
     list[str] | None,
     typer.Option("--arch", envvar="IMGTOOL_ARCH", metavar="LIST", help="Target GPUs: 9.0,10.0,10.3 or h100,b300."),
 ]
-Stack = Annotated[str | None, typer.Option(envvar="IMGTOOL_STACK", metavar="NAME", help="megatron or triton.")]
+Stack = Annotated[
+    str | None,
+    typer.Option(envvar="IMGTOOL_STACK", metavar="<megatron|triton>", help="Use a built-in stack, not the project."),
+]
 Base = Annotated[
     str | None, typer.Option(envvar="IMGTOOL_BASE", metavar="IMAGE", help="The base image (default: debian:13-slim).")
 ]
 Mode = Annotated[
     str | None,
     typer.Option(
-        "--ptxas-mode", envvar="IMGTOOL_PTXAS_MODE", metavar="MODE", help="auto (default), toolkit or bundled."
+        "--ptxas-mode",
+        envvar="IMGTOOL_PTXAS_MODE",
+        metavar="<auto|toolkit|bundled>",
+        help="Which ptxas Triton uses (default: auto).",
     ),
 ]
 Platform = Annotated[
     list[str] | None,
-    typer.Option("--platform", envvar="IMGTOOL_PLATFORM", metavar="LIST", help="linux/amd64 or linux/arm64."),
+    typer.Option("--platform", envvar="IMGTOOL_PLATFORM", metavar="LIST", help="linux/amd64, linux/arm64 or both."),
 ]
 Tag = Annotated[
     str | None,
-    typer.Option("--tag", "-t", envvar="IMGTOOL_TAG", metavar="NAME", help="Given once the image is verified."),
+    typer.Option(
+        "--tag", "-t", envvar="IMGTOOL_TAG", metavar="NAME", help="The tag that the image gets once it passes."
+    ),
 ]
 Venvs = Annotated[
     list[str] | None, typer.Option("--venv", metavar="DIR", help="A venv on this machine, or a folder of them.")
 ]
 Driver = Annotated[
-    str | None, typer.Option(envvar="IMGTOOL_DRIVER", metavar="VERSION", help="The nodes' NVIDIA driver.")
+    str | None,
+    typer.Option(envvar="IMGTOOL_DRIVER", metavar="VERSION", help="The NVIDIA driver version of the GPU nodes."),
 ]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Tag the image without running the probes.")]
 CaBundle = Annotated[
     Path | None,
-    typer.Option(envvar="IMGTOOL_CA_BUNDLE", metavar="FILE", help="Authorities to trust (default: SSL_CERT_FILE)."),
+    typer.Option(envvar="IMGTOOL_CA_BUNDLE", metavar="FILE", help="CA certificates to trust (default: SSL_CERT_FILE)."),
 ]
 Network = Annotated[
     str | None, typer.Option(envvar="IMGTOOL_NETWORK", metavar="MODE", help="The network of build steps, such as host.")
 ]
-Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="This cell of the matrix.")]
+Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use only this cell of the matrix.")]
 CacheFrom = Annotated[
     list[str] | None,
     typer.Option(envvar="IMGTOOL_CACHE_FROM", metavar="REPOSITORY|DIR", help="Read this branch's cache, then main's."),
@@ -61,24 +67,25 @@ CacheTo = Annotated[
     typer.Option(envvar="IMGTOOL_CACHE_TO", metavar="REPOSITORY|DIR", help="Write this branch's cache."),
 ]
 Branch = Annotated[
-    str | None, typer.Option(envvar="IMGTOOL_BRANCH", metavar="NAME", help="For caches (default: CI's, or git's).")
+    str | None,
+    typer.Option(
+        envvar="IMGTOOL_BRANCH", metavar="NAME", help="The branch that names caches (default: CI's, or git's)."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the docker and uv commands that are run.")]
 Timeout = Annotated[int, typer.Option(envvar="IMGTOOL_TIMEOUT", min=1, help="Seconds for each step of a probe.")]
 
 
-def run(command: Callable[[], int]) -> NoReturn:
-    def with_os_errors() -> int:
-        try:
-            return command()
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise MachineLacks(
-                f"{error}.", "Check that the path can be written to, and that its disk has room."
-            ) from error
-
-    raise typer.Exit(guarded(with_os_errors))
+_CONFIG_KEYS = {
+    "stack": "stack",
+    "arch": "arch",
+    "tag": "tag",
+    "platform": "platforms",
+    "base": "base",
+    "ptxas_mode": "ptxas",
+    "compression": "compression",
+}
 
 
 def joined(lists: list[str] | None) -> str | None:
@@ -94,7 +101,15 @@ def caches(folder: Path, read: list[str] | None, written: list[str] | None, bran
     return Caches(read or (), written or (), branch or branches.current(folder), branches.main())
 
 
-def project_flags(folder: Path, ca_bundle: Path | None = None, **settings: str | list[str] | None) -> "Flags":
-    from imgtool.cli.planning import Flags
+def project_options(context: typer.Context, folder: Path, ca_bundle: Path | None = None) -> "ProjectOptions":
+    """Collect those of the running command's options that override a key of the config."""
+    from imgtool.pipeline.project_options import ProjectOptions
 
-    return Flags(folder, {key: joined(x) if isinstance(x, list) else x for key, x in settings.items()}, ca_bundle)
+    settings, from_environment = {}, set()
+    for parameter, key in _CONFIG_KEYS.items():
+        value = context.params.get(parameter)
+        settings[key] = joined(list(value)) if isinstance(value, list | tuple) else value
+        source = context.get_parameter_source(parameter)
+        if source and source.name == "ENVIRONMENT":
+            from_environment.add(key)
+    return ProjectOptions(folder, settings, ca_bundle, frozenset(from_environment))

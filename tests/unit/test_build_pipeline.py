@@ -1,0 +1,222 @@
+"""The decisions of a build, with a fake daemon, buildx and registry."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from imgprobe import arch
+from imgprobe.declarations import Declarations
+from imgprobe.findings import Finding
+from imgtool.config.platforms import AMD64, ARM64
+from imgtool.config.schema import Config
+from imgtool.engine import docker_command, retries
+from imgtool.engine.builders import Builder
+from imgtool.engine.buildx import BuildFailed
+from imgtool.engine.daemon import Image
+from imgtool.locks.indexes import Access
+from imgtool.pipeline import build_context, image_verification, lock_check
+from imgtool.pipeline.build import build_cells
+from imgtool.pipeline.build_record import Build, BuildOptions
+from imgtool.pipeline.cells import Cell
+from imgtool.plan.packages import File, Package
+
+DIGEST = "sha256:" + "d" * 64
+GB = 10**9
+
+
+def failure(id):
+    return Finding(id, "fail", None, "read", "it", "It is broken.", "Fix it.")
+
+
+class FakeDaemon:
+    context = None
+
+    def __init__(self):
+        self.tags = {}
+        self.layer_size = 1
+
+    def find_image(self, id):
+        return Image(id, id, {}, [], "", {}, "amd64", [], [id, DIGEST])
+
+    def tag(self, image, name):
+        self.tags[name] = image.id
+
+    def largest_layer(self, image, limit):
+        return self.layer_size
+
+    def id(self):
+        return "fake"
+
+    def machine(self):
+        return "x86_64"
+
+    def runs_natively(self, image):
+        return True
+
+    def keeps_compressed_layers(self):
+        return True
+
+    def free_space(self):
+        return None
+
+    def read_file(self, image, path):
+        return None
+
+
+class FakeBuildx:
+    """An image's id is its target's name."""
+
+    def __init__(self):
+        self.runs = []
+        self.errors = {}
+
+    def default_builder(self, machine):
+        return Builder("default", (AMD64, ARM64))
+
+    def find_builder(self, name, default):
+        return default
+
+    def bake(self, builder, targets, progress, on_line):
+        names = [target.name for target in targets]
+        self.runs.append(names)
+        for name in names:
+            if self.errors.get(name):
+                on_line(f"#1 [{name} image 1/1] RUN step")
+                on_line(f"#1 ERROR: {self.errors[name].pop(0)}")
+                raise BuildFailed(progress, names)
+        return {name: [name] for name in names}
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = folder
+        self.daemon, self.buildx = FakeDaemon(), FakeBuildx()
+        self.lock_failures, self.probe_failures, self.verified = set(), set(), []
+        self.pushes, self.push_errors, self.pauses = [], [], []
+        self.wheel_size = 1
+
+    def build(self, *names, platforms=(AMD64,), **options):
+        """Returns the ids of each image's failed findings."""
+        config = Config.model_validate({"max-layer-gb": 2})
+        project = SimpleNamespace(name="demo", folder=self.folder, config=config, access=Access())
+        cells = [Cell(name, project, arch.parse("9.0"), f"r.example/app:{name}", True, platforms) for name in names]
+        builds = build_cells(cells, BuildOptions(**options), self.daemon, self.buildx)
+        return {build.name: [each.id for each in build.findings if each.status == "fail"] for build in builds}
+
+    def checked_builds(self, cells):
+        builds = []
+        for cell in cells:
+            for platform in cell.platforms:
+                build = Build(cell, SimpleNamespace(target=SimpleNamespace(platform=platform)), [])
+                if build.name in self.lock_failures:
+                    build.findings.append(failure("check.torch"))
+                builds.append(build)
+        return builds
+
+    def context_of(self, project, wanted, resolved, cross):
+        wheel = Package(
+            "big", "1", "https://index.example", (File("https://files.example/b.whl", "", self.wheel_size),)
+        )
+        layer = SimpleNamespace(name="big", parts=[SimpleNamespace(packages=[wheel])])
+        plan = SimpleNamespace(
+            addresses=[], venvs=[], layers=[layer], declarations=Declarations(), user=None, platform=AMD64
+        )
+        return plan, {"Dockerfile": (b"FROM scratch", False)}, []
+
+    def verify_image(self, daemon, image, *_):
+        self.verified.append(image.id)
+        if image.id in self.probe_failures:
+            return [failure("triton.matmul")]
+        return [Finding("triton.matmul", "pass", None, "compiled", "it", "It compiles.")]
+
+    def docker(self, *arguments, context=None):
+        if arguments[0] != "push":
+            return subprocess.CompletedProcess(arguments, 0, json.dumps({}), "")
+        self.pushes.append(arguments[1])
+        if self.push_errors:
+            return subprocess.CompletedProcess(arguments, 1, "", self.push_errors.pop(0))
+        return subprocess.CompletedProcess(arguments, 0, f"digest: {DIGEST}", "")
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    made = World(tmp_path)
+    monkeypatch.setenv("IMGTOOL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(lock_check, "checked_builds", made.checked_builds)
+    monkeypatch.setattr(build_context, "context_of", made.context_of)
+    monkeypatch.setattr(image_verification, "verify_image", made.verify_image)
+    monkeypatch.setattr(docker_command, "run", made.docker)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=made.pauses.append))
+    return made
+
+
+def test_a_cell_whose_probe_fails_is_neither_tagged_nor_pushed_and_the_others_are(world):
+    world.probe_failures = {"a"}
+    assert world.build("a", "b", push=True) == {"a": ["triton.matmul", "check.build"], "b": []}
+    assert (world.daemon.tags, world.pushes) == ({"r.example/app:b": "b"}, ["r.example/app:b"])
+
+
+def test_each_platform_gets_a_tag_when_all_pass(world):
+    world.build("a", platforms=(AMD64, ARM64))
+    assert world.daemon.tags == {"r.example/app:a": "a_amd64", "r.example/app:a-arm64": "a_arm64"}
+
+
+@pytest.mark.parametrize("step", ["lock", "build", "probe"])
+def test_no_platform_is_tagged_or_pushed_when_another_fails(world, step):
+    if step == "lock":
+        world.lock_failures = {"a_arm64"}
+    elif step == "build":
+        world.buildx.errors = {"a_arm64": ["exit code: 1"]}
+    else:
+        world.probe_failures = {"a_arm64"}
+    failed = world.build("a", platforms=(AMD64, ARM64), push=True)
+    assert failed["a_arm64"]
+    assert (failed["a_amd64"], world.daemon.tags, world.pushes) == ([], {}, [])
+    assert bool(world.buildx.runs) == (step != "lock")
+
+
+def test_the_other_cells_are_built_again_without_the_one_that_failed(world):
+    world.buildx.errors = {"b": ["exit code: 1"]}
+    assert world.build("a", "b", "c") == {"a": [], "b": ["check.build"], "c": []}
+    assert world.buildx.runs == [["a", "b", "c"], ["a", "c"]]
+
+
+def test_a_pass_is_reused_and_a_failure_is_not(world):
+    world.probe_failures = {"b"}
+    world.build("a", "b")
+    world.build("a", "b")
+    world.build("a", reverify=True)
+    assert world.verified == ["a", "b", "b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("errors", "pauses", "failed"),
+    [
+        (["503 Service Unavailable"] * 2, [1, 3], []),
+        (["503 Service Unavailable"] * 4, [1, 3, 9], ["check.push"]),
+        (["401 Unauthorized"], [], ["check.push"]),
+    ],
+)
+def test_only_a_temporary_error_makes_a_push_be_tried_again(world, errors, pauses, failed):
+    world.push_errors = list(errors)
+    assert world.build("a", push=True) == {"a": failed}
+    assert (world.pauses, len(world.pushes)) == (pauses, len(pauses) + 1)
+
+
+def test_a_builders_own_push_is_tried_again_too(world):
+    world.buildx.errors = {"a": ["failed to push r.example/app: 502 Bad Gateway"]}
+    assert world.build("a") == {"a": []}
+    assert (world.buildx.runs, world.pauses) == ([["a"], ["a"]], [1])
+
+
+def test_wheels_over_the_layer_limit_stop_a_push_before_it_is_built(world):
+    world.wheel_size = 3 * GB
+    assert (world.build("a", push=True), world.buildx.runs) == ({"a": ["check.push"]}, [])
+    assert world.build("a") == {"a": []}
+
+
+def test_a_built_layer_over_the_limit_is_not_pushed(world):
+    world.daemon.layer_size = 3 * GB
+    assert (world.build("a", push=True), world.pushes) == ({"a": ["check.push"]}, [])

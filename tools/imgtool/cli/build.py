@@ -1,0 +1,105 @@
+"""The `build` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from imgprobe.errors import BadInput
+from imgprobe.probe_list import DEFAULT_TIMEOUT
+from imgtool.cli.options import (
+    Arch,
+    Base,
+    Branch,
+    CaBundle,
+    CacheFrom,
+    CacheTo,
+    Folder,
+    Json,
+    Mode,
+    Network,
+    NoVerify,
+    Only,
+    Platform,
+    Stack,
+    Tag,
+    Timeout,
+    Verbose,
+    caches,
+    project_options,
+)
+
+
+def build(
+    context: typer.Context,
+    folder: Folder = Path(),
+    stack: Stack = None,
+    arch: Arch = None,
+    tag: Tag = None,
+    platform: Platform = None,
+    base: Base = None,
+    ptxas_mode: Mode = None,
+    compression: Annotated[
+        str | None,
+        typer.Option(
+            envvar="IMGTOOL_COMPRESSION", metavar="<zstd|gzip>", help="How layers are compressed (default: zstd)."
+        ),
+    ] = None,
+    ca_bundle: CaBundle = None,
+    network: Network = None,
+    min_free_gb: Annotated[
+        float | None,
+        typer.Option(
+            envvar="IMGTOOL_MIN_FREE_GB", min=0, metavar="GB", help="Free disk space to require (default: an estimate)."
+        ),
+    ] = None,
+    only: Only = None,
+    every: Annotated[bool, typer.Option("--all", help="Build every cell of the matrix, in one bake run.")] = False,
+    builder: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="IMGTOOL_BUILDER", metavar="[PLATFORM=]NAME", help="A buildx builder (default: Docker's own)."
+        ),
+    ] = None,
+    cache_from: CacheFrom = None,
+    cache_to: CacheTo = None,
+    branch: Branch = None,
+    push: Annotated[bool, typer.Option("--push", help="Publish what passed, with provenance and an SBOM.")] = False,
+    sbom: Annotated[
+        Path | None, typer.Option(file_okay=False, metavar="DIR", help="Write a CycloneDX SBOM of each image here.")
+    ] = None,
+    no_verify: NoVerify = False,
+    reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Check the lock, build an image, verify it, and then tag or publish it."""
+    from imgtool.console.conclusion import conclude_each
+    from imgtool.engine import builders
+    from imgtool.engine.buildx import Buildx
+    from imgtool.engine.daemon import connect
+    from imgtool.pipeline import cells
+    from imgtool.pipeline.build import build_cells
+    from imgtool.pipeline.build_record import BuildOptions, reports
+
+    if only and every:
+        raise BadInput("--only and --all cannot be used together.", "Give one of them.")
+    if push and no_verify:
+        raise BadInput("--push publishes only what was verified.", "Leave out --no-verify, or use `docker push`.")
+    options = BuildOptions(
+        network=network,
+        caches=caches(folder, cache_from, cache_to, branch),
+        builders=builders.parse(builder or ()),
+        min_free_gb=min_free_gb,
+        verify=not no_verify,
+        reverify=reverify,
+        timeout=timeout,
+        push=push,
+        sbom_folder=sbom,
+    )
+    project = project_options(context, folder, ca_bundle)
+    chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
+    with connect() as daemon:
+        builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, Buildx())
+    return conclude_each(reports(builds), as_json)

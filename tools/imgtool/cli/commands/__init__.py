@@ -1,1 +1,0 @@
-"""Each command's options. Its work is imported only when it runs, which keeps `--help` quick."""

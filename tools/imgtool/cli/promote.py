@@ -1,0 +1,29 @@
+"""The `promote` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from imgtool.cli.options import (
+    Json,
+    Verbose,
+    joined,
+)
+
+
+def promote(
+    image: Annotated[str, typer.Argument(metavar="REPOSITORY@DIGEST")],
+    tag: Annotated[list[str], typer.Option("--tag", "-t", metavar="NAME", help="The tag to move.")],
+    report: Annotated[list[Path], typer.Option(metavar="FILE", help="What `verify --json` printed on a GPU.")],
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIST", help="The GPUs that it must have run on (default: all that it is built for)."),
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Tag a published digest, if reports show that it passed on the required GPUs."""
+    from imgtool.publish import promote as work
+
+    return work.promote(image, tag, report, joined(arch), as_json)

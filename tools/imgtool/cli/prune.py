@@ -1,0 +1,21 @@
+"""The `prune` command."""
+
+from typing import Annotated
+
+import typer
+
+from imgtool.cli.options import (
+    Verbose,
+)
+
+
+def prune(
+    every: Annotated[bool, typer.Option("--all", help="Also remove images that still have imgtool's tags.")] = False,
+    keep_cache: Annotated[bool, typer.Option("--keep-cache", help="Leave the build cache.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
+    verbose: Verbose = False,
+) -> int:
+    """Remove imgtool's untagged images, leftover containers and build cache, and nothing else."""
+    from imgtool.pipeline import cleanup
+
+    return cleanup.prune(every, keep_cache, dry_run)

@@ -1,0 +1,1 @@
+"""The order of each command's work. Start with build.py."""

@@ -1,0 +1,159 @@
+"""Runs buildx bake with its progress shown, and runs it again where that can help."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, TextIO
+
+from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.findings import Finding
+from imgtool import resources
+from imgtool.ci import github
+from imgtool.config import secrets
+from imgtool.console import build_progress, note
+from imgtool.engine.bakefile import BakeTarget, Options
+from imgtool.engine.builders import Builder
+from imgtool.engine.buildlog import Progress
+from imgtool.engine.buildx import BuildFailed, Buildx
+from imgtool.engine.daemon import Daemon, Image
+from imgtool.engine.retries import Retries
+from imgtool.image import references
+from imgtool.pipeline.build_record import Build, by_builder
+from imgtool.project import context, history
+from imgtool.project.context import Item
+from imgtool.project.lookup import Project
+
+_LOGS_KEPT = 20
+
+
+class Bakeable(Protocol):
+    """What baking reads and fills in. `Build` is one, and the layer that `patch IMAGE` adds is another."""
+
+    files: Mapping[str, Item]
+    bake_options: Options
+    image_ids: Sequence[str]
+    findings: list[Finding]
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tag(self) -> str: ...
+
+
+def bake_builds(builds: Sequence[Build], buildx: Buildx) -> None:
+    for group in by_builder(builds):
+        bake(group, group[0].builder, buildx, _redactor([build.cell.project for build in group]))
+
+
+def bake(images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: Callable[[str], str]) -> None:
+    """Build all in one run, and then again without each that fails, since bake stops them all at the first failure."""
+    log, started = _new_log(), time.monotonic()
+    note(f"Building. The whole log is {log}")
+    by_name = {image.name: image for image in images}
+    tries = Retries(note)
+    with tempfile.TemporaryDirectory(prefix="imgtool-") as scratch, log.open("w", 1, "utf-8") as file:
+        runs = [[_target(image, Path(scratch)) for image in images]]
+        while runs:
+            targets, progress = runs.pop(0), Progress()
+            try:
+                made = _bake_once(buildx, builder, targets, progress, file, redact)
+            except BuildFailed as failure:
+                if "failed to push" in failure.tail and tries.wait_for_another(failure.tail, "The push failed"):
+                    runs.insert(0, targets)
+                elif (stage := failure.damaged_stage) and stage not in targets[0].options.afresh:
+                    note(f"A cancelled build damaged BuildKit's cache, so running the stage {stage} again.")
+                    runs.insert(0, [_afresh(target, stage) for target in targets])
+                elif failure.target is None:
+                    runs += [[target] for target in targets]
+                else:
+                    failed = by_name[failure.target]
+                    failed.findings.append(_failed(failure, failed.tag, log))
+                    if others := [target for target in targets if target.name != failure.target]:
+                        runs.append(others)
+            else:
+                for name, ids in made.items():
+                    by_name[name].image_ids = ids
+                    by_name[name].findings += _cache_warnings(progress, by_name[name].tag)
+    if any(image.image_ids for image in images):
+        note(f"Built in {time.monotonic() - started:.0f} s.")
+
+
+def find_built(daemon: Daemon, ids: Sequence[str]) -> Image:
+    for id in ids:
+        with contextlib.suppress(BadInput):
+            image = daemon.find_image(id)
+            history.record(image.id)
+            return image
+    raise MachineLacks(
+        "The build ended, but its image is not in the Docker daemon.",
+        "Check that DOCKER_HOST and the Docker context name the same daemon.",
+    )
+
+
+def _redactor(projects: Sequence[Project]) -> Callable[[str], str]:
+    accesses = [
+        replace(each.access, other_secrets=tuple(secrets.values(each.folder, each.config))) for each in projects
+    ]
+
+    def redact(line: str) -> str:
+        for access in accesses:
+            line = access.redact(line)
+        return line
+
+    return redact
+
+
+def _target(image: Bakeable, scratch: Path) -> BakeTarget:
+    # BuildKit remembers a context by its folder's name, and then transfers only what changed.
+    folder = scratch / f"imgtool-{references.repository(image.tag).rpartition('/')[2]}-{image.name}"
+    context.write(image.files, folder)
+    return BakeTarget(image.name, folder, image.bake_options)
+
+
+def _afresh(target: BakeTarget, stage: str) -> BakeTarget:
+    return replace(target, options=replace(target.options, afresh=(*target.options.afresh, stage)))
+
+
+def _bake_once(
+    buildx: Buildx,
+    builder: Builder,
+    targets: Sequence[BakeTarget],
+    progress: Progress,
+    log: TextIO,
+    redact: Callable[[str], str],
+) -> dict[str, list[str]]:
+    with github.fold(f"Build {', '.join(target.name for target in targets)}"), build_progress.watch(progress) as show:
+
+        def on_line(raw: str) -> None:
+            print(line := redact(raw), file=log)
+            if step := progress.feed(line):
+                show(step)
+
+        return buildx.bake(builder, targets, progress, on_line)
+
+
+def _failed(failure: BuildFailed, tag: str, log: Path) -> Finding:
+    note("\n  | ".join([f"The end of the log of {failure.step}:", *failure.tail.splitlines()]))
+    evidence = {"step": failure.step, "log": failure.tail, "log_file": str(log)}
+    return Finding("check.build", "fail", None, "read", tag, f"{failure.step} failed.", failure.remedy, evidence)
+
+
+def _cache_warnings(progress: Progress, tag: str) -> list[Finding]:
+    errors = [step.error for step in progress.steps.values() if step.error and "exporting cache" in step.title]
+    if not errors:
+        return []
+    remedy = "Check --cache-to, and `docker login`. The image itself is not affected."
+    return [Finding("check.cache", "warn", None, "read", tag, f"A cache was not written: {errors[0]}", remedy)]
+
+
+def _new_log() -> Path:
+    folder = resources.cache_folder("logs")
+    for old in sorted(folder.glob("*.log"))[:-_LOGS_KEPT]:
+        old.unlink(missing_ok=True)
+    prefix = time.strftime("%Y%m%d-%H%M%S-")
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=prefix, suffix=".log", delete=False) as file:
+        return Path(file.name)

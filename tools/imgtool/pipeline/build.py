@@ -1,0 +1,50 @@
+"""A whole build: check, plan, build, verify, publish.
+
+Each step adds to a `Build` record, of which there is one for each platform of each cell. A cell with a failed finding
+goes no further, on any of its platforms, and the other cells carry on.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from imgtool.console import note
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import Daemon
+from imgtool.pipeline import bake, build_context, builder_choice, gate, image_verification, lock_check, preflight
+from imgtool.pipeline.build_record import Build, BuildOptions, by_cell, passing
+from imgtool.pipeline.cells import Cell
+
+
+def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, buildx: Buildx) -> list[Build]:
+    with contextlib.ExitStack() as connections:
+        # Check: refuse a lock, a builder or a login that cannot work, before any time is spent.
+        builds = lock_check.checked_builds(cells)
+        if len(passing(builds)) < len(builds):
+            note("A lock that cannot work is not built. A finding can be waived in the config.")
+        builder_choice.assign(passing(builds), options.builders, daemon, buildx, connections)
+        if options.caches.written:
+            preflight.require_cache_export(passing(builds))
+        if options.push:
+            preflight.require_registry_access(cells)
+
+        # Plan: describe each image and render its Dockerfile.
+        for build in passing(builds):
+            build_context.plan_build(build, options)
+            if options.push:
+                build.findings += preflight.oversized_layers(build)
+        planned = passing(builds)
+        preflight.require_disk_space(planned, options.min_free_gb)
+
+        # Build: one bake run for each builder. The images arrive with no tag.
+        bake.bake_builds(planned, buildx)
+
+        for cell_builds in by_cell(planned):
+            # Verify: run the probes in each image that was built.
+            for build in cell_builds:
+                image_verification.verify_build(build, options)
+
+            # Publish: only if every platform of the cell passed.
+            gate.tag_cell(cell_builds, options)
+            if options.push:
+                gate.push_cell(cell_builds)
+    return builds

@@ -1,0 +1,74 @@
+"""From a project to what buildx needs: a plan, the files of its context, and the options to build it with."""
+
+from dataclasses import replace
+
+from imgprobe.arch import ArchSet
+from imgprobe.errors import BadInput
+from imgtool.check import base_image
+from imgtool.config import secrets
+from imgtool.console import note
+from imgtool.engine.bakefile import Options
+from imgtool.image import references
+from imgtool.pipeline.build_record import Build, BuildOptions
+from imgtool.plan.caches import Caches
+from imgtool.plan.inputs import Resolved
+from imgtool.plan.make import make_plan
+from imgtool.plan.model import Plan
+from imgtool.project import declarations, hints, source
+from imgtool.project.context import Item
+from imgtool.project.lookup import Project
+from imgtool.render import render
+
+
+def plan_build(build: Build, options: BuildOptions) -> None:
+    cell = build.cell
+    cross = build.platform not in build.builder.native
+    build.plan, build.files, absent = context_of(cell.project, cell.arch, build.resolved, cross)
+    if absent:
+        raise BadInput(
+            f"These local packages have no pyproject.toml or setup.py: {', '.join(absent)}.",
+            "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
+        )
+    build.bake_options = bake_options(build, options.network, options.caches)
+    if not options.push:
+        return
+    if build.keeps_manifests:
+        # Provenance contains the time, so with it no two builds have the same digest.
+        build.bake_options = replace(build.bake_options, provenance=True)
+    else:
+        note("Docker does not use the containerd image store, so it will push gzip, and no provenance.")
+    if not build.builder.in_engine:
+        build.bake_options = replace(build.bake_options, repository=references.repository(cell.tag))
+
+
+def bake_options(build: Build, network: str | None, caches: Caches) -> Options:
+    project, config = build.cell.project, build.cell.project.config
+    # A cell keeps its cache whether its platforms are built together or apart, and projects may share one place.
+    key = f"{project.name}.{build.cell.name}.{build.platform.name}"
+    return Options(
+        config.compression,
+        network,
+        project.access.ca_bundle,
+        project.access.netrc(build.plan.addresses),
+        secrets.sources(project.folder, config),
+        config.ssh,
+        build.platform,
+        cache_from=caches.sources(key),
+        cache_to=caches.destinations(key),
+    )
+
+
+def context_of(
+    project: Project, wanted: ArchSet, resolved: Resolved, cross: bool
+) -> tuple[Plan, dict[str, Item], list[str]]:
+    """Return the plan, the files of its context, and the local packages that have nothing to build from."""
+
+    files = source.ProjectFiles(project)
+    plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files), cross)
+    waived = any(waiver.id == base_image.ID for waiver in project.config.waive)
+    plan = replace(
+        plan,
+        declarations=declarations.of_project(project, resolved),
+        base_torch=() if waived else declarations.venvs_that_need_base_torch(project, resolved),
+    )
+    return plan, {**render(plan, source.templates(project)), **files.files(plan)}, files.absent(plan)

@@ -1,0 +1,68 @@
+"""From options to the cells that a command works on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from imgprobe.arch import ArchSet
+from imgprobe.errors import BadInput
+from imgtool.config import config_file, matrix
+from imgtool.config.platforms import Platform
+from imgtool.image import references
+from imgtool.pipeline import project_options
+from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.project.lookup import Project
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One entry of the matrix with its project loaded: a tag, and an image for each of its platforms."""
+
+    name: str
+    project: Project
+    arch: ArchSet
+    tag: str
+    tag_was_chosen: bool
+    platforms: tuple[Platform, ...]
+
+
+def plain(options: ProjectOptions) -> list[Cell]:
+    """Return the config as one cell, ignoring any matrix."""
+    config, origin = options.config()
+    if config.matrix and config.arch is None:
+        raise BadInput("The config has a matrix, and no targets outside it.", "Choose with --only NAME, or --all.")
+    return _loaded(options, [matrix.single(config)], origin, None)
+
+
+def of_matrix(options: ProjectOptions, only: Sequence[str]) -> list[Cell]:
+    config, origin = config_file.find(options.folder)
+    settings = dict(options.settings)
+    pattern = settings.pop("tag", None)
+    for key in matrix.varied(config.matrix) if config.matrix else ():
+        # An environment variable is only a machine's default, but a flag would make the cells' names wrong.
+        if settings.pop(key, None) is not None and key not in options.from_environment:
+            raise BadInput(
+                f"The matrix varies what {config_file.flag_of(key)} sets.",
+                "Leave that flag out, and choose a cell with --only NAME.",
+            )
+    made = matrix.cells(config_file.with_flags(config, settings))
+    chosen = matrix.select(made, only) if only else made
+    return _loaded(options, chosen, origin, None if pattern is None else str(pattern))
+
+
+def _loaded(
+    options: ProjectOptions, chosen: Sequence[matrix.MatrixCell], origin: str | None, pattern: str | None
+) -> list[Cell]:
+    cells = []
+    for cell in chosen:
+        prefix = f"{cell.name}: " if len(chosen) > 1 else ""
+        project, wanted = project_options.load_config(options, cell.config, origin, prefix)
+        tag, platforms = matrix.tag(cell, project.name, pattern), project_options.platforms_of(cell.config)
+        cells.append(Cell(cell.name, project, wanted, tag, bool(pattern or cell.pattern), platforms))
+    if shared := matrix.repeated([references.familiar(cell.tag) for cell in cells]):
+        raise BadInput(f"Two cells would be tagged {shared}.", "Put {name} in the tag, as in team/train:{name}.")
+    return cells
+
+
+def for_machine(cells: Sequence[Cell], machine: str) -> list[Cell]:
+    """The default platform is that of the Docker daemon, which may run on another machine."""
+    return [replace(cell, platforms=project_options.platforms_of(cell.project.config, machine)) for cell in cells]

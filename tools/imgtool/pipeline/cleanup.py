@@ -1,0 +1,45 @@
+"""Removes the images, containers and build cache that imgtool made."""
+
+import shutil
+from collections.abc import Iterator
+
+from imgtool import resources
+from imgtool.engine.daemon import Daemon, connect
+from imgtool.image import references
+from imgtool.project import history
+
+# A younger container may belong to a run that is going on.
+_ABANDONED_AFTER = 3600
+
+
+def prune(tagged_too: bool, keep_cache: bool, dry_run: bool) -> int:
+    verb = "Would remove" if dry_run else "Removed"
+    with connect() as daemon:
+        for container in daemon.leftover_containers(_ABANDONED_AFTER):
+            if not dry_run:
+                daemon.remove_container(container)
+            print(f"{verb} the container {container[:12]}.")
+        for id, tags in _images(daemon, tagged_too):
+            name = ", ".join(tags) or id.removeprefix("sha256:")[:12]
+            if not dry_run:
+                if refusal := daemon.remove_image(id, tags):
+                    print(f"Kept the image {name}: {refusal}")
+                    continue
+                history.forget(id)
+            print(f"{verb} the image {name}.")
+        if not keep_cache:
+            sizes = daemon.own_build_cache()
+            freed = sum(sizes.values()) if dry_run else daemon.remove_build_cache(sizes)
+            print(f"{verb} {freed / 10**9:.1f} GB of build cache.")
+    if not dry_run and not keep_cache:
+        shutil.rmtree(resources.cache_folder("contexts"))
+    return 0
+
+
+def _images(daemon: Daemon, tagged_too: bool) -> Iterator[tuple[str, list[str]]]:
+    for id in daemon.image_ids():
+        if (given := history.recorded(id)) is not None:
+            tags = [tag for tag in daemon.find_image(id).tags if "@" not in tag]
+            # A tag that someone else gave it says that they want it.
+            if not tags or (tagged_too and set(tags) <= set(map(references.familiar, given))):
+                yield id, tags

@@ -1,0 +1,37 @@
+"""Writes a context that plain `docker buildx build` builds."""
+
+import shlex
+from pathlib import Path
+
+from imgtool.config import secrets
+from imgtool.console import note
+from imgtool.engine import bakefile
+from imgtool.pipeline import build_context, project_options
+from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.project import context
+from imgtool.project.resolve import resolve
+
+
+def render(flags: ProjectOptions, output: Path, network: str | None) -> int:
+    project, wanted = project_options.load(flags)
+    platform = project_options.platforms_of(project.config)[0]
+    cross = project_options.is_foreign(platform)
+    plan, files, absent = build_context.context_of(project, wanted, resolve(project, platform), cross)
+    context.write(files, output)
+    if absent:
+        note(f"The context cannot be built until these are checked out, and it is rendered again: {', '.join(absent)}.")
+
+    options = bakefile.Options(
+        compression=project.config.compression,
+        network=network,
+        ca_bundle=project.access.ca_bundle,
+        secrets=secrets.sources(project.folder, project.config),
+        ssh=project.config.ssh,
+        platform=platform if cross or project.config.platforms else None,
+    )
+    arguments = bakefile.arguments(bakefile.BakeTarget("image", output, options))
+    if project.access.netrc(plan.addresses):
+        arguments.append("--secret=id=netrc,src=YOUR_NETRC")
+    note(f"Wrote {output / 'Dockerfile'}, for {platform.docker}. Build it with:")
+    print(shlex.join(["docker", "buildx", "build", *arguments, str(output)]))
+    return 0

@@ -1,0 +1,98 @@
+"""Verifies an image that was just built, as far as its daemon can, and not again if this very image has passed."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+from imgprobe import declarations, findings, manifest, probe_list
+from imgprobe.findings import Finding
+from imgprobe.harness.verification import Request
+from imgtool import resources
+from imgtool.check import unprobed
+from imgtool.ci import github
+from imgtool.config import waivers
+from imgtool.console import note
+from imgtool.engine.daemon import Daemon, Image
+from imgtool.image.registry import Registry, RegistryFailed
+from imgtool.launchers import own_user
+from imgtool.launchers.container import STRICT, verify_image
+from imgtool.launchers.image_audit import audit_image
+from imgtool.pipeline import bake
+from imgtool.pipeline.build_record import Build, BuildOptions
+from imgtool.project import history
+
+
+def verify_build(build: Build, options: BuildOptions) -> None:
+    if not build.image_ids:
+        return
+    try:
+        image = build.image = _built_image(build)
+    except RegistryFailed as error:
+        build.findings.append(Finding("check.push", "fail", None, "read", build.tag, error.cause, error.next_step))
+        return
+    found = _verify_once(build, image, options) if options.verify else _patch_report(build.daemon, image)
+    build.findings += waivers.apply(found, build.cell.project.config.waive)
+
+
+def _built_image(build: Build) -> Image:
+    """A builder outside any daemon has pushed by digest, and what is verified is that digest."""
+    repository = build.bake_options.repository
+    if repository is None:
+        return bake.find_built(build.daemon, build.image_ids)
+    build.pushed_digest = build.image_ids[0]
+    reference = f"{repository}@{build.pushed_digest}"
+    note(f"Pulling {reference}, to verify it.")
+    Registry(note).pull(reference, build.platform)
+    return bake.find_built(build.daemon, [reference])
+
+
+def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
+    report = daemon.read_file(image, manifest.PATCH_REPORT_PATH)
+    return findings.from_json(report) if report else []
+
+
+def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[Finding]:
+    native = build.daemon.runs_natively(image)
+    sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
+    # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
+    declared = declarations.to_json(build.plan.declarations)
+    conditions = (sources, build.daemon.id(), os.path.exists("/dev/nvidiactl"), declared)
+    if not options.reverify and (kept := history.kept_findings(image.id, conditions)):
+        note("This very image was verified before, so that result stands. --reverify runs it again.")
+        build.probed, build.verification_reused = native, True
+        return kept
+
+    found = _patch_report(build.daemon, image)
+    with github.fold("Verify"):
+        if native:
+            found = _with_probes(build, image, found, options.timeout)
+        else:
+            found += _audit_only(build, image)
+    # A failure may have been the machine's, and a GPU can go bad between builds.
+    depends_on_gpu = any(each.level == "ran-on-gpu" or each.id == "check.gpu" for each in found)
+    if findings.ok(found) and not depends_on_gpu and not build.python_is_broken:
+        history.keep_findings(image.id, conditions, found)
+    return found
+
+
+def _with_probes(build: Build, image: Image, earlier: Sequence[Finding], timeout: int) -> list[Finding]:
+    note("Verifying, as an unknown user with a read-only root and no network.")
+    venvs = [venv.path for venv in build.plan.venvs]
+    request = Request(timeout=timeout, declarations=build.plan.declarations)
+    found = [*earlier, *verify_image(build.daemon, image, request, STRICT, note)]
+    build.probed = unprobed.probes_ran(found, venvs)
+    build.python_is_broken = not build.probed
+    found = unprobed.with_skips(found)
+    if build.probed and build.plan.user:
+        found.append(own_user.start_as_own_user(build.daemon, image, f"{venvs[0]}/bin/python"))
+    return found
+
+
+def _audit_only(build: Build, image: Image) -> list[Finding]:
+    note(f"Auditing. The other probes need Docker on an {image.machine} machine.")
+    found = audit_image(build.daemon, image, build.cell.arch, None, note)
+    message = f"The image is for {image.machine}, and Docker here is not. Run `imgtool verify` on such a machine."
+    for name in probe_list.NAMES:
+        if name != "audit":
+            found.append(Finding(f"{name}.platform", "skip", None, "read", image.id, message))
+    return found

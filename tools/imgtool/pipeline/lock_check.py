@@ -1,0 +1,55 @@
+"""Judges a lock for each platform, for `check`, `matrix` and `build`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from imgprobe import drivers
+from imgprobe.arch import ArchSet
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.versions import Version
+from imgtool.check import base_image
+from imgtool.check import check as check_lock
+from imgtool.config import matrix, waivers
+from imgtool.console.conclusion import conclude
+from imgtool.pipeline import project_options
+from imgtool.pipeline.build_record import Build
+from imgtool.pipeline.cells import Cell
+from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.plan.inputs import Resolved
+from imgtool.project import declarations
+from imgtool.project.lookup import Project
+from imgtool.project.resolve import resolve
+
+
+def check(options: ProjectOptions, driver: str | None, as_json: bool) -> int:
+    version = None if driver is None else drivers.parse(driver)
+    project, wanted = project_options.load(options)
+    platforms = project_options.platforms_of(project.config)
+    found: list[Finding] = []
+    for platform in platforms:
+        for finding in _judge(project, wanted, resolve(project, platform), version):
+            if len(platforms) > 1:
+                finding = replace(finding, message=f"On {platform.docker}: {finding.message}")
+            found.append(finding)
+    unmatched = waivers.unmatched(found, project.config.waive, lock_checked=True)
+    return conclude([project.finding, *unmatched, *waivers.apply(found, project.config.waive)], as_json)
+
+
+def checked_builds(cells: Sequence[Cell]) -> list[Build]:
+    """Start a record for each platform of each cell, with the findings about its lock."""
+    builds = []
+    for cell in cells:
+        for platform in cell.platforms:
+            resolved = resolve(cell.project, platform)
+            found = _judge(cell.project, cell.arch, resolved, None)
+            builds.append(Build(cell, resolved, waivers.apply(found, cell.project.config.waive)))
+    if name := matrix.repeated([build.name for build in builds]):
+        raise BadInput(f"{name} names both a cell, and one platform of another.", "Rename that cell.")
+    return builds
+
+
+def _judge(project: Project, wanted: ArchSet, resolved: Resolved, driver: Version | None) -> list[Finding]:
+    found = check_lock(project.config, wanted.gpus, resolved, driver)
+    found += base_image.judge(project.config, declarations.venvs_that_need_base_torch(project, resolved))
+    return found

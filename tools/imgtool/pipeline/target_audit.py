@@ -1,0 +1,41 @@
+"""Audits an image, a folder, a wheel or a file."""
+
+import os
+from pathlib import Path
+
+from imgprobe import arch, drivers
+from imgprobe.arch import ArchSet
+from imgprobe.audit.run import audit_paths
+from imgprobe.findings import Finding
+from imgprobe.report import identity
+from imgprobe.versions import Version
+from imgtool.config import config_file, platforms, waivers
+from imgtool.console import note
+from imgtool.console.conclusion import conclude
+
+
+def audit(target: str, folder: Path, named: str | None, driver: str | None, as_json: bool) -> int:
+    version = None if driver is None else drivers.parse(driver)
+    wanted = None if named is None else arch.parse(named)
+    config, origin = config_file.find(folder)
+    if os.path.lexists(target) or target.startswith(("/", ".", "~")) or target.endswith((".whl", ".so")):
+        implied = config.implied_platforms if named is None else platforms.implied(named)
+        cpus = [platform.machine for platform in implied]
+        found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version, cpus)
+        checked = identity.checked_paths("files", [target], origin)
+    else:
+        found = _image(target, wanted, config.arch, version)
+        checked = identity.checked_image(target, origin)
+    return conclude([checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)], as_json)
+
+
+def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:
+    from imgtool.engine.daemon import connect
+    from imgtool.image import labels
+    from imgtool.launchers.image_audit import audit_image
+
+    with connect() as daemon:
+        image = daemon.find_image(name)
+        return audit_image(
+            daemon, image, wanted or arch.parse(image.labels.get(labels.ARCH) or configured), driver, note
+        )

@@ -1,0 +1,164 @@
+"""Verifies an existing image or venv, here or through a launcher."""
+
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from imgprobe import arch, masking, stored_commands
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.harness import verification as probing
+from imgprobe.harness.verification import Request
+from imgprobe.report import identity
+from imgprobe.report.destination import Reporting
+from imgprobe.report.progress import Watcher
+from imgtool import resources
+from imgtool.check import unprobed
+from imgtool.ci import github
+from imgtool.config import config_file, waivers
+from imgtool.config.schema import Config
+from imgtool.console import note
+from imgtool.launchers.launcher import JobToSubmit, Launcher
+from imgtool.launchers.local import LocalLauncher
+from imgtool.plan.make import commands_json
+from imgtool.project import declarations, history
+
+_REPORTS_KEPT = 20
+_LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    image: str | None
+    user: str | None
+    read_only: bool
+    launcher: str | None
+    launcher_arguments: tuple[str, ...]
+    gpus: int | None
+
+
+def verify(
+    where: LaunchOptions, folder: Path, request: Request, report: Path | None, baseline: Path | None, as_json: bool
+) -> int:
+    _refuse_conflicts(where, request, report or baseline)
+    config, origin = config_file.find(folder)
+    request = _completed(request, where, folder, config)
+
+    # A Kubernetes Job runs later, so it leaves no report here.
+    kept = report
+    if kept is None and where.launcher != "kubernetes":
+        kept = _new_report_folder()
+    reporting = Reporting(kept, baseline)
+    with reporting.watcher as watcher:
+        if where.launcher in ("srun", "apptainer", "kubernetes"):
+            found = _cluster_launcher(where, request, as_json).launch(request, watcher)
+        elif request.venvs:
+            found = LocalLauncher().launch(request, watcher)
+        else:
+            found = _in_image(where, folder, request, config.arch, watcher)
+    if isinstance(found, JobToSubmit):
+        print(found.text, end="")
+        return 0
+    found = unprobed.with_skips(found, request.probes)
+    checked = _checked(where, folder, request, origin)
+    found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]
+    github.publish("", found)
+    status = reporting.conclude(found, as_json)
+    if kept:
+        note(f"The report and the logs are in {kept}")
+    return status
+
+
+def _checked(where: LaunchOptions, folder: Path, request: Request, origin: str | None) -> Finding:
+    if request.venvs:
+        return identity.checked_paths("venv", request.venvs, origin)
+    if where.image:
+        return identity.checked_image(where.image, origin)
+    description = f"the image that was last built in {folder.resolve()}"
+    return identity.checked("image", history.last_built(folder) or "", description, origin)
+
+
+def _refuse_conflicts(where: LaunchOptions, request: Request, files: Path | None) -> None:
+    launcher = where.launcher or "docker"
+    if launcher not in _LAUNCHERS:
+        raise BadInput(f"Unknown launcher {launcher!r}.", f"Give --launcher one of: {', '.join(_LAUNCHERS)}.")
+    if request.venvs and (where.image is not None or where.user or where.read_only):
+        raise BadInput("--venv verifies with no container.", "Leave out IMAGE, --user and --read-only.")
+    given = {
+        "--venv": (request.venvs and where.launcher, ("srun",)),
+        "--user": (where.user, ("docker",)),
+        "--read-only": (where.read_only, ("docker",)),
+        "--launcher-arg": (where.launcher_arguments, ("srun", "apptainer")),
+        "--gpus": (where.gpus, ("srun", "kubernetes")),
+        "--report or --baseline": (files, ("docker", "srun", "apptainer")),
+    }
+    for flag, (value, suited) in given.items():
+        if value and launcher not in suited:
+            raise BadInput(f"{flag} does not apply to {launcher}.", f"Leave it out, or use {' or '.join(suited)}.")
+    if launcher != "docker" and not request.venvs and not where.image:
+        raise BadInput(f"{launcher} cannot use Docker's local images.", "Name an image in a registry.")
+
+
+def _completed(request: Request, where: LaunchOptions, folder: Path, config: Config) -> Request:
+    """Add what the config and the other flags imply."""
+    targets = None if request.arch is None else str(arch.parse(request.arch))
+    own = tuple(stored_commands.parse(commands_json(config)))
+    request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
+    if request.venvs:
+        request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))
+        request = replace(request, declarations=declarations.of_venvs(folder, config, request.venvs))
+    else:
+        request = replace(request, declarations=declarations.of_config(config))
+    if where.gpus or where.launcher == "kubernetes":
+        request = replace(request, require_gpu=True, ranks=request.ranks or where.gpus)
+    probing.validate(request)
+    if names := [secret.env for secret in config.secrets.values() if secret.env]:
+        os.environ[masking.EXTRA] = ",".join([*names, os.environ.get(masking.EXTRA, "")])
+    return request
+
+
+def _new_report_folder() -> Path | None:
+    """Return None if the home folder is read-only, which is no reason not to verify."""
+    try:
+        parent = resources.cache_folder("reports")
+        for old in sorted(parent.iterdir())[: 1 - _REPORTS_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+    except OSError as error:
+        note(f"No logs are kept, since --report was not given and the cache cannot be written to: {error}")
+        return None
+
+
+def _in_image(
+    where: LaunchOptions, folder: Path, request: Request, configured: str | None, watcher: Watcher
+) -> list[Finding]:
+    from imgtool.engine.daemon import connect
+    from imgtool.image import labels, pull
+    from imgtool.launchers.container import DockerLauncher, Sandbox
+
+    with connect() as daemon:
+        if (name := where.image) is None and not (name := history.last_built(folder)):
+            raise BadInput(
+                f"No image has been built in {folder.resolve()}.", "Name an image or a --venv, or build first."
+            )
+        image = pull.find_or_pull(daemon, name, note)
+        note(f"Verifying {name}.")
+        request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)
+        return DockerLauncher(daemon, image, Sandbox(where.user, where.read_only)).launch(request, watcher)
+
+
+def _cluster_launcher(where: LaunchOptions, request: Request, as_json: bool) -> Launcher:
+    from imgtool.launchers import image_names
+    from imgtool.launchers.clusters import ApptainerLauncher, SrunLauncher
+    from imgtool.launchers.kubernetes import KubernetesLauncher
+
+    if where.launcher == "kubernetes":
+        return KubernetesLauncher(image_names.checked(where.image or ""), where.gpus or request.ranks or 1, as_json)
+    image = where.image if not where.image or image_names.is_file(where.image) else image_names.checked(where.image)
+    note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
+    if image and where.launcher == "apptainer":
+        return ApptainerLauncher(image, where.launcher_arguments)
+    return SrunLauncher(image, where.gpus, where.launcher_arguments)

@@ -1,0 +1,1 @@
+"""Gives verified images their names: in the Docker daemon (tag) and in a registry (push, promote)."""
