@@ -9,14 +9,14 @@ FROM debian:13-slim AS system
 USER root
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ca-certificates curl g++ unzip
+    /tools/apt-install ca-certificates curl g++ unzip # imgtool-step
 
 # Wheels are installed on the builder's own CPU, which needs no emulation.
 FROM --platform=$BUILDPLATFORM debian:13-slim AS native-system
 USER root
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ca-certificates curl g++ unzip
+    /tools/apt-install ca-certificates curl g++ unzip # imgtool-step
 
 FROM native-system AS uv-amd64
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
@@ -24,7 +24,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/fetch,target=/tools/fetch \
     /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv-x86_64.whl \
         0000000000000000000000000000000000000000000000000000000000000000 \
-    && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv
+    && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv # imgtool-step
 
 FROM native-system AS uv-arm64
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
@@ -32,7 +32,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/fetch,target=/tools/fetch \
     /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv-aarch64.whl \
         0000000000000000000000000000000000000000000000000000000000000000 \
-    && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv
+    && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv # imgtool-step
 
 FROM uv-$BUILDARCH AS native-uv
 
@@ -43,7 +43,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/online,target=/tools/online \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
     --mount=type=bind,source=tools/provide-python,target=/tools/provide-python \
-    /tools/online /tools/provide-python 3.13 3.13
+    /tools/online /tools/provide-python 3.13 3.13 # imgtool-step
 
 FROM native-system AS native-python
 COPY --from=native-uv /uv/ /usr/local/bin/
@@ -52,7 +52,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/online,target=/tools/online \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
     --mount=type=bind,source=tools/provide-python,target=/tools/provide-python \
-    /tools/online /tools/provide-python 3.13 3.13
+    /tools/online /tools/provide-python 3.13 3.13 # imgtool-step
 
 FROM native-python AS tools
 ENV PATH="/tools:$PATH"
@@ -63,60 +63,60 @@ FROM python AS packages
 FROM tools AS wheel-torch-2.15.0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/wheel-torch-2.15.0,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS wheel-triton-3.9.0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/wheel-triton-3.9.0,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-cuda-0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/bucket-cuda-0,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-cuda-1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/bucket-cuda-1,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-small-1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/bucket-small-1,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-small-3
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/bucket-small-3,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM packages AS compilers
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ccache git make openssh-client
+    /tools/apt-install ccache git make openssh-client # imgtool-step
 ENV PATH="/tools:$PATH"
 COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-07a4f040
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv
+RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/builder-07a4f040,target=/locks \
     online uv pip install --no-cache --no-config --no-progress --preview-features=pylock \
-        --python /opt/venv -r /locks/pylock.default.toml
+        --python /opt/venv -r /locks/pylock.default.toml # imgtool-step
 RUN /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \
-        /opt/venv/lib/python3.13/site-packages
+        /opt/venv/lib/python3.13/site-packages # imgtool-step
 
 FROM tools AS source-transformer-engine-torch
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     online fetch /tmp/source https://files.example/te.tar.gz \
         0000000000000000000000000000000000000000000000000000000000000000 \
-    && unpack /tmp/source /src
+    && unpack /tmp/source /src # imgtool-step
 
 FROM builder-07a4f040 AS compile-transformer-engine-torch
 COPY --from=source-transformer-engine-torch /src/ /src/
-RUN --mount=type=bind,source=tools/te-single-file,target=/tools/te-single-file cd /src && /tools/te-single-file
+RUN --mount=type=bind,source=tools/te-single-file,target=/tools/te-single-file cd /src && /tools/te-single-file # imgtool-step
 ENV NVTE_PYTORCH_FORCE_BUILD="TRUE" \
     NVTE_BUILD_USE_NVIDIA_WHEELS="1" \
     NVTE_NO_LOCAL_VERSION="1" \
@@ -125,14 +125,14 @@ ENV NVTE_PYTORCH_FORCE_BUILD="TRUE" \
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache,sharing=locked \
     --mount=type=cache,id=imgtool-uv,target=/root/.cache/uv \
-    online /opt/venv/bin/python /tools/build_wheel.py /src --requires=ninja
+    online /opt/venv/bin/python /tools/build_wheel.py /src --requires=ninja # imgtool-step
 
 FROM tools AS built-transformer-engine-torch
 RUN --mount=type=bind,from=compile-transformer-engine-torch,source=/wheel,target=/wheel \
-    /opt/imgtool/python /tools/install_wheels.py --built /wheel --machine=aarch64 '--origin={}' /opt/venv
+    /opt/imgtool/python /tools/install_wheels.py --built /wheel --machine=aarch64 '--origin={}' /opt/venv # imgtool-step
 
 FROM packages AS image
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv
+RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
@@ -143,7 +143,7 @@ COPY --link --from=bucket-cuda-1 /imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \
-        /opt/venv/lib/python3.13/site-packages
+        /opt/venv/lib/python3.13/site-packages # imgtool-step
 
 ENV PATH="/opt/venv/bin:/usr/local/cuda/bin:$PATH"
 ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
@@ -160,7 +160,7 @@ ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
 
 # Measures each Triton, and links in a better assembler where there is one.
 RUN /opt/imgtool/python -m compileall -q /opt/imgtool/lib \
-    && imgprobe patch --arch=9.0,10.0,10.3 --ptxas-mode=auto --all --venv=/opt/venv --record
+    && imgprobe patch --arch=9.0,10.0,10.3 --ptxas-mode=auto --all --venv=/opt/venv --record # imgtool-step
 
 # No step above reads these, so a change to one runs none of them again.
 COPY --link --from=bucket-small-1 /imgtool-layer/ /

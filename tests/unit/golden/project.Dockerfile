@@ -9,7 +9,7 @@ FROM registry.example/cuda:13.0 AS system
 USER root
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ca-certificates curl g++ unzip
+    /tools/apt-install ca-certificates curl g++ unzip # imgtool-step
 
 FROM system AS uv
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
@@ -17,7 +17,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/fetch,target=/tools/fetch \
     /tools/online /tools/fetch /tmp/uv.whl https://files.example/uv-x86_64.whl \
         0000000000000000000000000000000000000000000000000000000000000000 \
-    && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv
+    && unzip -qj /tmp/uv.whl '*/scripts/uv*' -d /uv # imgtool-step
 
 FROM system AS python
 COPY --from=uv /uv/ /usr/local/bin/
@@ -26,7 +26,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/online,target=/tools/online \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
     --mount=type=bind,source=tools/provide-python,target=/tools/provide-python \
-    /tools/online /tools/provide-python 3.13 3.13
+    /tools/online /tools/provide-python 3.13 3.13 # imgtool-step
 
 FROM python AS tools
 ENV PATH="/tools:$PATH"
@@ -35,34 +35,34 @@ COPY tools/online tools/fetch tools/unpack tools/install_wheels.py /tools/
 FROM python AS packages
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install libibverbs-dev
+    /tools/apt-install libibverbs-dev # imgtool-step
 
 FROM tools AS wheel-triton-3.5.1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/wheel-triton-3.5.1,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml
+    online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS wheel-triton-3.6.0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/wheel-triton-3.6.0,target=/locks \
-    online /opt/imgtool/python /tools/install_wheels.py /opt/venvs/new=/locks/pylock.new.toml
+    online /opt/imgtool/python /tools/install_wheels.py /opt/venvs/new=/locks/pylock.new.toml # imgtool-step
 
 FROM packages AS compilers
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ccache git make openssh-client
+    /tools/apt-install ccache git make openssh-client # imgtool-step
 ENV PATH="/tools:$PATH"
 COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-e6e25154
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv
+RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 FROM compilers AS source-deep-ep
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=secret,id=token \
     --mount=type=ssh \
-    online fetch-git /src https://git.example/ep aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa
+    online fetch-git /src https://git.example/ep aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa # imgtool-step
 
 FROM builder-e6e25154 AS compile-deep-ep
 COPY --from=source-deep-ep /src/ /src/
@@ -80,12 +80,12 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache,sharing=locked \
     --mount=type=cache,id=imgtool-uv,target=/root/.cache/uv \
     online /opt/venv/bin/python /tools/build_wheel.py /src --requires=ninja \
-        '--requires=pybind11>=2'
+        '--requires=pybind11>=2' # imgtool-step
 
 FROM tools AS built-deep-ep
 RUN --mount=type=bind,from=compile-deep-ep,source=/wheel,target=/wheel \
     /opt/imgtool/python /tools/install_wheels.py --built /wheel '--origin={"direct_url.json": {"url": "https://git.example/ep", "vcs_info": {"vcs": "git", "commit_id": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"}}}' \
-        /opt/venv /opt/venvs/new
+        /opt/venv /opt/venvs/new # imgtool-step
 
 FROM builder-e6e25154 AS compile-demo
 COPY sources/demo/ /
@@ -96,26 +96,26 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=ssh \
     --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache,sharing=locked \
     --mount=type=cache,id=imgtool-uv,target=/root/.cache/uv \
-    online /opt/venv/bin/python /tools/build_wheel.py /opt/project --editable
+    online /opt/venv/bin/python /tools/build_wheel.py /opt/project --editable # imgtool-step
 
 FROM tools AS built-demo
 RUN --mount=type=bind,from=compile-demo,source=/wheel,target=/wheel \
     /opt/imgtool/python /tools/install_wheels.py --built /wheel '--origin={"direct_url.json": {"url": "file:///opt/project", "dir_info": {"editable": true}}, "uv_cache.json": {"timestamp": null, "commit": null, "tags": null, "env": {"IMGTOOL_REBUILD": null}, "directories": {}}}' \
-        /opt/venv /opt/venvs/new
+        /opt/venv /opt/venvs/new # imgtool-step
 
 # An assembler for a Triton that would otherwise have none for a target. It enters the image only if one takes it.
 FROM tools AS spare
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     online fetch /tmp/spare.whl https://files.example/spare.whl \
         0000000000000000000000000000000000000000000000000000000000000000 \
-    && unzip -qj /tmp/spare.whl '*/bin/ptxas' -d /spare && chmod 755 /spare/ptxas
+    && unzip -qj /tmp/spare.whl '*/bin/ptxas' -d /spare && chmod 755 /spare/ptxas # imgtool-step
 
 FROM scratch AS editable
 COPY --from=built-demo /imgtool-layer/ /imgtool-layer/
 
 FROM packages AS image
 RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
-    && uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new
+    && uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 COPY --link --from=wheel-triton-3.5.1 /imgtool-layer/ /
@@ -124,7 +124,7 @@ COPY --link --from=built-deep-ep /imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py /opt/venv/lib/python3.13/site-packages \
-        /opt/venvs/new/lib/python3.13/site-packages
+        /opt/venvs/new/lib/python3.13/site-packages # imgtool-step
 
 ENV PATH="/opt/venv/bin:/usr/local/cuda/bin:$PATH"
 ARG IMGTOOL_NEWLINE
@@ -147,13 +147,13 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=secret,id=token \
     --mount=type=ssh \
     --mount=type=bind,source=tools/online,target=/tools/online --mount=type=bind,source=setup/1,target=/setup \
-    /tools/online '/setup/set up.sh'
+    /tools/online '/setup/set up.sh' # imgtool-step
 
 # Measures each Triton, and links in a better assembler where there is one.
 RUN --mount=type=bind,from=spare,source=/spare,target=/spare \
 /opt/imgtool/python -m compileall -q /opt/imgtool/lib \
     && imgprobe patch --arch=9.0,10.0,10.3 --ptxas-mode=auto --all --venv=/opt/venv \
-        --venv=/opt/venvs/new --spare=/spare/ptxas --record
+        --venv=/opt/venvs/new --spare=/spare/ptxas --record # imgtool-step
 
 WORKDIR "/opt/project"
 

@@ -1,6 +1,7 @@
-"""Tells imgtool's records in an engine's build cache from everyone else's, by the steps that made them."""
+"""Tells imgtool's records in Docker's build cache from everyone else's."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,14 @@ from imgtool.engine import compatibility
 
 Record = Mapping[str, Any]
 
-_OWN = re.compile(
+# BuildKit describes a record by its step's text, so each RUN step of the templates ends with this shell comment.
+MARKER = "# imgtool-step"
+# Other steps cannot have a comment. They are marked by a folder or a cache mount that is named after imgtool.
+_MARKED = re.compile(MARKER + r"| /imgtool-layer/ /|'/\.imgtool'" + r'|id "/?imgtool-(ccache|uv)"')
+# Release 0.1.0 had no marker, and neither have projects' copies of its templates. This list never needs to grow.
+_BEFORE_THE_MARKER = re.compile(
     r"from exec /bin/sh -c (/tools/(apt-install|online) |(online )?/opt/imgtool/python /tools/)"
-    r"|/tools/build_wheel\.py |readlink /opt/imgtool/python|compileall -q /opt/imgtool/lib|'/\.imgtool'"
-    r'| /imgtool-layer/ /|id "/?imgtool-(ccache|uv)"'
+    r"|/tools/build_wheel\.py |readlink /opt/imgtool/python|compileall -q /opt/imgtool/lib"
 )
 # Anyone's Dockerfile may have these, so they count only where they build on a record of imgtool's, or it on them.
 _PLAIN = re.compile(
@@ -21,9 +26,23 @@ _PLAIN = re.compile(
 
 
 def own(records: Sequence[Record]) -> list[Record]:
-    ids = {each["ID"] for each in records if _OWN.search(each["Description"])}
-    plain = {each["ID"] for each in records if _PLAIN.search(each["Description"])}
-    links = [(x["ID"], parent) for x in records for parent in compatibility.cache_record_parents(x)]
-    while more := {a for link in links for a, b in (link, link[::-1]) if b in ids and a in plain} - ids:
-        ids |= more
-    return [each for each in records if each["ID"] in ids and not each["InUse"]]
+    """Return imgtool's records that are not in use."""
+    ids, plain = set(), set()
+    for record in records:
+        description = record["Description"]
+        if _MARKED.search(description) or _BEFORE_THE_MARKER.search(description):
+            ids.add(record["ID"])
+        elif _PLAIN.search(description):
+            plain.add(record["ID"])
+
+    neighbours = defaultdict(set)
+    for record in records:
+        for parent in compatibility.cache_record_parents(record):
+            neighbours[record["ID"]].add(parent)
+            neighbours[parent].add(record["ID"])
+    pending = list(ids)
+    while pending:
+        reached = (neighbours[pending.pop()] & plain) - ids
+        ids |= reached
+        pending += reached
+    return [record for record in records if record["ID"] in ids and not record["InUse"]]

@@ -4,6 +4,8 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
+from imgtool.engine.buildcache import MARKER
+
 _TAIL = 25
 
 
@@ -69,6 +71,7 @@ class Progress:
 
 
 def short_title(title: str) -> str:
+    title = title.replace(MARKER, "")
     return " ".join(
         re.sub(r"--(mount|network)=\S+|(/tools/)?online |/opt/imgtool/python (?=/tools/)|/tools/", "", title).split()
     )
