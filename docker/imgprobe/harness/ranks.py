@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe.harness.steps import Context, StepFailed, Unsupported
+from imgprobe.harness.supervision import Deadline, ProcessLog, SupervisedProcess
 from imgprobe.masking import mask
 from imgprobe.system import child
 
@@ -25,7 +24,7 @@ _POLL = 0.1
 @dataclass
 class _Rank:
     number: int
-    process: subprocess.Popen[bytes]
+    process: SupervisedProcess
     folder: Path
     events: list[dict[str, Any]] = field(default_factory=list)
 
@@ -34,9 +33,6 @@ class _Rank:
 
     def last(self, key: str, default: Any = None) -> Any:
         return next((event[key] for event in reversed(self.events) if key in event), default)
-
-    def log(self) -> str:
-        return (self.folder / "log").read_text(errors="replace")
 
 
 def launch(
@@ -47,7 +43,7 @@ def launch(
     env: Mapping[str, str] | None = None,
     describe: Callable[[Any], str] = str,
 ) -> list[Any]:
-    """What `module:function(place, argument)` returned in each rank. `describe` words rank 0's latest figures."""
+    """Returns each rank's `module:function(place, argument)`. `describe` formats rank 0's latest figures."""
     with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
         ranks: list[_Rank] = []
         blamed: Sequence[_Rank] = ()
@@ -57,10 +53,9 @@ def launch(
         finally:
             for rank in ranks:
                 rank.process.kill()
-                rank.process.wait()
             # A finding quotes the end of the log.
             for rank in sorted(ranks, key=lambda each: each in blamed):
-                print(f"-- rank {rank.number} of {count}\n{rank.log()}", flush=True)
+                print(f"-- rank {rank.number} of {count}\n{rank.process.log.read()}", flush=True)
         if error:
             raise error
         return [rank.last("result") for rank in ranks]
@@ -72,35 +67,30 @@ def _start(function: str, argument: object, number: int, count: int, parent: Pat
     (folder / "events").touch()
     place = {"rank": number, "count": count, "shared": str(parent), "folder": str(folder)}
     request = {"function": function, "argument": argument, "place": place}
-    with open(folder / "log", "wb") as log:
-        process = subprocess.Popen(
-            child.command(sys.executable, "imgprobe.harness.rank", request),
-            env={**os.environ, **env},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
+    process = SupervisedProcess(sys.executable, "imgprobe.harness.rank", request, ProcessLog(folder / "log"), env)
     return _Rank(number, process, folder)
 
 
 def _watch(
     ranks: Sequence[_Rank], context: Context, describe: Callable[[Any], str]
 ) -> tuple[Sequence[_Rank], Exception | None]:
-    seen, moved = 0, time.monotonic()
+    seen, deadline = 0, Deadline(context.time_limit)
     while True:
-        ended = [rank for rank in ranks if rank.process.poll() is not None]
+        ended = [rank for rank in ranks if rank.process.status is not None]
         for rank in ranks:
             rank.read()
-        if failed := [rank for rank in ended if rank.process.returncode or rank.last("result") is None]:
+        if failed := [rank for rank in ended if rank.process.status or rank.last("result") is None]:
             # The others fail too, on losing their peer. One that died without a word was first.
-            failed += [rank for rank in ranks if rank.last("error") or rank.process.poll()]
+            failed += [rank for rank in ranks if rank.last("error") or rank.process.status]
             first = min(failed, key=lambda rank: rank.last("failed_at", 0))
             return [first], _death(first, len(ranks))
         if len(ended) == len(ranks):
             return [], None
-        if seen != (seen := sum(len(rank.events) for rank in ranks)):
-            moved = time.monotonic()
-        elif time.monotonic() - moved > context.time_limit:
+        events = sum(len(rank.events) for rank in ranks)
+        if events != seen:
+            seen = events
+            deadline.restart()
+        elif deadline.has_passed:
             return _hang([rank for rank in ranks if rank not in ended], len(ranks), context.time_limit)
         figures = ranks[0].last("figures")
         context.report(describe(figures) if figures else ranks[0].last("doing", "starting"))
@@ -113,9 +103,12 @@ def _death(rank: _Rank, count: int) -> Exception:
     doing = rank.last("doing", "starting")
     if error := rank.last("error"):
         return StepFailed(f"rank {rank.number} of {count}, while {doing}: {error}" if count > 1 else error)
-    said = child.telling_line(mask(rank.log(), os.environ).partition("Fatal Python error")[0][-1000:])
-    ending = child.ending(rank.process.returncode)
-    return StepFailed(f"{_who([rank], count)} died ({ending}) while {doing}." + f" It last said: {said}" * bool(said))
+    said = child.telling_line(mask(rank.process.log.read(), os.environ).partition("Fatal Python error")[0][-1000:])
+    ending = child.ending(rank.process.status or 0)
+    message = f"{_who([rank], count)} died ({ending}) while {doing}."
+    if said:
+        message += f" It last said: {said}"
+    return StepFailed(message)
 
 
 def _hang(running: Sequence[_Rank], count: int, limit: float) -> tuple[Sequence[_Rank], Exception]:
@@ -123,8 +116,7 @@ def _hang(running: Sequence[_Rank], count: int, limit: float) -> tuple[Sequence[
     least = min(len(rank.events) for rank in running)
     behind = [rank for rank in running if len(rank.events) == least]
     for rank in running:
-        with contextlib.suppress(ProcessLookupError):
-            rank.process.send_signal(signal.SIGUSR1)  # it writes its stack to its log
+        rank.process.send_signal(signal.SIGUSR1)  # it writes its stack to its log
     time.sleep(0.5)
     said = f"{_who(behind, count)} hung while {behind[0].last('doing', 'starting')}, and was killed after {limit:g} s"
     remedy = "The log has each rank's stack. On a slow machine, raise --timeout."

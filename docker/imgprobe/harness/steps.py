@@ -6,13 +6,16 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from imgprobe.findings import Level, Status
+from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
 from imgprobe.masking import mask
 from imgprobe.system import child
 from imgprobe.system.venvs import Venv
+
+# The harness turns "ran" into a finding's level, since only it knows where the step ran.
+StepKind = Literal["read", "compiled", "ran"]
 
 GPU_REMEDY = (
     "If this probe's compile steps passed, suspect the node: check that `nvidia-smi` works and that the driver "
@@ -37,21 +40,21 @@ class Outcome:
     status: Status = "pass"
     evidence: dict[str, Any] = field(default_factory=dict)
     remedy: str | None = None
-    """Replaces the step's own."""
+    """This replaces the step's own remedy."""
 
 
 @dataclass(frozen=True)
 class Step:
     id: str
     gpu: Gpu | None
-    level: Level
+    kind: StepKind
     doing: str
     """Begins the message if the step raises, crashes or hangs: `Compiling a matmul for sm_103`."""
     remedy: str
     run: Callable[[], Outcome]
     evidence: dict[str, Any] = field(default_factory=dict)
     subject: str = ""
-    """If it is not the venv."""
+    """This is empty if the subject is the venv."""
 
     @classmethod
     def settled(cls, id: str, gpu: Gpu | None, outcome: Outcome, subject: str = "") -> Step:
@@ -61,7 +64,7 @@ class Step:
 
 
 class StepFailed(Exception):
-    """A check inside a step did not hold. Its text may be a whole compiler log."""
+    """A check inside a step failed. Its text may be a whole compiler log."""
 
     def __init__(self, text: str, remedy: str | None = None) -> None:
         super().__init__(text)

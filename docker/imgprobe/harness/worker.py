@@ -49,7 +49,7 @@ def _main(request: dict[str, Any]) -> None:
     for step in islice(steps, request["done"], None):
         arch = step.gpu.arch if step.gpu else None
         print(f"== {step.id}: {step.doing}")
-        tell("begin", [step.id, arch, step.level, step.doing, step.remedy, step.evidence, step.subject])
+        tell("begin", [step.id, arch, step.kind, step.doing, step.remedy, step.evidence, step.subject])
         outcome = _perform(step)
         tell("end", asdict(outcome))
         print(f"== {outcome.status}: {outcome.message}", flush=True)

@@ -19,7 +19,7 @@ def steps(context: Context) -> Iterator[Step]:
     gpu, name = context.gpus[0] if context.gpus else None, context.options["name"]
     remedy = f"See the end of the log in the evidence. The command is `commands.{name}` in the project's config."
     run = partial(_run, context.options["run"], context.options["folder"], context.options["env"])
-    yield Step(f"commands.{name}", gpu, "ran-on-gpu" if gpu else "ran-on-cpu", f"Running {name}", remedy, run)
+    yield Step(f"commands.{name}", gpu, "ran", f"Running {name}", remedy, run)
 
 
 def _run(words: list[str], folder: str, own: dict[str, str]) -> Outcome:

@@ -24,7 +24,7 @@ def touch_steps(context: Context) -> Iterator[Step]:
     remedy = "If the other GPUs passed, suspect this one: look for Xid errors in `dmesg`, and at `nvidia-smi -q`."
     for index, selector in enumerate(context.options["selectors"]):
         doing, subject = f"Computing on GPU {selector}", f"GPU {selector} in {context.venv.root}"
-        yield Step("node.compute", gpu, "ran-on-gpu", doing, remedy, partial(_touch, gpu, index), subject=subject)
+        yield Step("node.compute", gpu, "ran", doing, remedy, partial(_touch, gpu, index), subject=subject)
 
 
 def _touch(gpu: Gpu, index: int) -> Outcome:
@@ -54,7 +54,7 @@ def group_steps(context: Context) -> Iterator[Step]:
         return Outcome(message, evidence={"ranks": count, "bytes": size, "bus_gb_per_second": bandwidth})
 
     remedy = "The log has each rank's output. On GPUs, check `nvidia-smi topo -m`, the fabric manager and /dev/shm."
-    yield Step("node.all-reduce", gpu, "ran-on-gpu" if gpu else "ran-on-cpu", f"Summing among {among}", remedy, run)
+    yield Step("node.all-reduce", gpu, "ran", f"Summing among {among}", remedy, run)
 
 
 def all_reduce(place: RankContext, arch: str | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from imgprobe.harness.steps import Context, cause_of
+from imgprobe.harness.supervision import Deadline, ProcessLog
 from imgprobe.masking import mask
 from imgprobe.system import child
 
@@ -82,11 +83,13 @@ class ImportPool:
 
 
 class _ImportProcess:
+    """This forks, unlike a SupervisedProcess, so that torch is not imported again for each package."""
+
     def __init__(self, job: ImportJob, context: Context) -> None:
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
         self._log, self._answer = folder / "log", folder / "answer"
         self._log.touch()
-        self._time_limit, self._began = context.time_limit, time.monotonic()
+        self._deadline = Deadline(context.time_limit)
         self._status: int | None = None
         self._hung = False
         sys.stdout.flush()
@@ -105,19 +108,17 @@ class _ImportProcess:
             ended, status = os.waitpid(self._pid, os.WNOHANG)
             if ended:
                 self._status = os.waitstatus_to_exitcode(status)
-            elif time.monotonic() - self._began > self._time_limit:
+            elif self._deadline.has_passed:
                 self._hung = True
                 os.kill(self._pid, signal.SIGKILL)
         return self._status is not None
 
     def conclude(self) -> ImportAttempt:
         """Passes on what the process printed, which belongs in this step's part of the log."""
-        with self._log.open("rb") as file:
-            file.seek(max(self._log.stat().st_size - _LOG_KEPT, 0))
-            log = mask(file.read().decode(errors="replace"), os.environ)
+        log = mask(ProcessLog(self._log).read(most=_LOG_KEPT), os.environ)
         print(log, end="", flush=True)
         if self._hung:
-            return ImportAttempt(f"it hung, and was stopped after {self._time_limit:g} s")
+            return ImportAttempt(f"it hung, and was stopped after {self._deadline.seconds:g} s")
         if self._status == 0 and self._answer.exists():
             return ImportAttempt(**json.loads(self._answer.read_text()))
         said = child.telling_line(log) or "it printed nothing"

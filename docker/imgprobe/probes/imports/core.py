@@ -37,7 +37,7 @@ def other_steps(venv: Venv, declared: Declarations) -> Iterator[Step]:
     yield from (_step(venv, library, declared) for library in present if library != "torch")
     if venv.has("torch"):
         remedy = "Take the other copy off LD_LIBRARY_PATH and out of ld.so.conf, or remove it."
-        yield Step("imports.libraries", None, "ran-on-cpu", "Listing what is loaded", remedy, _one_copy_of_each)
+        yield Step("imports.libraries", None, "ran", "Listing what is loaded", remedy, _one_copy_of_each)
     yield Step("imports.user", None, "read", "Looking up the user", "Set HOME and USER.", _user)
 
 
@@ -49,7 +49,7 @@ def _step(venv: Venv, library: str, declared: Declarations) -> Step:
         f"Reinstall {LIBRARIES[library][0]} with its dependencies, built for this torch. "
         "If the venv links into uv's cache, that cache must be present and readable."
     )
-    return Step(id, None, "ran-on-cpu", f"Importing {_PROOF[library][0]}", remedy, partial(_load, venv, library))
+    return Step(id, None, "ran", f"Importing {_PROOF[library][0]}", remedy, partial(_load, venv, library))
 
 
 def _load(venv: Venv, library: str) -> Outcome:

@@ -48,7 +48,7 @@ class PackageImporter:
                 evidence.update(package=package.name, package_version=package.version, direct=target.direct)
             id = "imports.package" if package else "imports.module"
             run = partial(self._import, target, pool)
-            yield Step(id, None, "ran-on-cpu", f"Importing {target.name}", _REMEDY, run, evidence, target.name)
+            yield Step(id, None, "ran", f"Importing {target.name}", _REMEDY, run, evidence, target.name)
 
     def _targets(self) -> Iterator[_Target]:
         """The direct ones come first, since they show which of the others the project uses."""

@@ -53,8 +53,8 @@ def _step(context: Context, run: Run, perform: Callable[[], Outcome]) -> Step:
     settings = {"precision": run.precision, "sequence": run.sequence, "micro_batch": run.micro_batch, "env": run.env}
     evidence = {**settings, "options": run.options, "system": context.options.get("system") or None}
     if gpu:
-        return Step(run.id, gpu, "ran-on-gpu", f"Training on {gpu.sm}", GPU_REMEDY, perform, evidence)
-    return Step(run.id, None, "ran-on-cpu", "Training on the CPU", _CPU_REMEDY, perform, evidence)
+        return Step(run.id, gpu, "ran", f"Training on {gpu.sm}", GPU_REMEDY, perform, evidence)
+    return Step(run.id, None, "ran", "Training on the CPU", _CPU_REMEDY, perform, evidence)
 
 
 def _how(run: Run) -> str:

@@ -50,7 +50,7 @@ def steps(context: Context) -> Iterator[Step]:
 
 def gpu_steps(context: Context) -> Iterator[Step]:
     (gpu,) = context.gpus
-    yield Step("te.run", gpu, "ran-on-gpu", f"Running TE's kernels on {gpu.sm}", GPU_REMEDY, partial(_run, gpu))
+    yield Step("te.run", gpu, "ran", f"Running TE's kernels on {gpu.sm}", GPU_REMEDY, partial(_run, gpu))
 
 
 def _run(gpu: Gpu) -> Outcome:

@@ -48,14 +48,14 @@ def steps(context: Context) -> Iterator[Step]:
         yield replace(Step.settled("toolchain.headers", None, outcome), subject=subject)
     if context.venv.has("torch"):
         run = partial(torch_compile.on_cpu, context.venv)
-        yield Step(torch_compile.ID, None, "ran-on-cpu", "Running torch.compile", torch_compile.REMEDY, run)
+        yield Step(torch_compile.ID, None, "ran", "Running torch.compile", torch_compile.REMEDY, run)
 
 
 def gpu_steps(context: Context) -> Iterator[Step]:
     (gpu,) = context.gpus
     remedy = f"See the `triton` findings first, since torch.compile makes Triton kernels. {torch_compile.REMEDY}"
     run = partial(torch_compile.on_gpu, context.venv, gpu)
-    yield Step(torch_compile.ID, gpu, "ran-on-gpu", f"Running torch.compile on {gpu.sm}", remedy, run)
+    yield Step(torch_compile.ID, gpu, "ran", f"Running torch.compile on {gpu.sm}", remedy, run)
 
 
 def _cc(context: Context) -> Outcome:

@@ -57,7 +57,7 @@ def gpu_steps(context: Context) -> Iterator[Step]:
             return Outcome("The kernels are written for `import triton`, and this venv has only a fork.", "skip")
         return run_kernels(comparison.gpu_device(gpu))
 
-    yield Step("triton.run", gpu, "ran-on-gpu", f"Running Triton kernels on {gpu.sm}", GPU_REMEDY, run)
+    yield Step("triton.run", gpu, "ran", f"Running Triton kernels on {gpu.sm}", GPU_REMEDY, run)
 
 
 def compile_remedy(venv: Venv, gpu: Gpu, assembler: Outcome) -> str:
