@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     auditing = actions.add_parser("audit", help="read files for what cannot work on each target", allow_abbrev=False)
     auditing.add_argument("path", nargs="*", help="folders, wheels or libraries (default: this image)")
     auditing.add_argument("--driver", metavar="VERSION", help="the nodes' NVIDIA driver")
-    patching = actions.add_parser("patch", help="give Triton an assembler for each target", allow_abbrev=False)
+    patching = actions.add_parser("patch", help="give Triton a ptxas for each target", allow_abbrev=False)
     for command in (verifying, auditing, patching):
         command.add_argument(
             "--arch", action="append", required=command is patching, metavar="LIST", help="such as 9.0,10.3"
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     verifying.add_argument("--baseline", type=Path, metavar="REPORT", help="say what has changed since this report")
     verifying.add_argument("--image", metavar="NAME@DIGEST", help="what this container was started from")
     verifying.add_argument("--quiet", action="store_true", help="show no progress")
-    patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's assembler (default: look for one)")
+    patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's ptxas (default: look for one)")
     patching.add_argument("--ptxas-mode", choices=selection.MODES, default="auto")
     # These are for the command lines that imgtool writes into Dockerfiles and Kubernetes Jobs.
     for command in (verifying, auditing):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import unicodedata
 from dataclasses import dataclass
 
 from imgprobe.errors import BadInput
 from imgprobe.gpus import GPUS, Gpu
+from imgprobe.suggestions import closest
 
 _BY_NAME = {name.lower(): gpu for gpu in GPUS for name in gpu.names}
 _BY_CAPABILITY = {gpu.capability: gpu for gpu in GPUS}
@@ -25,7 +25,8 @@ class Entry:
     ptx: bool = False
 
     def __str__(self) -> str:
-        return self.gpu.arch + "a" * self.specific + "+PTX" * self.ptx
+        name = f"{self.gpu.arch}a" if self.specific else self.gpu.arch
+        return f"{name}+PTX" if self.ptx else name
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def parse(text: str | None) -> ArchSet:
     entries = {_entry(word) for word in words(text or "")}
     if not entries:
         raise BadInput("No target GPUs were named.", f"Name them, such as --arch 9.0,10.0,10.3. {_KNOWN}")
-    # An entry with PTX holds all that the same entry without it does.
+    # An entry with PTX contains all that the same entry without it does.
     return ArchSet(tuple(sorted(e for e in entries if e.ptx or Entry(e.gpu, e.specific, True) not in entries)))
 
 
@@ -80,5 +81,5 @@ def _suggestion(name: str) -> str:
         number = int(match[1] + match[2]) * (10 if int(match[1]) == 1 else 1)
         return f"Did you mean {min(GPUS, key=lambda gpu: abs(gpu.capability - number)).arch}? "
     spellings.update({form: form for gpu in GPUS for form in (gpu.arch, gpu.sm)})
-    close = difflib.get_close_matches(name, spellings, n=1, cutoff=0.5)
-    return f"Did you mean {spellings[close[0]]}? " if close else ""
+    close = closest(name, spellings, cutoff=0.5)
+    return f"Did you mean {spellings[close]}? " if close else ""

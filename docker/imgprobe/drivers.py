@@ -39,14 +39,14 @@ def for_ptx(isa: Version) -> int:
 
 
 def judge(cuda_major: int, gpu: Gpu, driver: Version) -> tuple[Status, str, str | None]:
-    """A status, a message and a remedy."""
+    """Returns the status, message and remedy for running this CUDA on this GPU and driver."""
     if cuda_major > max(_FOR_CUDA):
         return "warn", f"CUDA {cuda_major} is not in imgtool's table of drivers.", "See NVIDIA's release notes."
     needed = max(_FOR_CUDA.get(cuda_major, 0), _FOR_GPU.get(gpu.capability, 0))
     likely = _LIKELY_FOR_GPU.get(gpu.capability, 0)
     said = f"CUDA {cuda_major} on {gpu.sm} needs driver {needed} or later, and this one is {show(driver)}."
     if driver[0] < needed:
-        older = ", or use a CUDA 12 build of torch" * (cuda_major > 12)
+        older = ", or use a CUDA 12 build of torch" if cuda_major > 12 else ""
         return "fail", said, f"Upgrade the driver to {max(needed, likely)}{older}."
     if driver[0] < likely:
         return "warn", f"{said} The GPU itself appears to need {likely}.", f"Use {likely} or later."

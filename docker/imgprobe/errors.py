@@ -25,7 +25,7 @@ class BadInput(ToolError):
 
 
 class MachineLacks(ToolError):
-    """No engine, too little disk, or no GPU where one is required."""
+    """The machine lacks something that is needed, such as Docker, disk space or a GPU."""
 
     status = 3
 

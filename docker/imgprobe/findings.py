@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
+from imgprobe.evidence import Evidence
+
 SCHEMA = 1
 
 Status = Literal["pass", "warn", "fail", "skip"]
@@ -27,6 +29,11 @@ class Finding:
     def __post_init__(self) -> None:
         if self.status == "fail" and not self.remedy:
             raise ValueError(f"the failure {self.id} has no remedy")
+
+    @property
+    def details(self) -> Evidence:
+        """The evidence with types, which is how code reads it."""
+        return Evidence(self.evidence)
 
     @property
     def probe(self) -> str:

@@ -33,7 +33,7 @@ class Gpu:
     @property
     def triton_sm(self) -> str:
         """The name that Triton hands to its assembler."""
-        return self.sm + "a" * self.has_specific_code
+        return f"{self.sm}a" if self.has_specific_code else self.sm
 
 
 GPUS = (

@@ -18,13 +18,13 @@ KNOWN = (
     KnownError(
         "no-kernel-image",
         r"no kernel image is available|cudaErrorNoKernelImageForDevice|CUDA_ERROR_NO_BINARY_FOR_GPU",
-        "A library holds no code that this GPU can load.",
+        "A library contains no code that this GPU can load.",
         "The `audit` probe names the library. Rebuild it with this GPU in --arch, or use a wheel that covers it.",
     ),
     KnownError(
         "unknown-gpu-name",
         r"is not defined for option 'gpu-name'|Unsupported gpu architecture|invalid value for --gpu-architecture",
-        "A compiler or assembler in the image is older than this GPU.",
+        "A compiler or ptxas in the image is older than this GPU.",
         "For Triton, run `imgtool patch` with this GPU in --arch. For nvcc or NVRTC, use CUDA 12.9 or later.",
     ),
     KnownError(
@@ -37,8 +37,8 @@ KNOWN = (
     KnownError(
         "old-assembler",
         r"Unsupported \.version [0-9.]+; current version is",
-        "The assembler is older than the PTX that it was given.",
-        "Unset any TRITON_PTXAS variable that names an old ptxas, or run `imgtool patch`.",
+        "ptxas is older than the PTX that it was given.",
+        "Unset any TRITON_PTXAS* environment variable that names an old ptxas, or run `imgtool patch`.",
     ),
     KnownError(
         "driver-mismatch",

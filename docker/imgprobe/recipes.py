@@ -5,13 +5,13 @@ They are scaled down from what Megatron-Bridge runs. Options are fields of Megat
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from imgprobe.errors import BadInput
 from imgprobe.gpus import Gpu
+from imgprobe.suggestions import did_you_mean
 
 NAMES = ("dense", "moe", "deterministic")
 STEPS = 20
@@ -185,7 +185,7 @@ def select(names: Sequence[str]) -> tuple[str, ...]:
     words = [word for name in names for word in name.lower().replace(",", " ").split() or [name]]
     for word in words:
         if word not in (*NAMES, "all"):
-            close = "".join(f"Did you mean {each}? " for each in difflib.get_close_matches(word, NAMES, n=1))
+            close = did_you_mean(word, NAMES)
             raise BadInput(f"Unknown recipe {word!r}.", f"{close}Give --recipe any of: {', '.join(NAMES)}, all.")
     return tuple(name for name in NAMES if name in (words or ["dense"]) or "all" in words)
 

@@ -26,7 +26,7 @@ def parse(text: str, source: str = "The list of commands") -> list[StoredCommand
         ]
         for command in found:
             if not command.run or not all(isinstance(word, str) for word in (*command.run, *command.env.values())):
-                raise ValueError(f"{command.name} is not a list of words with variables of text")
+                raise ValueError(f"{command.name} needs a list of strings as `run`, and strings in `env`")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise BadInput(f"{source} cannot be read: {error!r}.", "Build the image again with this imgtool.") from error
     return found

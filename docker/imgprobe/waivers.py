@@ -31,7 +31,7 @@ class WaiverRule:
     def covers(self, finding: Finding) -> bool:
         if self.id != finding.id or (self.arch and finding.arch not in self.archs):
             return False
-        if self.subject is None or self.subject in (finding.subject, finding.evidence.get("package")):
+        if self.subject is None or self.subject in (finding.subject, finding.details.package or None):
             return True
         return fnmatchcase(finding.subject, self.subject)
 
@@ -63,14 +63,14 @@ def covering(failures: Sequence[Finding]) -> list[WaiverRule]:
     """Return waivers for these failures, each narrowed to one subject or package and to the targets that failed."""
     by_id: dict[str, list[Finding]] = {}
     for failure in failures:
-        if failure.status == "fail" and failure.evidence.get(WAIVABLE):
+        if failure.status == "fail" and failure.details.waivable:
             by_id.setdefault(failure.id, []).append(failure)
     waivers = []
     for id, group in by_id.items():
         subjects = list(dict.fromkeys(failure.subject for failure in group))
-        package = group[0].evidence.get("package")
-        if len(subjects) > 1 and package and all(failure.evidence.get("package") == package for failure in group):
-            subjects = [str(package)]
+        package = group[0].details.package
+        if len(subjects) > 1 and package and all(failure.details.package == package for failure in group):
+            subjects = [package]
         archs = [failure.arch or "" for failure in group]
         targets = ",".join(dict.fromkeys(archs)) if all(archs) else None
         for subject in subjects:

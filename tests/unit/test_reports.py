@@ -80,7 +80,7 @@ def test_a_well_known_error_is_recognised(said, name):
 def test_a_well_known_error_far_up_a_log_gives_the_cause_and_remedy(tmp_path):
     config = "commands.train.run = 'echo no kernel image is available for execution; seq 5000; false'"
     failed = verify(tmp_path, config, "--json").finding("commands.train")
-    assert failed["message"].endswith("A library holds no code that this GPU can load.")
+    assert failed["message"].endswith("A library contains no code that this GPU can load.")
     assert "`audit`" in failed["remedy"]
 
 
@@ -127,8 +127,8 @@ def test_the_baseline_tells_of_versions_losses_times_and_bandwidth():
         (["--baseline=absent.json"], ["absent.json", "cannot be read"]),
         (["--baseline=imgtool.toml"], ["not a report"]),
         (["--baseline=odd.json"], ["malformed"]),
-        (["--report=imgtool.toml"], ["cannot hold a report"]),
-        (["--report=."], ["holds other logs"]),
+        (["--report=imgtool.toml"], ["A report cannot be written"]),
+        (["--report=."], ["contains other logs"]),
         (["--recipe=moe"], ["--probe megatron"]),
         (["--ranks=0"], ["1 to 16"]),
     ],

@@ -181,7 +181,7 @@ def test_the_table_for_people_a_waiver_and_finding_nothing(make, tmp_path):
     result = imgtool("audit", tmp_path, "--arch", ALL)
     assert result.status == 1
     assert [line.split("  ")[0] for line in result.stdout.splitlines()[1:3]] == ["bad", "1 other library"]
-    assert "It holds sm_90, sm_100a." in result.stdout
+    assert "It contains sm_90, sm_100a." in result.stdout
 
     write_files(
         tmp_path, {"imgtool.toml": '[[waive]]\nid = "audit.device-code"\nsubject = "*/bad/*"\nreason = "Unused."'}

@@ -191,7 +191,7 @@ def test_a_variable_that_undoes_the_patch_or_names_nothing_is_a_warning(make_ven
     result = patch(venv, ptxas["12.9"], arch="10.3", env={"TRITON_PTXAS_PATH": ptxas["12.8"]})
     assert "overrides" in result.finding("patch.variable", status="warn")["message"]
     result = verify(venv, "10.3", env={"TRITON_PTXAS_PATH": "/no/such/ptxas"})
-    assert "names no working assembler" in result.finding("triton.assembler", status="warn")["message"]
+    assert "names no working ptxas" in result.finding("triton.assembler", status="warn")["message"]
 
 
 def test_a_file_that_is_not_an_assembler_is_refused(tmp_path):

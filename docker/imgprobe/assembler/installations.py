@@ -17,7 +17,7 @@ class Installation:
     folder: str
     distribution: str
     version: str
-    """Empty if no metadata gives it."""
+    """This is empty if no metadata gives it."""
 
     @property
     def is_upstream(self) -> bool:

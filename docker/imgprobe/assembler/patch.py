@@ -35,13 +35,15 @@ def patch(
         if os.path.isfile(folder):
             raise BadInput(f"{folder} is a file.", "Give --venv a venv's folder, or a folder of venvs.")
     findings = [
-        _about(folder, "skip", "The folder holds no venv." if os.path.exists(folder) else "The folder does not exist.")
+        _about(
+            folder, "skip", "The folder contains no venv." if os.path.exists(folder) else "The folder does not exist."
+        )
         for folder in folders
         if not venvs.find([folder])
     ]
 
     def on_broken(root: str, why: str) -> None:
-        remedy = "Mend or recreate the venv, then patch it again."
+        remedy = "Recreate the venv, for example with `uv sync`, then patch it again."
         findings.append(_about(root, "fail", f"Its Python or Triton does not run: {why}", remedy))
 
     for venv in venvs.inspect_all(venvs.find(folders), venvs.search(True) if everywhere else {}, on_broken):
@@ -83,7 +85,7 @@ def _patch_venv(
         raise child.ChildFailed("its metadata is installed, but its files are not")
     toolkits = [given] if given else ptxas.discover(venv)
     if mode == "toolkit" and not toolkits:
-        yield _about(venv.root, "fail", "No CUDA toolkit's assembler was found.", "Name one with --ptxas.")
+        yield _about(venv.root, "fail", "No CUDA toolkit's ptxas was found.", "Name one with --ptxas.")
         return
 
     if venv.has("triton"):
@@ -125,7 +127,7 @@ def _patch_triton(
                 venv.root,
                 "fail",
                 f"{entry.path.parent} leads outside the venv, so changing it would change other installations.",
-                f"Install Triton into this venv, or set {releases.VARIABLES.get(name, 'its variable')}={choice.path}.",
+                f"Install Triton into this venv, or set {releases.VARIABLES.get(name, 'its environment variable')}={choice.path}.",
             )
             continue
         changed = bool(choice and entry.point_at(choice))

@@ -63,4 +63,4 @@ def upgrade_needed(triton: str, gpu: Gpu) -> str | None:
         return None
     last_bad = max(i for i, each in enumerate(RELEASES) if gpu.capability in each.aborts_on)
     good = RELEASES[last_bad + 1]
-    return f"Use Triton {versions.show(good.version)} (torch {good.torch}) or later. No assembler mends {triton}."
+    return f"Use Triton {versions.show(good.version)} (torch {good.torch}) or later. No ptxas fixes {triton}."

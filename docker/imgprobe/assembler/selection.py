@@ -31,7 +31,7 @@ class Slot:
     targets: tuple[Gpu, ...]
     came_with: Version
     bundled: Assembler | None
-    """None if someone overwrote or removed it."""
+    """This is None if someone overwrote or removed it."""
     linked: Assembler | None = None
     """What stands in its place now, if anything does."""
 
@@ -53,7 +53,7 @@ def choose(
     if mode == "toolkit":
         return next((a for a in toolkits[:1] if accepts(a.version) and a.knows.issuperset(slot.targets)), None)
 
-    # A downgrade compiles, so no probe would catch the miscompiles that a newer assembler was shipped to mend.
+    # A downgrade compiles, so no probe would catch the miscompiles that a newer assembler was shipped to fix.
     offered = [a for a in (slot.linked, *toolkits, spare) if a and accepts(a.version) and a.version >= slot.came_with]
     pool = [slot.bundled, *offered] if slot.bundled else offered
 

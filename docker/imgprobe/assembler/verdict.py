@@ -42,8 +42,8 @@ def judge(
     if assembler.version < came_with:
         return Problem(
             "warn",
-            f"That is a downgrade from {show(came_with)}: it compiles, but lacks the newer assembler's fixes.",
-            "Use the ptxas mode `auto`, and unset any TRITON_PTXAS variable that names the older one. "
+            f"That is a downgrade from {show(came_with)}: it compiles, but lacks the fixes of the newer ptxas.",
+            "Use the ptxas mode `auto`, and unset any TRITON_PTXAS* environment variable that names the older one. "
             f"An image can do that by setting it to {releases.PER_VENV}, under [env] in the config.",
         )
     return None
@@ -52,7 +52,7 @@ def judge(
 def refused(assembler: Assembler) -> Problem:
     return Problem(
         "fail",
-        f"This Triton refuses an assembler as new as {show(assembler.version)}.",
+        f"This Triton refuses a ptxas as new as {show(assembler.version)}.",
         "Give it the ptxas of CUDA 12.9 (the wheel nvidia-cuda-nvcc-cu12 has it), or use Triton 3.5.1 or later.",
     )
 
@@ -64,13 +64,17 @@ def known_abort(triton: str, gpu: Gpu) -> Problem | None:
 
 def nothing_to_give(mode: Mode, slot: Slot, remedy: str = REINSTALL) -> Problem:
     if mode == "toolkit":
-        return Problem("fail", "It would not work.", "Name another assembler with --ptxas, or use the mode `auto`.")
+        return Problem(
+            "fail",
+            "Triton was therefore not linked to the toolkit's ptxas.",
+            "Name another ptxas with --ptxas, or use --ptxas-mode auto.",
+        )
     since = f" of version {show(slot.came_with)} or later" if slot.came_with and mode == "auto" else ""
     return Problem("fail", f"The bundled file is gone, and there is nothing{since} to put in its place.", remedy)
 
 
 def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
-    """A variable that Triton will follow to some other assembler, or silently ignore."""
+    """Reports an environment variable that makes Triton use another ptxas, or that Triton silently ignores."""
     variable = releases.VARIABLES.get(slot_name, "")
     value = os.environ.get(variable)
     if value in (None, releases.PER_VENV):
@@ -78,7 +82,7 @@ def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
     pinned = ptxas.measure(value) if value else None
     if pinned and pinned.version == assembler.version:
         return None
-    effect = f"overrides that with {show(pinned.version)}" if pinned else "names no working assembler"
+    effect = f"overrides that with {show(pinned.version)}" if pinned else "names no working ptxas"
     return Problem(
         "warn",
         f"{variable}={value} {effect}.",
@@ -92,5 +96,5 @@ def _get_one(venv: Venv, triton: Installation, gpu: Gpu) -> str:
     return triton.upgrade_needed(gpu) or (
         f"Run `imgtool patch --venv {shlex.quote(venv.root)} --arch {gpu.arch} --ptxas FILE` with the ptxas of "
         f"CUDA {show(gpu.first_cuda)} or later{upper} (the wheel nvidia-cuda-nvcc-cu12 has 12.9's), "
-        "and unset any TRITON_PTXAS variable that names an older one."
+        "and unset any TRITON_PTXAS* environment variable that names an older one."
     )

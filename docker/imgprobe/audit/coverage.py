@@ -25,7 +25,7 @@ class Coverage:
     status: Status
     name: str
     loading: int
-    """How many of the fatbins load."""
+    """This counts the fatbins that load."""
     affected: int = 0
 
 
@@ -40,11 +40,13 @@ def kind(code: Code, gpu: Gpu, driver: Version | None = None) -> str | None:
         return None
     if code.ptx:
         return "ptx-only"
-    return "native" if code.capability == gpu.capability else "family" if code.variant == "f" else "compatible"
+    if code.capability == gpu.capability:
+        return "native"
+    return "family" if code.variant == "f" else "compatible"
 
 
 def judge(fatbins: Sequence[Fatbin], gpu: Gpu, strict: bool = False, driver: Version | None = None) -> Coverage:
-    """Under `strict`, every registered fatbin that holds a function must load."""
+    """Under `strict`, every registered fatbin that contains a function must load."""
     kinds: set[str] = set()
     tally: Counter[str] = Counter()
     for fatbin, count in Counter(fatbins).items():
@@ -65,7 +67,7 @@ def judge(fatbins: Sequence[Fatbin], gpu: Gpu, strict: bool = False, driver: Ver
             "hole": absent and len(majors) > 1 and gpu.capability // 10 in majors,
             "generic": fatbin.registered and not fatbin.empty and older_specific and bool(loading) and not aware,
         }
-        tally.update({name: count for name, holds in traits.items() if holds})
+        tally.update({name: count for name, applies in traits.items() if applies})
 
     def verdict(status: Status, name: str, trait: str = "") -> Coverage:
         return Coverage(status, name, tally["loading"], tally[trait])

@@ -1,4 +1,4 @@
-"""One finding for each library that holds device code, and each target."""
+"""One finding for each library that contains device code, and each target."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MEANING = {
     "family": "has family code that loads on {sm}",
     "compatible": "has code of an earlier GPU that loads on {sm}",
     "ptx-only": "has only PTX for {sm}, which the driver must compile at first use",
-    "empty": "holds no kernel",
+    "empty": "contains no kernel",
     "missing": "has no code that loads on {sm}",
     "stranded": "has kernels for an earlier GPU alone, which do not load on {sm}, in {affected} of its {total} fatbins",
     "hole": "has code for other GPUs and none for {sm} in {affected} of its {total} fatbins",
@@ -62,7 +62,7 @@ def findings(
         # A package that installs its CUDA sources and no extension compiles them at run time.
         if any(survey.sources(owner, ".cu")) and not any(each.owner == owner for each in survey.libraries):
             continue
-        message = "It was built from sources that include CUDA, and holds no device code."
+        message = "It was built from sources that include CUDA, but contains no device code."
         remedy = (
             "Unless it compiles at run time, its build found no GPU or no nvcc: see how to force a CUDA build of it."
         )
@@ -170,7 +170,7 @@ def _finding(
     if verdict.status == "warn" and owner and (why := known_libraries.EXPECTED.get((owner.name, verdict.name))):
         verdict, message = replace(verdict, status="pass"), f"{message} That is expected: {why}."
     if verdict.status in ("fail", "warn"):
-        message += f" It holds {', '.join(holds)}."
+        message += f" It contains {', '.join(holds)}."
         remedy = known_libraries.remedy(owner.name if owner else "", gpu)
         isa = min((code.isa for code in codes if code.ptx and coverage.kind(code, gpu)), default=())
         if isa and (verdict.name == "ptx-only" or (driver and driver[0] < drivers.for_ptx(isa))):

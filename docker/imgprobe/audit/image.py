@@ -84,7 +84,7 @@ def torchrun(tree: Tree, env: Mapping[str, str]) -> Iterator[Finding]:
 def launchers(tree: Tree, subject: str, env: Mapping[str, str], entrypoint: Sequence[str]) -> Iterator[Finding]:
     capabilities = env.get("NVIDIA_DRIVER_CAPABILITIES", "").split(",")
     if env.get("NVIDIA_VISIBLE_DEVICES", "void") in ("", "void", "none") or not {"all", "compute"} & set(capabilities):
-        message = "Its variables do not ask for a GPU and the compute driver, so enroot and pyxis will inject none."
+        message = "Its environment does not ask for a GPU and the compute driver, so enroot and pyxis will inject none."
         remedy = "Set NVIDIA_VISIBLE_DEVICES=all and NVIDIA_DRIVER_CAPABILITIES=compute,utility."
         yield _finding("enroot", "warn", subject, message, remedy)
     paths = (word if word.startswith("/") else _which(tree, env, word) for word in entrypoint)

@@ -50,7 +50,7 @@ EXPECTED = {
 
 
 def remedy(package: str, gpu: Gpu) -> str:
-    """In the package's own terms."""
+    """Says how to get code for this GPU, using the package's own build settings."""
     if package.startswith("nvidia-") or package == "torch":
         return f"Use a release or a CUDA build of {package} that supports {gpu.sm}."
     if package.startswith("transformer-engine"):

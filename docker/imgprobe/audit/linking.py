@@ -35,7 +35,7 @@ class LinkFault:
 
 
 class Linker:
-    """For the packages that one Python sees."""
+    """Resolves libraries for the packages that one Python sees."""
 
     def __init__(self, site: Site, shared: list[Site], loader: Loader, machine: int | None, python: Library | None):
         self._loader = loader
@@ -91,7 +91,9 @@ class Linker:
         missing = []
         pending: list[tuple[Library, list[str]]] = [(library, [])]
         for requester, inherited in pending:
-            for name in requester.binary.linkage.needed if requester.binary.linkage else ():
+            if not requester.binary.linkage:
+                continue
+            for name in requester.binary.linkage.needed:
                 if name in loaded or name in missing:
                     continue
                 found = (

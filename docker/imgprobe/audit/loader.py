@@ -28,7 +28,9 @@ class Loader:
         return list(self._conf("/etc/ld.so.conf", 0))
 
     def _conf(self, path: str, depth: int) -> Iterator[str]:
-        for line in self._tree.text(path).splitlines() if depth < 3 else ():
+        if depth >= 3:
+            return
+        for line in self._tree.text(path).splitlines():
             words = line.partition("#")[0].split()
             if words[:1] == ["include"]:
                 for pattern in (posixpath.join(posixpath.dirname(path), word) for word in words[1:]):
@@ -40,7 +42,7 @@ class Loader:
 
     @property
     def search_path(self) -> list[str]:
-        """Where a bare dlopen looks, in order."""
+        """Lists the folders that dlopen searches for a name with no slash, in order."""
         return list(dict.fromkeys([*self.library_path, *self.configured, *_DEFAULT]))
 
     @cached_property

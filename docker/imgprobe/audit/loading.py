@@ -20,10 +20,12 @@ from imgprobe.system import system_libraries
 
 def foreign_cpus(site: Site, machines: Collection[int]) -> Iterator[Finding]:
     """A debugger, say, may carry helpers for other CPUs beside its own, so a package needs only one that suits."""
+    if not machines:
+        return
     libraries = [each for each in site.libraries if each.binary.machine != EM_CUDA]
     settled = {each.owner for each in libraries if each.binary.machine in machines}
     wanted = " or ".join(MACHINES.get(machine, f"CPU {machine}") for machine in machines)
-    for library in libraries if machines else ():
+    for library in libraries:
         if library.owner not in settled:
             settled.add(library.owner)
             has = MACHINES.get(library.binary.machine, f"CPU {library.binary.machine}")
@@ -143,11 +145,11 @@ def _unsettled(finding: Finding, reason: str = "") -> Finding:
 
 def _merged(owner: Owner, group: list[Finding]) -> Finding:
     """One warning for all of a package's libraries that have the same kind of fault."""
-    first = next((each for each in group if each.evidence.get("loaded_on_demand")), group[0])
+    first = next((each for each in group if each.details.loaded_on_demand), group[0])
     if len(group) == 1:
         return first
     evidence = {**first.evidence, "files": [each.subject for each in group]}
-    if missing := list(dict.fromkeys(name for each in group for name in each.evidence.get("missing", ()))):
+    if missing := list(dict.fromkeys(name for each in group for name in each.details.missing)):
         needs = system_libraries.describe(missing)
         message = f"{len(group)} libraries of {owner} need {needs}, which the loader cannot find.{UNSETTLED}"
         remedy = system_libraries.remedy(missing, owner.name)

@@ -74,7 +74,9 @@ def _can_be_used(survey: Survey, pair: tuple[Owner, Owner], top: str) -> bool:
         return False
     if top.endswith("/") or ".so" in top:
         return True
-    for owner in pair if top.endswith(".py") else ():
+    if not top.endswith(".py"):
+        return False
+    for owner in pair:
         others = [source for file, source in survey.sources(owner) if file != top]
         names = (name for source in others if module.encode() in source for name in usage.imported_names(source))
         if not others or any(name.partition(".")[0] == module for name in names):

@@ -42,7 +42,7 @@ def settle(findings: Sequence[Finding]) -> list[Finding]:
     settled = []
     for finding in findings:
         if finding.probe == "audit" and finding.status in ("warn", "fail"):
-            files = set(map(os.path.realpath, finding.evidence.get("files") or [finding.subject]))
+            files = set(map(os.path.realpath, finding.details.files or [finding.subject]))
             finding = replace(finding, message=finding.message.replace(UNSETTLED, ""))
             own = _import_of(finding, imports)
             if finding.id in _LINKING:
@@ -57,7 +57,7 @@ def _import_of(finding: Finding, imports: Sequence[_Import]) -> _Import | None:
     """The import of the package that the finding's file belongs to, in the same venv."""
     for each in imports:
         in_site = finding.subject.startswith(os.path.realpath(each.seen.site) + "/")
-        if in_site and finding.evidence.get("package") in each.seen.packages:
+        if in_site and finding.details.package in each.seen.packages:
             return each
     return None
 
@@ -74,15 +74,15 @@ def _linking(finding: Finding, own: _Import | None, loaded: bool, refused: bool)
     if not own:
         return finding
     if not own.seen.imported:
-        explained = "needs_driver" not in own.finding.evidence
+        explained = not own.finding.details.needs_driver
         if explained and (finding.status == "warn" or not own.seen.used):
             return _changed(finding, "skip", "The `imports` probe reports what that does to the package.")
     elif finding.status == "warn":
         if refused:
             return _changed(finding, "warn", "The package imports all the same, so only what needs that will fail.")
-        if not finding.evidence.get("loaded_on_demand"):
+        if not finding.details.loaded_on_demand:
             return _changed(finding, "skip", "The package imports without loading it.")
-    elif finding.evidence.get("optional"):
+    elif finding.details.optional:
         return _changed(finding, "warn", "The package imports without it.")
     if finding.status == "fail" and not own.seen.used:
         return _changed(finding, "warn", "Importing the project's own dependencies does not import this package.")
@@ -90,16 +90,16 @@ def _linking(finding: Finding, own: _Import | None, loaded: bool, refused: bool)
 
 
 def _device_code(finding: Finding, own: _Import | None, is_loaded: bool, loaded: set[str]) -> Finding:
-    evidence = finding.evidence
+    evidence = finding.details
     if finding.status == "fail":
         return finding
-    if serving := evidence.get("serving_alternatives"):
+    if serving := evidence.serving_alternatives:
         if is_loaded and loaded.isdisjoint(map(os.path.realpath, serving)):
             return _changed(finding, "fail", "But this is the one that the package loads here.")
         if not loaded.isdisjoint(map(os.path.realpath, serving)):
             return _changed(finding, "skip", "The package loads that one here.")
-    if evidence.get("for_other_gpus") and own and own.finding.status in ("pass", "skip"):
+    if evidence.for_other_gpus and own and own.finding.status in ("pass", "skip"):
         return _changed(finding, "skip", "It is a part for another generation of GPUs.")
-    if evidence.get("only_slower") and own and not own.seen.used:
+    if evidence.only_slower and own and not own.seen.used:
         return _changed(finding, "skip", "Importing the project's own dependencies does not import this package.")
     return finding

@@ -40,7 +40,9 @@ def root_only(site: Site, tree: Tree) -> Iterator[Finding]:
 
 
 def runtime(subject: str, majors: set[int], gpus: Sequence[Gpu], driver: Version) -> Iterator[Finding]:
-    for gpu in gpus if majors else ():
+    if not majors:
+        return
+    for gpu in gpus:
         status, message, remedy = drivers.judge(max(majors), gpu, driver)
         yield Finding("audit.driver", status, gpu.arch, "read", subject, message, remedy, {"cuda": max(majors)})
 

@@ -82,7 +82,7 @@ class Survey:
         self.named: set[str] = set()
         """Files that were asked for one by one."""
         self.problems: dict[str, str] = {}
-        """Why each could not be read."""
+        """Each value says why the file could not be read."""
         self.origins: dict[Owner, str] = {}
         """Each package's metadata folder, or its wheel."""
         self._read: dict[tuple[int, int], Binary | str | None] = {}
@@ -203,7 +203,9 @@ class Survey:
                     site.overwritten.setdefault((earlier[1], owner), {})[file] = (earlier[0], digest)
 
     def _ask_dpkg(self, paths: set[str], owners: dict[str, Owner | None]) -> None:
-        for name in self.tree.names("/var/lib/dpkg/info") if paths else ():
+        if not paths:
+            return
+        for name in self.tree.names("/var/lib/dpkg/info"):
             if name.endswith(".list"):
                 for path in paths.intersection(self.tree.text(f"/var/lib/dpkg/info/{name}").splitlines()):
                     owners[path] = Owner(re.split(r":|\.list$", name)[0])

@@ -53,7 +53,7 @@ class Tree:
             return None
 
     def identity(self, path: str) -> tuple[int, int] | None:
-        """Equal for every name of one regular file."""
+        """The result is equal for every name of one regular file."""
         found = self.stat(path)
         return (found.st_dev, found.st_ino) if found and stat.S_ISREG(found.st_mode) else None
 
@@ -64,7 +64,7 @@ class Tree:
             return []
 
     def read(self, path: str, most: int = _LARGEST_TEXT) -> bytes:
-        """Empty for what cannot be read."""
+        """The result is empty if the path cannot be read."""
         try:
             if self.identity(path):
                 with open(self.outside(path), "rb") as file:

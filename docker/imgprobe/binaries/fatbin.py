@@ -15,7 +15,7 @@ from imgprobe.versions import Version
 
 MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 # The CUDA runtime registers all of the first as the library loads. The library itself picks among the others.
-# __nv_relfatbin is left out: it holds code that was linked into the first, and never loads.
+# __nv_relfatbin is left out: it contains code that was linked into the first, and never loads.
 REGISTERED = ".nv_fatbin"
 _DATA = (".rodata", ".lrodata", ".ldata", ".data", ".cask_resource")
 
@@ -56,7 +56,7 @@ class Fatbin:
     registered: bool
     codes: tuple[Code, ...]
     empty: bool = False
-    """Known to hold no function."""
+    """It is known to contain no function."""
     stubs: tuple[Stub, ...] = ()
 
 
@@ -78,7 +78,7 @@ def scan(source: ByteSource, elf: Elf | None) -> list[Fatbin]:
 
 def of_cubin(elf: Elf) -> Code:
     if elf.abi_version < 8:
-        return Code(False, elf.flags & 0xFF, "a" * bool(elf.flags & 0x800))
+        return Code(False, elf.flags & 0xFF, "a" if elf.flags & 0x800 else "")
     specific = bool(elf.flags & 0x8)
     for section in (each for each in elf.sections if each.name == ".nv.compat"):
         # From CUDA 13 it is attribute 9 here. Each record is a format, an attribute, and a value or a length.
@@ -87,7 +87,7 @@ def of_cubin(elf: Elf) -> Code:
             form, attribute, value = table.unpack("<BBH", offset)
             specific |= attribute == 9 and form != 4 and bool(value)
             offset += 4 + value * (form == 4)
-    return Code(False, elf.flags >> 8 & 0xFF, "a" * specific)
+    return Code(False, elf.flags >> 8 & 0xFF, "a" if specific else "")
 
 
 def _back_to_back(source: ByteSource, registered: bool) -> Iterator[Fatbin]:
@@ -139,7 +139,12 @@ def _entries(source: ByteSource, start: int) -> Iterator[_Entry]:
         kind, header, size, packed, minor, major, capability, flags, unpacked = source.unpack(_ENTRY, offset)
         if not 64 <= header <= 2**16 or offset + header + size > end or (kind in (_PTX, _CUBIN) and capability > 999):
             raise Corrupt(f"a fatbin entry is not valid, {offset} bytes into its device code")
-        variant = "a" if flags & _SPECIFIC else "f" if flags & _FAMILY else ""
+        if flags & _SPECIFIC:
+            variant = "a"
+        elif flags & _FAMILY:
+            variant = "f"
+        else:
+            variant = ""
         code = Code(kind == _PTX, capability, variant, (major, minor) if kind == _PTX else ())
         yield _Entry(code if kind in (_PTX, _CUBIN) else None, offset + header, size, flags, packed, unpacked)
         offset += header + size

@@ -58,7 +58,7 @@ class Step:
 
     @classmethod
     def settled(cls, id: str, gpu: Gpu | None, outcome: Outcome, subject: str = "") -> Step:
-        """A step whose outcome is already known."""
+        """Makes a step whose outcome is already known."""
         remedy = outcome.remedy or "Verify again."
         return cls(id, gpu, "read", outcome.message, remedy, lambda: outcome, subject=subject)
 

@@ -39,20 +39,20 @@ MOST_RANKS = 16
 @dataclass(frozen=True)
 class Request:
     venvs: tuple[str, ...] = ()
-    """Folders. With none, the manifest's venvs and those in the usual places."""
+    """These are folders. With none, the manifest's venvs and those in the usual places are verified."""
     arch: str | None = None
     probes: tuple[str, ...] = ()
     require_gpu: bool = False
     timeout: float = DEFAULT_TIMEOUT
     everywhere: bool = False
     image_config: dict[str, Any] | None = None
-    """For the audit: the fields of an ImageConfig."""
+    """The audit reads this, which has the fields of an ImageConfig."""
     recipes: tuple[str, ...] = ()
     ranks: int | None = None
     """How many GPUs work together, or with no GPU how many CPU processes. With None, every GPU."""
     commands: tuple[StoredCommand, ...] = ()
     folder: str = "."
-    """Where the commands run."""
+    """The commands run in this folder."""
     declarations: Declarations = field(default_factory=Declarations)
     image: str | None = None
     """The image that a launcher started this container from, which the report is then tied to."""
@@ -179,7 +179,7 @@ def _targets(request: Request, manifest: Manifest | None, devices: Devices) -> t
 def _environments(request: Request, manifest: Manifest | None) -> tuple[list[Venv], list[Finding]]:
     for folder in request.venvs:
         if not venvs.find([folder]):
-            cause = "is not a venv, and holds none" if os.path.exists(folder) else "does not exist"
+            cause = "is not a venv, and contains none" if os.path.exists(folder) else "does not exist"
             raise BadInput(f"{folder} {cause}.", "Give --venv a folder that has a pyvenv.cfg, or a folder of venvs.")
     named = venvs.find(request.venvs) if request.venvs else list(manifest.venvs if manifest else ())
     others = venvs.search(request.everywhere) if request.everywhere or not request.venvs else {}
@@ -215,6 +215,7 @@ def _mismatches(gpus: Sequence[Gpu], manifest: Manifest | None, devices: Devices
 
 
 def _absent(probe: Probe, environments: Sequence[Venv], asked: bool) -> Finding:
+    flags = "--probe or --recipe" if probe is probe_list.MEGATRON else "--probe"
     return Finding(
         f"{probe.name}.installed",
         "fail" if asked else "skip",
@@ -222,9 +223,7 @@ def _absent(probe: Probe, environments: Sequence[Venv], asked: bool) -> Finding:
         "read",
         ", ".join(venv.root for venv in environments) or "/",
         f"No venv has {probe.library}.",
-        f"Install it, or do not ask for it with --probe{' or --recipe' * (probe is probe_list.MEGATRON)}."
-        if asked
-        else None,
+        f"Install it, or do not ask for it with {flags}." if asked else None,
     )
 
 

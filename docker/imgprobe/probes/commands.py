@@ -35,7 +35,7 @@ def _run(words: list[str], folder: str, own: dict[str, str]) -> Outcome:
     copier = threading.Thread(target=_copy, args=(process,), daemon=True)
     copier.start()
     status = process.wait()
-    # Whatever it left running may hold the pipe open.
+    # Whatever it left running may keep the pipe open.
     copier.join(_DRAIN)
     if not status:
         return Outcome("It exited with 0.")

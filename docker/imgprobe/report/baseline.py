@@ -15,14 +15,14 @@ from imgprobe.report import curves, facts
 _ID = "check.baseline"
 _BEST_FIRST = ("pass", "warn", "skip", "fail")
 _LOSS_CHANGE = 0.02
-"""Of the first loss."""
+"""This is a fraction of the first loss."""
 _SPEED_CHANGE = 1.25
 
 Key = tuple[str, str | None, str]
 
 
 def read(path: Path) -> list[Finding]:
-    """A report, or the folder that --report wrote."""
+    """Reads a report, or the folder that --report wrote."""
     next_step = "Give --baseline what --json printed, or a folder that --report wrote."
     try:
         data = (path / "report.json" if path.is_dir() else path).read_bytes()
@@ -51,7 +51,7 @@ def _change(subject: str, what: str, before: object, now: object, worse: bool = 
 
 
 def _facts(before: Sequence[Finding], now: Sequence[Finding]) -> Iterator[Finding]:
-    """One that only one report has is left to the findings, which say why."""
+    """A fact that only one report has is left to the findings, which say why."""
     old, new = facts.gather(before), facts.gather(now)
     return (_change(name, "value", old[name], new[name]) for name in old if new.get(name, old[name]) != old[name])
 
@@ -82,19 +82,19 @@ def _findings(before: dict[Key, Finding], now: dict[Key, Finding]) -> Iterator[F
 
 
 def _figures(name: str, old: Finding, new: Finding) -> Iterator[Finding]:
-    losses, later = curves.numbers(old.evidence, "losses"), curves.numbers(new.evidence, "losses")
+    losses, later = old.details.losses, new.details.losses
     if losses and later and losses[0] and losses[-1] and later[-1]:
         rise = (later[-1] - losses[-1]) / losses[0]
         if abs(rise) > _LOSS_CHANGE:
             yield _change(name, "last loss", losses[-1], later[-1], worse=rise > 0)
-    digests = [each[0] for f in (old, new) if isinstance(each := f.evidence.get("weights"), list) and each]
+    digests = old.details.weights[:1] + new.details.weights[:1]
     if len(digests) == 2 and digests[0] != digests[1]:
-        yield _change(name, "digest of the final weights", *digests)
+        yield _change(name, "digest of the final weights", digests[0], digests[1])
     # On the CPU the probes share their cores, so their times say nothing.
     if new.level == "ran-on-gpu":
-        was, now = curves.step_seconds(old.evidence), curves.step_seconds(new.evidence)
+        was, now = curves.step_seconds(old.details), curves.step_seconds(new.details)
         if was and now and max(was / now, now / was) > _SPEED_CHANGE:
             yield _change(name, "step time", f"{was * 1000:.1f} ms", f"{now * 1000:.1f} ms", worse=now > was)
-        was, now = (finding.evidence.get("bus_gb_per_second") for finding in (old, new))
-        if isinstance(was, int | float) and was and now and max(was / now, now / was) > _SPEED_CHANGE:
+        was, now = old.details.bus_gb_per_second, new.details.bus_gb_per_second
+        if was and now and max(was / now, now / was) > _SPEED_CHANGE:
             yield _change(name, "bus bandwidth", f"{was:g} GB/s", f"{now:g} GB/s", worse=now < was)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
+from imgprobe.evidence import Evidence
 from imgprobe.findings import Finding
 
 HEADINGS = ("run", "on", "loss", "curve", "step")
@@ -19,12 +19,6 @@ def finite(values: Iterable[object]) -> list[float | None]:
     return [value if isinstance(value, int | float) and math.isfinite(value) else None for value in values]
 
 
-def numbers(evidence: Mapping[str, Any], key: str) -> list[float | None]:
-    """A list of figures from a report that anyone may have written."""
-    values = evidence.get(key)
-    return finite(values) if isinstance(values, list) else []
-
-
 def curve(losses: Sequence[float | None]) -> str:
     known = [loss for loss in losses if loss is not None]
     low, high = min(known, default=0), max(known, default=0)
@@ -33,7 +27,7 @@ def curve(losses: Sequence[float | None]) -> str:
 
 
 def fitted(text: str, encoding: str | None) -> str:
-    """For a stream that may not be able to carry the curves."""
+    """Replaces the characters that a stream of this encoding cannot show."""
     try:
         _BLOCKS.encode(encoding or "ascii")
     except UnicodeError:
@@ -41,16 +35,16 @@ def fitted(text: str, encoding: str | None) -> str:
     return text.encode(encoding or "ascii", "replace").decode(encoding or "ascii")
 
 
-def step_seconds(evidence: Mapping[str, Any]) -> float | None:
-    """The median, since the first steps compile and capture."""
-    seconds = [each for each in numbers(evidence, "step_seconds") if each is not None]
+def step_seconds(evidence: Evidence) -> float | None:
+    """Returns the median, since the first steps compile and capture."""
+    seconds = [each for each in evidence.step_seconds if each is not None]
     return statistics.median(seconds) if seconds else None
 
 
 def rows(findings: Iterable[Finding]) -> Iterator[tuple[str, ...]]:
     for finding in findings:
-        if losses := numbers(finding.evidence, "losses"):
+        if losses := finding.details.losses:
             first, last = ("NaN" if loss is None else f"{loss:.2f}" for loss in (losses[0], losses[-1]))
-            seconds = step_seconds(finding.evidence)
+            seconds = step_seconds(finding.details)
             step = "" if seconds is None else f"{seconds * 1000:.0f} ms"
             yield finding.id, finding.arch or "CPU", f"{first} to {last}", curve(losses), step

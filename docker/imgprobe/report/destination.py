@@ -47,12 +47,12 @@ def _prepare(folder: Path) -> None:
     try:
         earlier = (folder / "logs" / ".imgprobe").exists()
         if not earlier and any((folder / "logs").glob("*.log")):
-            raise BadInput(f"{folder / 'logs'} holds other logs.", "Give --report a folder of its own.")
+            raise BadInput(f"{folder / 'logs'} contains other logs.", "Give --report a folder of its own.")
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         (folder / "logs" / ".imgprobe").touch()
         for path in (*(folder / name for name in _FILES), *(folder / "logs").glob("*.log")):
             path.unlink(missing_ok=True)
     except OSError as error:
         raise BadInput(
-            f"{folder} cannot hold a report: {error.strerror}.", "Give --report a writable folder."
+            f"A report cannot be written to {folder}: {error.strerror}.", "Give --report a writable folder."
         ) from error

@@ -10,21 +10,20 @@ from imgprobe.findings import Finding
 def gather(findings: Iterable[Finding]) -> dict[str, str]:
     found: dict[str, str] = {}
     for finding in findings:
-        evidence = finding.evidence
+        evidence = finding.details
         if finding.id == "check.image":
-            found["image"] = str(evidence.get("image"))
-            digests = evidence.get("digests")
-            found["digests"] = ", ".join(map(str, digests)) if isinstance(digests, list) else ""
-            found["platform"] = str(evidence.get("platform") or "")
+            found["image"] = evidence.image
+            found["digests"] = ", ".join(evidence.digests)
+            found["platform"] = evidence.platform
         elif finding.id == "node.gpus":
-            found.update(GPUs=str(evidence.get("summary") or ""), driver=str(evidence.get("driver") or ""))
+            found.update(GPUs=evidence.summary, driver=evidence.driver)
         elif finding.id == "imports.package":
             continue
-        elif finding.probe == "imports" and "version" in evidence:
-            found[f"{finding.id.partition('.')[2]} in {finding.subject}"] = str(evidence["version"])
-            if evidence.get("cuda"):
-                found[f"CUDA of torch in {finding.subject}"] = str(evidence["cuda"])
-        elif finding.arch and evidence.get("ptxas"):
-            assembler = f"{evidence.get('ptxas_version') or 'unknown'} at {evidence['ptxas']}"
+        elif finding.probe == "imports" and evidence.version:
+            found[f"{finding.id.partition('.')[2]} in {finding.subject}"] = evidence.version
+            if evidence.cuda:
+                found[f"CUDA of torch in {finding.subject}"] = evidence.cuda
+        elif finding.arch and evidence.ptxas:
+            assembler = f"{evidence.ptxas_version or 'unknown'} at {evidence.ptxas}"
             found[f"assembler for {finding.arch} in {finding.subject}"] = assembler
     return {name: value for name, value in found.items() if value}

@@ -54,7 +54,7 @@ def _problems(told: Sequence[Finding], findings: Sequence[Finding]) -> Iterator[
         if waiver:
             yield _text(introduction)
             yield _fenced("\n".join(waiver), "toml")
-        if first.status == "fail" and (log := summary.printable(str(first.evidence.get("log") or ""))):
+        if first.status == "fail" and (log := summary.printable(first.details.log)):
             yield f"<details><summary>The end of the log</summary>\n\n{_fenced(log)}\n\n</details>"
 
 
@@ -82,11 +82,11 @@ def junit(findings: Sequence[Finding]) -> str:
 def _case(suite: ElementTree.Element, finding: Finding) -> None:
     name = " ".join(filter(None, [finding.id, finding.arch, finding.subject]))
     case = _element(suite, "testcase", classname=finding.probe, name=name)
-    if isinstance(seconds := finding.evidence.get("seconds"), int | float):
+    if (seconds := finding.details.seconds) is not None:
         case.set("time", f"{seconds:.3f}")
     said = [finding.message, f"Remedy: {finding.remedy}" if finding.remedy else ""]
     if finding.status == "fail":
-        text = "\n\n".join(filter(None, [*said, str(finding.evidence.get("log") or "")]))
+        text = "\n\n".join(filter(None, [*said, finding.details.log]))
         _element(case, "failure", text, message=finding.message, type=finding.id)
     elif finding.status == "skip":
         _element(case, "skipped", message=finding.message)

@@ -34,19 +34,19 @@ class ReportEntry:
     @property
     def subject(self) -> str:
         subjects = list(dict.fromkeys(finding.subject for finding in self.findings))
-        package = self.first.evidence.get("package")
+        package = self.first.details.package
         if not package:
             return abridged(subjects, _MOST_SUBJECTS)
         if hidden := len(self._all_messages()) - len(self.messages):
             return f"{package} (--json has {hidden} more like this)"
         if len(subjects) == 1 and subjects[0].startswith("/"):
             return f"{package}, {subjects[0]}"
-        return str(package)
+        return package
 
     @property
     def messages(self) -> list[str]:
         """One message explains a shared cause or a warning. A failure with no named cause shows a few."""
-        several = self.first.status == "fail" and not self.first.evidence.get("cause")
+        several = self.first.status == "fail" and not self.first.details.cause
         return self._all_messages()[: _MOST_MESSAGES if several else 1]
 
     @property
@@ -91,7 +91,7 @@ def abridged(names: Sequence[str], most: int) -> str:
 
 
 def _package(finding: Finding) -> str:
-    return str(finding.evidence.get("package") or "")
+    return finding.details.package
 
 
 def _rank(finding: Finding) -> tuple[int, int]:
@@ -101,19 +101,19 @@ def _rank(finding: Finding) -> tuple[int, int]:
         return 0, int(finding.id == "check.build")
     if finding.status != "warn":
         return _STATUSES.index(finding.status), 0
-    if "waived" in finding.evidence:
+    if finding.details.waived:
         return 1, 2
     about_gpu = finding.arch or finding.probe == "node" or finding.id.endswith((".driver", ".gpu"))
     return 1, 0 if about_gpu else 1
 
 
 def _key(finding: Finding) -> tuple[object, ...]:
-    evidence = finding.evidence
-    common = (finding.status, evidence.get("waived"), _package(finding))
-    if evidence.get("cause"):
-        return (*common, str(evidence["cause"]))
-    if _package(finding) and evidence.get("verdict"):
-        return (*common, finding.id, evidence["verdict"])
+    evidence = finding.details
+    common = (finding.status, evidence.waived, _package(finding))
+    if evidence.cause:
+        return (*common, evidence.cause)
+    if _package(finding) and evidence.verdict:
+        return (*common, finding.id, evidence.verdict)
     remedy = _without_target(finding.remedy or "", finding)
     if _package(finding):
         return (*common, finding.id, remedy)

@@ -20,7 +20,7 @@ class Watcher:
         if finding.id == "imports.package" and finding.status in ("pass", "skip"):
             # A large venv has over a hundred of these.
             return
-        curve = curves.curve(curves.numbers(finding.evidence, "losses"))
+        curve = curves.curve(finding.details.losses)
         self.line(f"  {finding.status:4}  {finding.id:28} {finding.arch or '':4}  {finding.subject}  {curve}".rstrip())
 
     def line(self, text: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
 from imgprobe import probe_list, waivers
+from imgprobe.evidence import Evidence
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.report import curves, grouping, identity
@@ -53,7 +54,7 @@ def layout(findings: Sequence[Finding]) -> tuple[dict[str, list[Finding]], list[
     # The grid says all there is to say of a pass. A probe's skips are told in the closing sentences.
     in_grid = {id(f) for f in (*checked, *patched, *probed) if f.status == "pass" or (f.status == "skip" and probed)}
     # Neither tells of the node, nor that a library lacks what a step needs.
-    in_grid -= {id(f) for f in probed if "lacks" in f.evidence or (f.id == "node.gpus" and f.status == "pass")}
+    in_grid -= {id(f) for f in probed if f.details.lacks or (f.id == "node.gpus" and f.status == "pass")}
     return (
         rows,
         gpus,
@@ -69,19 +70,19 @@ def scope(findings: Sequence[Finding]) -> list[str]:
 def waiver_to_paste(entry: ReportEntry, findings: Sequence[Finding]) -> tuple[str, list[str]]:
     """Return an introduction and the lines of TOML. There are no lines if no waiver would be applied."""
     project = next((finding for finding in findings if finding.id == identity.PROJECT), None)
-    evidence = project.evidence if project else {}
-    file = str(evidence.get("config") or "imgtool.toml")
+    evidence = project.details if project else Evidence({})
+    file = evidence.config or "imgtool.toml"
     table = "tool.imgtool.waive" if file.endswith("pyproject.toml") else "waive"
     lines = [line for waiver in waivers.covering(entry.findings) for line in waivers.to_toml(waiver, table)]
-    if evidence.get("stack") and not evidence.get("config"):
-        return f"To accept it, run `imgtool init --stack {evidence['stack']}` and add this to {file}:", lines
+    if evidence.stack and not evidence.config:
+        return f"To accept it, run `imgtool init --stack {evidence.stack}` and add this to {file}:", lines
     return f"To accept it, add this to {file}:", lines
 
 
 def left_out(findings: Sequence[Finding]) -> list[str]:
     ids: dict[str, dict[str, None]] = {}
     for finding in findings:
-        for what in finding.evidence.get("left_out") or ():
+        for what in finding.details.left_out:
             ids.setdefault(what, {})[finding.id] = None
     lines = [f"Left out of {listed(list(names))}: {what}." for what, names in ids.items()]
     skipped = list(dict.fromkeys(f.subject for f in findings if (f.id, f.status) == ("imports.package", "skip")))
@@ -116,19 +117,25 @@ def _joined(sections: Sequence[Sequence[str]]) -> str:
 
 def _render_audit(findings: Sequence[Finding], gpus: Sequence[Gpu], colour: bool) -> str:
     """Packages by targets, with failures first and the healthy folded into a count."""
-    judged = [finding for finding in findings if "verdict" in finding.evidence]
+    judged = [finding for finding in findings if finding.details.verdict]
     by_package: dict[str, list[Finding]] = {}
     for f in sorted(judged, key=_urgency):
-        by_package.setdefault(f.evidence["package"] or f.subject.rpartition("/")[2], []).append(f)
+        by_package.setdefault(f.details.package or f.subject.rpartition("/")[2], []).append(f)
     rows = {name: group for name, group in by_package.items() if group[0].status in ("fail", "warn")}
     if healthy := [f for name, group in by_package.items() if name not in rows for f in group]:
         count = len({finding.subject for finding in healthy})
-        rows[f"{count} {'other ' * bool(rows)}{'library' if count == 1 else 'libraries'}"] = healthy
+        noun = "library" if count == 1 else "libraries"
+        rows[f"{count} other {noun}" if rows else f"{count} {noun}"] = healthy
 
     def worst(cell: Sequence[Finding]) -> tuple[str, str]:
         first = min(cell, key=_urgency)
-        verdicts = {f.evidence["verdict"] for f in cell if f.status == first.status}
-        named = verdicts.pop() if len(verdicts) == 1 else "loads" if first.status == "pass" else "several"
+        verdicts = {f.details.verdict for f in cell if f.status == first.status}
+        if len(verdicts) == 1:
+            named = verdicts.pop()
+        elif first.status == "pass":
+            named = "loads"
+        else:
+            named = "several"
         return first.status, f"{'FAIL' if first.status == 'fail' else first.status}: {named}"
 
     told = [f for f in findings if f.status in ("fail", "warn") or (f.status == "skip" and f.arch is None)]
@@ -226,7 +233,7 @@ def _details(told: Sequence[Finding], findings: Sequence[Finding], colour: bool)
         for message in entry.messages:
             yield _wrap(message, "     ")
         if entry.remedy:
-            # Not wrapped, since a remedy may hold a command to copy.
+            # Not wrapped, since a remedy may contain a command to copy.
             yield printable(f"     Remedy: {entry.remedy}")
         if waiver:
             yield printable(f"     {introduction}")
@@ -239,7 +246,7 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     failed = [f.probe if f.probe in probe_list.NAMES else f.id for f in findings if f.status == "fail"]
     if failed := [name for name in dict.fromkeys(failed) if name not in _OUTCOMES]:
         return f"{head} not ready, since {listed(failed)} failed."
-    waived = ", ".join(dict.fromkeys(f.id for f in findings if f.evidence.get("waived_status") == "fail"))
+    waived = ", ".join(dict.fromkeys(f.id for f in findings if f.details.waived_status == "fail"))
     if not measured and waived:
         return f"{head} {waived} failed, but that is waived. Nothing has been compiled or run."
     if not measured:
@@ -268,8 +275,8 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
 
 def _waits(finding: Finding) -> bool:
     gpu_ids = {probe.gpu_id for probe in probe_list.PROBES}
-    return finding.status == "skip" and (finding.id in gpu_ids or "needs_gpu" in finding.evidence)
+    return finding.status == "skip" and (finding.id in gpu_ids or finding.details.needs_gpu)
 
 
 def _proves(finding: Finding) -> bool:
-    return finding.level != "read" or "verdict" in finding.evidence
+    return finding.level != "read" or bool(finding.details.verdict)

@@ -18,8 +18,8 @@ _TRITON_PTXAS = "backends/nvidia/bin/ptxas"
 
 def _metadata_folders() -> Iterator[tuple[Path, str, str]]:
     """Each metadata folder, with the name and version in its own name, which survives the loss of uv's cache."""
-    for folder in sys.path:
-        for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+    for folder in filter(os.path.isdir, sys.path):
+        for name in sorted(os.listdir(folder)):
             if match := re.fullmatch(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info", name):
                 yield Path(folder, name), re.sub(r"[_.]+", "-", match[1]).lower(), match[2]
 

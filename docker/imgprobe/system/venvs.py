@@ -1,4 +1,4 @@
-"""Finds Python environments and says what each holds."""
+"""Finds Python environments and says what each contains."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def search(everywhere: bool) -> dict[str, str | None]:
 def inspect_all(
     named: Sequence[str], others: Mapping[str, str | None], on_broken: Callable[[str, str], None]
 ) -> list[Venv]:
-    """Every named venv, and those of the others that hold one of the libraries. A search turns up unrelated tools."""
+    """Returns every named venv, and those others that have one of the libraries, since a search finds tools too."""
     known = {os.path.realpath(root) for root in named}
     candidates = {root: python for root, python in others.items() if os.path.realpath(root) not in known}
     found = []

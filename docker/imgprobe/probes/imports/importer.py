@@ -60,8 +60,9 @@ class PackageImporter:
                     claimed.update(modules)
                     wanted = tuple(module for module in modules if not self._declared.skips(module))
                     yield _Target(package.name, ImportJob(wanted), package, direct)
-            for module in self._declared.also if direct else ():
-                yield _Target(module, ImportJob((module,), self._context.options["folder"]), None, True)
+            if direct:
+                for module in self._declared.also:
+                    yield _Target(module, ImportJob((module,), self._context.options["folder"]), None, True)
 
     def _chosen(self, direct: bool) -> list[Distribution]:
         """Dependencies come first, so that an error is reported for the package that has it."""

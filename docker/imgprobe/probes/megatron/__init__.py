@@ -29,7 +29,7 @@ def _setting(context: Context, gpu: Gpu | None, system: str) -> Setting:
 
 
 def steps(context: Context) -> Iterator[Step]:
-    """One recipe, on the GPU if there is one."""
+    """Trains one recipe, on the GPU if there is one."""
     gpu, options = context.gpus[0] if context.gpus else None, context.options
     setting = _setting(context, gpu, options["system"])
     in_bf16: list[float] = []

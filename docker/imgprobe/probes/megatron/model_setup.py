@@ -78,7 +78,7 @@ def validate(run: Run) -> None:
 
 
 def layers(run: Run, config: Any) -> Any:
-    """Megatron's specification of them."""
+    """Returns Megatron's specification of the model's layers."""
     if run.pattern:
         return need("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec")
     if "experimental_attention_variant" in run.options:
@@ -113,7 +113,7 @@ def _own_delta_net(config: Any) -> Any:
 
 
 def build(run: Run, config: Any) -> tuple[Any, list[str]]:
-    """The model, and what it was made without."""
+    """Returns the model, and the features that were left out of it."""
     left_out = list(run.left_out)
     if "experimental_attention_variant" in run.options:
         common = "megatron.core.ssm.gated_delta_net.common"

@@ -25,7 +25,7 @@ class Result:
 
     losses: list[float]
     weights: list[str]
-    """A digest of all of them, after the step."""
+    """Each is a digest of all the weights after that step."""
     step_seconds: list[float]
     graphed_layers: int = 0
     left_out: list[str] = field(default_factory=list)
@@ -45,15 +45,20 @@ def learns(result: Result, how: str) -> Outcome:
     change = f"{losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps {how}"
     if sum(losses[-_WINDOW:]) > (1 - _LEAST_FALL) * sum(losses[:_WINDOW]):
         return Outcome(f"The loss did not fall by {_LEAST_FALL:.0%}: {change}.", "fail", evidence, _NUMERICS)
-    graphs = f", {result.graphed_layers} of them in CUDA graphs" * bool(result.graphed_layers)
+    graphs = f", {result.graphed_layers} of them in CUDA graphs" if result.graphed_layers else ""
     return Outcome(f"The loss fell from {change}{graphs}.", evidence=evidence)
 
 
 def near(passed: Outcome, losses: Sequence[float], in_bf16: Sequence[float], precision: Precision) -> Outcome:
-    """Holds a low precision against BF16, which began from the same weights and saw the same data."""
+    """Compares a low precision with BF16, which began from the same weights and saw the same data."""
     if not in_bf16:
-        message = f"{passed.message} There is no good BF16 run to hold it against."
-        return replace(passed, status="warn", message=message, remedy="Mend the BF16 run.")
+        message = f"{passed.message} There is no good BF16 run to compare it with."
+        return replace(
+            passed,
+            status="warn",
+            message=message,
+            remedy="Fix the BF16 run of this recipe first. Its own finding says what went wrong.",
+        )
     gaps = [abs(loss - other) / in_bf16[0] for loss, other in zip(losses, in_bf16, strict=True)]
     gap = max(gaps)
     evidence = {**passed.evidence, "gap_from_bf16": round(gap, 5), "band": precision.band}

@@ -71,8 +71,8 @@ def assess(venv: Venv, gpu: Gpu) -> Outcome:
     try:
         path = ask_triton.resolved_path(gpu.capability)
     except (RuntimeError, OSError) as error:
-        remedy = f"Unset any empty TRITON_PTXAS variable. If there is none: {verdict.REINSTALL}"
-        return Outcome(f"Triton finds no assembler for {gpu.sm}: {error}", "fail", remedy=remedy)
+        remedy = f"Unset any empty TRITON_PTXAS* environment variable. If there is none: {verdict.REINSTALL}"
+        return Outcome(f"Triton finds no ptxas for {gpu.sm}: {error}", "fail", remedy=remedy)
     triton = installations.default(venv)
     assembler = ptxas.measure(path)
     if not assembler:
@@ -91,7 +91,7 @@ def _assess_fork(venv: Venv, fork: Installation, gpus: Sequence[Gpu]) -> dict[Gp
         names, accepted = ask_triton.ask(venv.python, fork.module, gpus, offered)
     except child.ChildFailed as error:
         message = f"{fork.title} is a fork of Triton that could not say which ptxas it runs: {error}"
-        remedy = f"Unset any empty TRITON_PTXAS variable. If there is none: {verdict.reinstall(fork)}"
+        remedy = f"Unset any empty TRITON_PTXAS* environment variable. If there is none: {verdict.reinstall(fork)}"
         return dict.fromkeys(gpus, Outcome(message, "warn", {"package": fork.distribution}, remedy))
     outcomes = {}
     for gpu, path, name in zip(gpus, paths, names, strict=True):
