@@ -123,11 +123,12 @@ def _patch_triton(
         if spare and choice is spare:
             choice = _installed(spare)
         if choice and choice != (slot.linked or slot.bundled) and entry.is_shared:
+            variable = releases.VARIABLES.get(name, "its environment variable")
             yield _about(
                 venv.root,
                 "fail",
                 f"{entry.path.parent} leads outside the venv, so changing it would change other installations.",
-                f"Install Triton into this venv, or set {releases.VARIABLES.get(name, 'its environment variable')}={choice.path}.",
+                f"Install Triton into this venv, or set {variable}={choice.path}.",
             )
             continue
         changed = bool(choice and entry.point_at(choice))
