@@ -15,14 +15,19 @@ def hopper_only(triton_image, derive):
     return derive(triton_image, f"RUN {HOPPER_ONLY}")
 
 
+def all_images():
+    """Docker lists images of the same age in any order."""
+    return sorted(docker("images", "--all", "--quiet").split())
+
+
 @pytest.mark.alone
 def test_an_image_is_audited_for_its_own_targets_and_is_left_as_it_was(hopper_only):
-    before = inspect(hopper_only)["Id"], docker("images", "--all", "--quiet")
+    before = inspect(hopper_only)["Id"], all_images()
     result = imgtool("audit", hopper_only, "--json")
     assert result.failures() == {("audit.device-code", "10.0"), ("audit.device-code", "10.3")}
     assert not result.findings(status="warn")
     assert ("audit.driver", "9.0") in imgtool("audit", hopper_only, "--arch=9.0", "--driver=570", "--json").failures()
-    assert (inspect(hopper_only)["Id"], docker("images", "--all", "--quiet")) == before
+    assert (inspect(hopper_only)["Id"], all_images()) == before
 
 
 def test_an_image_with_no_shell_and_no_python_is_read_from_a_copy(hopper_only, derive):
