@@ -85,11 +85,10 @@ def wipe(engine):
     assert docker("images", "--all", "--quiet", env=engine) == ""
 
 
-def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_shared(base, registry, tmp_path):
+def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_shared(registry, tmp_path):
     repository = place(registry)
     write_files(tmp_path, {"imgtool.toml": f'stack = "triton"\n{MATRIX}tag = "{repository}:{{name}}"'})
-    # On this base, the wheels' layers are those that other tests have built.
-    result = imgtool("build", "-C", tmp_path, "--base", base, "--all", "--push", "--sbom", tmp_path / "sboms", "--json")
+    result = imgtool("build", "-C", tmp_path, "--all", "--push", "--sbom", tmp_path / "sboms", "--json")
     assert result.status == 0, result
     assert build_log(result).count("building with") == 1
     pushed = {f["evidence"]["cell"]: f["evidence"] for f in result.findings("check.push", status="pass")}
