@@ -65,7 +65,11 @@ def test_all_that_a_cpu_can_prove_is_proven_as_a_stranger_with_a_read_only_root(
     assert losses[-1] < losses[0] / 2
     for id in ("triton.run", "te.run", "megatron.train"):
         assert {f["arch"] for f in result.findings(id, status="skip") if "needs such a GPU" in f["message"]} == TARGETS
-    assert not result.findings(level="ran-on-gpu") + result.findings(status="warn")
+    assert not result.findings(level="ran-on-gpu")
+    # The stack has NCCL, and the image has no InfiniBand library.
+    assert [f["evidence"]["missing"] for f in result.findings(status="warn")] == [["libibverbs.so.1"]]
+    assert result.finding("toolchain.torch-compile", arch=None)["status"] == "pass"
+    assert result.finding("imports.package", subject="numpy")["status"] == "pass"
 
 
 def test_no_cuda_library_is_stored_twice(built):

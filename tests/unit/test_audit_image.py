@@ -1,4 +1,4 @@
-"""Each fault is made in a small image's files with a real compiler, seen, mended, and seen to go."""
+"""Each fault is made in a small image's files with a real compiler, seen, fixed, and seen to go."""
 
 import shutil
 

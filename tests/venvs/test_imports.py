@@ -164,3 +164,10 @@ def test_an_unmet_requirement_fails_unless_the_project_overrides_it(add, verify,
     assert statuses(verify(), "imports.requirements") == {"arrays": "warn"}
     add("arrays", version="2.2.6")
     assert verify().finding("imports.requirements")["status"] == "pass"
+
+
+def test_a_mismatch_among_a_bases_own_packages_is_only_a_warning(add, verify, venv, tmp_path):
+    metadata = "Metadata-Version: 2.1\nName: vendor\nVersion: 1\nRequires-Dist: absent\n"
+    base = write_files(tmp_path / "base", {"vendor-1.dist-info/METADATA": metadata})
+    add("app", requires=["vendor"], files={"app.py": "", "base.pth": f"{base}\n"})
+    assert statuses(verify(), "imports.requirements") == {"absent": "warn"}

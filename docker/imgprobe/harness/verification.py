@@ -71,7 +71,12 @@ def validate(request: Request) -> None:
 def verify_here(request: Request, watcher: Watcher) -> list[Finding]:
     """Verifies the image or machine that this runs in, adding the commands and declarations stored in it."""
     commands = {command.name: command for command in (*stored_commands.stored(), *request.commands)}
-    declared = declarations.stored().extended(request.declarations)
+    recorded = manifest.read()
+    # What an image records is about its own venvs, and not about another that is named inside it.
+    named = set(venvs.find(request.venvs))
+    declared = request.declarations
+    if named <= set(recorded.venvs if recorded else ()):
+        declared = declarations.stored().extended(declared)
     request = replace(request, commands=tuple(commands.values()), declarations=declared)
     found = verify(request, read_manifest(), detect(), watcher)
     if request.image:
@@ -96,7 +101,7 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
     environments, findings = _environments(request, manifest)
     findings += _mismatches(gpus, manifest, devices)
     for probe in chosen:
-        findings += _add(schedule, probe, request, environments)
+        findings += _add(schedule, probe, request, environments, manifest)
 
     def audit() -> list[Finding]:
         # The whole file system is audited only where it is known to be an image's.
@@ -127,7 +132,9 @@ def _require_gpus(schedule: Schedule) -> None:
         )
 
 
-def _add(schedule: Schedule, probe: Probe, request: Request, environments: Sequence[Venv]) -> Iterator[Finding]:
+def _add(
+    schedule: Schedule, probe: Probe, request: Request, environments: Sequence[Venv], manifest: Manifest | None
+) -> Iterator[Finding]:
     """Schedules the probe, and gives those of its findings that need nothing run."""
     having = [venv for venv in environments if _applies(probe, venv)]
     if not having and probe.library:
@@ -138,9 +145,10 @@ def _add(schedule: Schedule, probe: Probe, request: Request, environments: Seque
         for venv in (each for each in having if each.has("torch")):
             schedule.add_node(venv)
     elif probe is probe_list.IMPORTS:
-        # Of an image that someone else built, nothing says which mismatches its authors intended.
-        known = bool(request.venvs) or request.declarations.direct is not None
+        # Of an environment that someone else built, nothing says which mismatches its authors intended.
+        of_project = manifest.venvs if manifest and request.declarations.direct is not None else ()
         for venv in having:
+            known = bool(request.venvs) or venv.root in of_project
             schedule.add_imports(venv, request.declarations, known, os.path.abspath(request.folder))
     elif probe is probe_list.MEGATRON:
         for venv in having:

@@ -25,7 +25,7 @@ _APT = {
 }
 # Debian names most library packages after the library and its major version. These were checked against its index.
 _NAMED_BY_POLICY = re.compile(
-    r"lib(X11|Xext|Xrender|SM|ICE|xcb|atomic|gomp|gfortran|numa|rdmacm|ibumad|fabric|hwloc|vulkan|zstd|lz4|tbb|curl)"
+    r"lib(X11|Xext|Xrender|SM|ICE|xcb|atomic|gomp|gfortran|numa|rdmacm|ibumad|fabric|hwloc|vulkan|zstd|lz4|tbb|curl|heif)"
 )
 _WHEELS = {
     r"libcudart": "nvidia-cuda-runtime",

@@ -28,7 +28,7 @@ def judge(
             message = f"No passing report shows it running on {gpu.sm} ({', '.join(gpu.names)})."
             yield Finding("check.report", "fail", gpu.arch, "read", reference, message, rerun)
 
-    seen = {each.evidence.get("platform") for report in usable.values() for each in _image_findings(report)}
+    seen = {each.details.platform for report in usable.values() for each in _image_findings(report)}
     if usable and (unseen := [each for each in platforms if each not in seen]):
         yield Finding("check.report", "warn", None, "read", reference, f"No report is from {', '.join(unseen)}.", rerun)
 
@@ -49,9 +49,9 @@ def _why_unusable(report: Sequence[Finding], digest: str) -> str | None:
         return "This report does not say which image it is about."
     # A build's report may cover several images, and then a pass could be any one's.
     for image in images:
-        digests = image.evidence.get("digests") or ()
+        digests = image.details.digests
         if digest not in digests:
-            other = " or ".join(map(str, digests)) or "another image"
+            other = " or ".join(digests) or "another image"
             return f"This report is for {other}, not {digest}."
     if not findings.ok(report):
         return f"This report has failures: {', '.join(dict.fromkeys(f.id for f in report if f.status == 'fail'))}."

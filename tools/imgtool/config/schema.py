@@ -197,7 +197,7 @@ class Config(_Table):
     tag: Tag | None = None
     python: Annotated[str, _like(r"3\.(1[0-9])", "a Python of 3.10 or later, written like '3.12'")] | None = None
     toolkit: Literal["auto", "wheels", "base"] = Field(default="auto", description="Where /usr/local/cuda comes from.")
-    ptxas: Mode = Field(default="auto", description="How Triton's assembler is chosen.")
+    ptxas: Mode = Field(default="auto", description="How Triton's ptxas is chosen.")
     compression: Literal["zstd", "gzip"] = "zstd"
     apt: list[Annotated[str, _like(r"[a-z0-9][a-zA-Z0-9+.:~=/-]*", "an apt package")]] = []
     env: dict[Variable, Value] = Field(default={}, description="Variables of the image. Values are never expanded.")

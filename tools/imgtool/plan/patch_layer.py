@@ -27,11 +27,10 @@ def make_patch(
     """`trial` is what the same patch did in a container of the image, and `env` is the image's environment."""
     pins = []
     for name, variable in releases.VARIABLES.items():
-        chosen = {f.evidence["ptxas"] for f in trial if f.evidence.get("entry", "").endswith(f"/{name}")}
+        decisions = [finding for finding in trial if finding.details.entry.endswith(f"/{name}")]
+        chosen = {finding.details.ptxas for finding in decisions}
         # A Triton or a fork that uses this entry for no target made no decision, and a pin could downgrade it.
-        undecided = {f.subject for f in trial if f.id == "patch.assembler"} - {
-            f.subject for f in trial if f.evidence.get("entry", "").endswith(f"/{name}")
-        }
+        undecided = {f.subject for f in trial if f.id == "patch.assembler"} - {f.subject for f in decisions}
         if len(chosen) == 1 and not undecided:
             pins.append((variable, chosen.pop()))
         elif variable in env and chosen:

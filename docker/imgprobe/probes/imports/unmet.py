@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 
 from imgprobe.declarations import Declarations
@@ -47,7 +48,7 @@ def _outcome(
     if name in declared.overridden or all(package.name in declared.restated for package, _ in wishes):
         message += " The project overrides that requirement."
         remedy = f"If {wishes[0][0].name} misbehaves, remove the override of {name} and run `uv lock`."
-    elif overrides_known:
+    elif overrides_known and any(map(_is_in_this_venv, (package for package, _ in wishes))):
         status = "fail"
         remedy += f" If the mismatch is intended, list {name} in the project's [tool.uv] override-dependencies."
     else:
@@ -58,3 +59,8 @@ def _outcome(
         "required_by": {package.name: str(requirement) for package, requirement in wishes},
     }
     return Outcome(message, status, evidence, remedy)
+
+
+def _is_in_this_venv(package: Distribution) -> bool:
+    """A venv may also see the packages of a base image, whose authors chose their own versions."""
+    return package.site.startswith(sys.prefix + "/")
