@@ -71,14 +71,14 @@ def validate(request: Request) -> None:
 def verify_here(request: Request, watcher: Watcher) -> list[Finding]:
     """Verifies the image or machine that this runs in, adding the commands and declarations stored in it."""
     commands = {command.name: command for command in (*stored_commands.stored(), *request.commands)}
-    recorded = manifest.read()
+    recorded = read_manifest()
     # What an image records is about its own venvs, and not about another that is named inside it.
     named = set(venvs.find(request.venvs))
     declared = request.declarations
     if named <= set(recorded.venvs if recorded else ()):
         declared = declarations.stored().extended(declared)
     request = replace(request, commands=tuple(commands.values()), declarations=declared)
-    found = verify(request, read_manifest(), detect(), watcher)
+    found = verify(request, recorded, detect(), watcher)
     if request.image:
         return [identity.of_this_container(request.image), *found]
     return found
