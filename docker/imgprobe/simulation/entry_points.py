@@ -1,0 +1,148 @@
+"""Classes every entry point of the libraries that the simulator replaces, and generates those not written by hand.
+
+`names/` lists the public functions of CUDA 12.9 and 13.1, cuBLAS 13.1, cuDNN 9.24, NCCL 2.30 and NVML. A function of a
+later release reaches the real library, which then asks for the driver's private tables and is reported for that.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+NATIVE = Path(__file__).with_name("native")
+_NAMES = Path(__file__).with_name("names")
+
+
+class Treatment(Enum):
+    MODELLED = "It is written by hand in native/."
+    COMPUTES = "It is recorded as work on the GPU, and succeeds."
+    HARMLESS = "It has no output that the host reads, and succeeds."
+    REAL = "It needs no GPU, and the real library answers."
+    NOT_SIMULATED = "It is reported, and returns the library's error for what is not supported."
+
+
+@dataclass(frozen=True)
+class Interface:
+    file: str
+    title: str
+    not_supported: str
+    """The C expression that a function returns when it is not simulated."""
+    harmless: tuple[str, ...]
+    computes: tuple[str, ...] = ()
+    real: tuple[str, ...] = ()
+
+
+INTERFACES = (
+    Interface(
+        "runtime",
+        "the CUDA runtime",
+        "runtime_result(NOT_SUPPORTED)",
+        harmless=(
+            r"__cuda(RegisterFatBinaryEnd|UnregisterFatBinary|Register(Host)?Var|RegisterUnifiedTable)",
+            r"cuda(Device|Func)Set(CacheConfig|SharedMemConfig|GraphMemAttribute|MemPool)",
+            r"cudaDevice(Reset|GraphMemTrim|(En|Dis)ablePeerAccess)|cudaSetDeviceFlags|cudaInitDevice",
+            r"cudaProfiler(Start|Stop)|cudaCtxResetPersistingL2Cache|cudaLibraryUnload",
+            r"cudaStream(Destroy|SetAttribute|AttachMemAsync)|cudaMem(Advise|PrefetchAsync)(_v2)?",
+            r"cudaMemPool(SetAccess|SetAttribute|TrimTo)|cudaMemcpyToSymbol(Async)?",
+            r"cudaGraph(Destroy|ExecDestroy|Upload|(Retain|Release)UserObject)|cudaUserObject(Retain|Release)",
+        ),
+        real=(r"cudaGetError(Name|String)|cudaRuntimeGetVersion|cudaCreateChannelDesc",),
+    ),
+    Interface(
+        "driver",
+        "the CUDA driver",
+        "NOT_SUPPORTED",
+        harmless=(
+            r"cu(Module|Library)Unload|cuFuncLoad|cu(Ctx|Func|Kernel)Set(CacheConfig|SharedMemConfig)",
+            r"cuDevicePrimaryCtx(Release|SetFlags)_v2|cuCtx(En|Dis)ablePeerAccess|cuStreamDestroy_v2",
+            r"cuMem(Map|SetAccess)|cuGraph(Exec)?Destroy|cuLogs(Unr|R)egisterCallback",
+            # Only a kernel reads a tensor map.
+            r"cuTensorMap\w+",
+        ),
+    ),
+    Interface("nvml", "NVML", "3", harmless=(r"nvml(Init(_v2|WithFlags)?|Shutdown)",)),
+    Interface(
+        "cublas",
+        "cuBLAS",
+        "15",
+        harmless=(r"cublasSet(?!Matrix|Vector)\w+|cublas\w*Destroy(_v2)?", r"cublasLt\w+(SetAttribute|Init(_internal)?)"),
+        computes=(r"cublasLt(Matmul|MatrixTransform)", r"cublas(?:[SDCZH][a-z]|I[sdcz]a)\w+(_v2|Batched|Ex)", r"cublas\w+Ex"),
+        real=(r"cublas(Lt)?Get(Version(_v2)?|Property|CudartVersion|Status(Name|String))",),
+    ),
+    Interface(
+        "cudnn",
+        "cuDNN",
+        "3000",
+        harmless=(r"cudnn(Set|Destroy)\w*|cudnnBackend(SetAttribute|Finalize)|cudnn\w+VersionCheck",),
+        computes=(r"cudnnBackendExecute", r"cudnn(BatchNormalization|Convolution|Pooling|SpatialTf)\w+"),
+        real=(r"cudnnGet(Version|Property|CudartVersion|MaxDeviceVersion|(Last)?ErrorString)",),
+    ),
+    Interface(
+        "nccl",
+        "NCCL",
+        "5",
+        harmless=(r"ncclComm(Destroy|Finalize|Deregister)|ncclRedOpDestroy",),
+        real=(r"ncclGet(Version|ErrorString|LastError)|ncclParam\w+|ncclResetDebugInit\w*",),
+    ),
+)
+
+
+class Generated(NamedTuple):
+    source: str
+    linker_script: str
+
+
+def modelled_names() -> set[str]:
+    definition = re.compile(r"^(?:API [^(]*?(\w+)\(|(?:ALIAS|CREATES_HANDLE)\((\w+))", re.MULTILINE)
+    names = {one or other for source in NATIVE.glob("*.c") for one, other in definition.findall(source.read_text())}
+    return {name for name in names if re.match("cu|__cuda|nccl|nvml", name)}
+
+
+def classify() -> dict[str, tuple[Interface, Treatment]]:
+    modelled = modelled_names()
+    classes = {}
+    for interface in INTERFACES:
+        patterns = {
+            Treatment.REAL: interface.real,
+            Treatment.HARMLESS: interface.harmless,
+            Treatment.COMPUTES: interface.computes,
+        }
+        for name in (_NAMES / f"{interface.file}.txt").read_text().split():
+            matching = (treatment for treatment, each in patterns.items() if re.fullmatch("|".join(each), name))
+            treatment = Treatment.MODELLED if name in modelled else next(matching, Treatment.NOT_SIMULATED)
+            classes[name] = interface, treatment
+    return classes
+
+
+def generate() -> Generated:
+    modelled = modelled_names()
+    lines = ['#include "simulator.h"']
+    # Each name is given the function that serves it.
+    table = {name: name for name in modelled}
+    for name, (interface, treatment) in classify().items():
+        if body := _body(name, interface, treatment):
+            lines.append(f"API int {name}(void) {{ {body} }}")
+            table[name] = name
+    lines += [f"void {name}(void);" for name in sorted(modelled)]
+    # Code built with a default stream for each thread calls the same functions under these names.
+    with_streams = [name for name in table if re.match(r"(__)?cu(da)?(Launch|Mem|Stream|Event|Graph|GetDriver)", name)]
+    aliases = {name + suffix: name for name in sorted(with_streams) for suffix in ("_ptsz", "_ptds")}
+    table.update(aliases)
+    lines.append("const EntryPoint entry_points[] = {")
+    for name, function in sorted(table.items()):
+        lines.append(f'{{"{name}", (void (*)(void)){function}, {int(function in modelled)}}},')
+    lines += ["};", f"const size_t entry_point_count = {len(table)};", ""]
+    return Generated("\n".join(lines), "".join(f"{alias} = {name};\n" for alias, name in aliases.items()))
+
+
+def _body(name: str, interface: Interface, treatment: Treatment) -> str | None:
+    if treatment is Treatment.HARMLESS:
+        return "return SUCCESS;"
+    if treatment is Treatment.COMPUTES:
+        return f'static bool recorded; return launch_in_library("{name}", "{interface.title}", &recorded);'
+    if treatment is Treatment.NOT_SIMULATED:
+        return f'static bool recorded; return not_simulated("{name}", CALLER, &recorded, {interface.not_supported});'
+    return None

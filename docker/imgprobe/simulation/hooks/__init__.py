@@ -1,0 +1,1 @@
+"""What runs in each simulated Python process. It is loaded by path, so it imports nothing else of imgprobe."""

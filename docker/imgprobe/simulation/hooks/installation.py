@@ -1,0 +1,73 @@
+"""Installs each hook as soon as the module that it changes has been imported."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from . import compiles, errors, native
+
+
+def _give_values(_: ModuleType) -> None:
+    from . import values
+
+    values.install()
+
+
+def _hide_from_dynamo(_: ModuleType) -> None:
+    from . import values
+
+    values.hide_from_dynamo()
+
+
+_HOOKS: dict[str, Callable[[ModuleType], None]] = {
+    "torch": _give_values,
+    "torch._dynamo": _hide_from_dynamo,
+    "torch.utils.cpp_extension": compiles.watch_extensions,
+    "triton.compiler.compiler": compiles.watch_triton,
+    "triton.runtime.errors": errors.watch_triton_limits,
+}
+
+
+class _Finder:
+    """Finds what the other finders would, and adds the hook to its loader."""
+
+    def __init__(self) -> None:
+        self._searching: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in _HOOKS or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching.remove(name)
+        if spec and spec.loader:
+            _add_hook(spec.loader, name)
+        return spec
+
+
+def _add_hook(loader: Any, name: str) -> None:
+    execute = loader.exec_module
+
+    def execute_and_hook(module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ != name:
+            return
+        try:
+            _HOOKS[name](module)
+        except Exception as error:
+            # A release that the hook does not fit is the simulator's shortcoming, and must not end the program.
+            native.record("not-simulated", f"this release of {name} ({error!r})", "")
+
+    loader.exec_module = execute_and_hook
+
+
+def install() -> None:
+    errors.watch_exceptions()
+    sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,26 @@
+"""The functions that the preloaded library offers to these hooks."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+
+# PyDLL keeps the interpreter's lock, which is quicker for calls as short as these.
+_library = ctypes.PyDLL(None)
+
+begin_operation = _library.imgtool_begin_operation
+end_operation = _library.imgtool_end_operation
+note_made_up_read = _library.imgtool_note_made_up_read
+set_line_finder = _library.imgtool_set_line_finder
+unfollowed_launches = _library.imgtool_unfollowed_launches
+unfollowed_launches.restype = ctypes.c_long
+clear_memory = _library.imgtool_clear_memory
+clear_memory.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def field(text: str) -> bytes:
+    return re.sub(r"\s*\n\s*", " | ", text.strip()).replace("\t", " ").replace("\0", "").encode(errors="replace")
+
+
+def record(kind: str, *fields: str) -> None:
+    _library.imgtool_record(kind.encode(), b"\t".join(map(field, fields)))

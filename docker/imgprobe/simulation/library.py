@@ -1,0 +1,74 @@
+"""Compiles the simulator's library with this machine's C compiler, once for each version of the sources."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from imgprobe.errors import MachineLacks
+from imgprobe.simulation import entry_points
+
+NAME = "libcuda.so.1"
+_OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
+# The tests add -Werror. A warning that only a later compiler gives must not stop a user.
+FLAGS = ("-std=gnu11", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv")
+
+
+class NoCompiler(MachineLacks):
+    """There is no C compiler that can build the simulator."""
+
+
+def build(cache: Path, environment: Mapping[str, str]) -> Path:
+    """Return the library's path in `cache`, compiling it first if it is not there."""
+    generated = entry_points.generate()
+    digest = hashlib.sha256(repr((generated, FLAGS, platform.machine(), platform.libc_ver())).encode())
+    for source in sorted(entry_points.NATIVE.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    folder = cache / digest.hexdigest()[:16]
+    if (folder / NAME).exists():
+        return folder / NAME
+    compiler = _find_compiler(environment)
+    with tempfile.TemporaryDirectory(dir=cache) as name:
+        work = Path(name)
+        (work / "generated.c").write_text(generated.source)
+        (work / "aliases.ld").write_text(generated.linker_script)
+        (work / "lib").mkdir()
+        # The generated functions are many and trivial. The others need -O2, for the jump at the end of dlsym.
+        _compile([compiler, *FLAGS, f"-I{entry_points.NATIVE}", "-c", "generated.c"], work)
+        inputs = [*map(str, sorted(entry_points.NATIVE.glob("*.c"))), "generated.o", "aliases.ld"]
+        linking = ["-shared", f"-Wl,-Bsymbolic,-soname,{NAME}", "-pthread", "-ldl"]
+        _compile([compiler, *FLAGS, "-O2", *inputs, *linking, "-o", f"lib/{NAME}"], work)
+        for other in _OTHER_NAMES:
+            (work / "lib" / other).symlink_to(NAME)
+        try:
+            (work / "lib").rename(folder)
+        except OSError:
+            # Another process may have finished the same build first.
+            if not (folder / NAME).exists():
+                raise
+    return folder / NAME
+
+
+def _find_compiler(environment: Mapping[str, str]) -> str:
+    for name in (environment.get("CC"), "gcc", "cc", "clang"):
+        if name and (found := shutil.which(name, path=environment.get("PATH"))):
+            return str(Path(found).absolute())
+    raise NoCompiler(
+        "There is no C compiler, and simulating a GPU needs one.",
+        "Install gcc and the C library's headers (gcc and libc6-dev on Debian and Ubuntu), or name a compiler in CC.",
+    )
+
+
+def _compile(command: list[str], folder: Path) -> None:
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise NoCompiler(
+            f"{command[0]} cannot compile the GPU simulator: {errors[0] if errors else result.stderr.strip()}",
+            "Install glibc's headers (libc6-dev on Debian and Ubuntu), or name another compiler in CC.",
+        )

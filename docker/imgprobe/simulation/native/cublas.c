@@ -1,0 +1,74 @@
+/* cuBLAS and cuBLASLt accept every problem. entry_points.py generates the functions that compute. */
+#include "simulator.h"
+
+typedef struct {
+    Stream *stream;
+    int math_mode, pointer_mode;
+} Handle;
+
+typedef struct {
+    uint64_t algorithm[8];
+    size_t workspace;
+    int status;
+    float waves;
+    int reserved[4];
+} HeuristicResult;
+
+CREATES_HANDLE(cublasCreate_v2)
+CREATES_HANDLE(cublasLtCreate)
+CREATES_HANDLE(cublasLtMatmulDescCreate)
+CREATES_HANDLE(cublasLtMatmulPreferenceCreate)
+CREATES_HANDLE(cublasLtMatrixLayoutCreate)
+CREATES_HANDLE(cublasLtGroupedMatrixLayoutCreate)
+CREATES_HANDLE(cublasLtMatrixTransformDescCreate)
+
+API int cublasLtMatmulDescDestroy(void *handle) {
+    free(handle);
+    return SUCCESS;
+}
+ALIAS(cublasLtMatmulPreferenceDestroy, cublasLtMatmulDescDestroy);
+ALIAS(cublasLtMatrixLayoutDestroy, cublasLtMatmulDescDestroy);
+
+API int cublasSetStream_v2(Handle *handle, Stream *stream) {
+    handle->stream = stream;
+    return SUCCESS;
+}
+
+API int cublasGetStream_v2(const Handle *handle, Stream **stream) {
+    *stream = handle->stream;
+    return SUCCESS;
+}
+
+API int cublasSetMathMode(Handle *handle, int mode) {
+    handle->math_mode = mode;
+    return SUCCESS;
+}
+
+API int cublasGetMathMode(const Handle *handle, int *mode) {
+    *mode = handle->math_mode;
+    return SUCCESS;
+}
+
+API int cublasSetPointerMode_v2(Handle *handle, int mode) {
+    handle->pointer_mode = mode;
+    return SUCCESS;
+}
+
+API int cublasGetPointerMode_v2(const Handle *handle, int *mode) {
+    *mode = handle->pointer_mode;
+    return SUCCESS;
+}
+
+API int cublasLtMatmulAlgoCheck(UNUSED void *handle, UNUSED void *operation, UNUSED void *a, UNUSED void *b,
+                                UNUSED void *c, UNUSED void *d, UNUSED void *algorithm, HeuristicResult *result) {
+    *result = (HeuristicResult){.waves = 1};
+    return SUCCESS;
+}
+
+API int cublasLtMatmulAlgoGetHeuristic(UNUSED void *handle, UNUSED void *operation, UNUSED void *a, UNUSED void *b,
+                                       UNUSED void *c, UNUSED void *d, UNUSED void *preference, UNUSED int wanted,
+                                       HeuristicResult *results, int *count) {
+    results[0] = (HeuristicResult){.waves = 1};
+    *count = 1;
+    return SUCCESS;
+}

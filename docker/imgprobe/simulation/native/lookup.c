@@ -1,0 +1,74 @@
+/* Programs that look a function up by name must find the simulator's, whichever library they ask. */
+#include "simulator.h"
+
+static int compare(const void *name, const void *entry) { return strcmp(name, ((const EntryPoint *)entry)->name); }
+
+static const EntryPoint *find(const char *name) {
+    return bsearch(name, entry_points, entry_point_count, sizeof *entry_points, compare);
+}
+
+typedef void *Dlsym(void *, const char *);
+
+static Dlsym *glibc_dlsym(void) {
+    static Dlsym *found;
+    static const char *versions[] = {"GLIBC_2.34", "GLIBC_2.17", "GLIBC_2.2.5"};
+    for (size_t index = 0; !found && index < sizeof versions / sizeof *versions; index++) {
+        found = (Dlsym *)dlvsym(RTLD_NEXT, "dlsym", versions[index]);
+    }
+    return found;
+}
+
+void *real_dlsym(void *handle, const char *name) { return glibc_dlsym()(handle, name); }
+
+API void *dlsym(void *handle, const char *name) {
+    if (!strcmp(name, "nvrtcCompileProgram")) return timed_nvrtc(real_dlsym(handle, name));
+    const EntryPoint *entry = find(name);
+    if (entry) {
+        dlerror();
+        return (void *)entry->function;
+    }
+    /* This must compile to a jump, because RTLD_NEXT and RTLD_DEFAULT depend on who the caller is. */
+    return glibc_dlsym()(handle, name);
+}
+
+/* The caller names a function without its version suffix. The newest modelled version is preferred. */
+static void *driver_function(const char *name, int cuda_version) {
+    static const char *suffixes[] = {"_v4", "_v3", "_v2", ""};
+    const EntryPoint *newest = NULL;
+    if (!strcmp(name, "cuStreamGetCaptureInfo") && cuda_version < 12030) name = "cuStreamGetCaptureInfo_v2";
+    if (!strcmp(name, "cuGetProcAddress") && cuda_version < 12000) return (void *)find(name)->function;
+    for (size_t index = 0; index < sizeof suffixes / sizeof *suffixes; index++) {
+        char versioned[200];
+        snprintf(versioned, sizeof versioned, "%s%s", name, suffixes[index]);
+        const EntryPoint *entry = find(versioned);
+        if (entry && entry->modelled) return (void *)entry->function;
+        if (!newest) newest = entry;
+    }
+    return newest ? (void *)newest->function : NULL;
+}
+
+API int cuGetProcAddress_v2(const char *name, void **function, int version, UNUSED uint64_t flags, int *status) {
+    *function = driver_function(name, version);
+    if (status) *status = *function == NULL;
+    return SUCCESS;
+}
+ALIAS(cudaGetDriverEntryPointByVersion, cuGetProcAddress_v2);
+
+API int cuGetProcAddress(const char *name, void **function, int version) {
+    *function = driver_function(name, version);
+    return *function ? SUCCESS : NOT_FOUND;
+}
+
+API int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flags, int *status) {
+    return cuGetProcAddress_v2(name, function, gpu()->cuda_version, flags, status);
+}
+
+/* A statically linked CUDA runtime asks for the driver's private tables. They are not documented, and not imitated. */
+API int cuGetExportTable(const void **table) {
+    static __thread const char *last_library;
+    const char *library = library_at(CALLER);
+    if (library != last_library) record("private-table", "%s", library);
+    last_library = library;
+    *table = NULL;
+    return NOT_SUPPORTED;
+}

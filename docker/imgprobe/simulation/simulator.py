@@ -1,0 +1,94 @@
+"""Puts a process tree on a simulated GPU, through environment variables alone."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.gpus import Gpu
+from imgprobe.simulation import hardware, library, summary
+
+_STARTUP = Path(__file__).with_name("startup")
+# Autotuners see made-up times, and extensions are built for the simulated GPU. Nothing of either may be kept.
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "PYTORCH_KERNEL_CACHE_PATH")
+_REMOTE_CACHES = ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE")
+
+
+@dataclass(frozen=True)
+class Simulation:
+    gpu: Gpu
+    count: int
+    folder: Path
+    environment: dict[str, str]
+    """The variables to add to the command's environment."""
+
+    def summary(self) -> summary.Summary:
+        """Read what has happened so far. Call this before the `with` block ends."""
+        return summary.read(self.folder / "events", self.gpu, self.count)
+
+
+@contextmanager
+def simulate(
+    gpu: Gpu, count: int, scratch: Path, *, inherited: Mapping[str, str] = os.environ, cache: Path | None = None
+) -> Iterator[Simulation]:
+    """Prepare `count` simulated GPUs in a new folder under `scratch`, which is deleted afterwards.
+
+    `inherited` is the environment that the command would otherwise have, whose search paths are extended.
+    The compiled library is kept in `cache`. By default that is the user's cache folder, or `scratch` if it is read-only.
+    """
+    if not 1 <= count <= hardware.MAX_DEVICES:
+        raise BadInput(f"{count} GPUs cannot be simulated.", f"Ask for 1 to {hardware.MAX_DEVICES}.")
+    scratch = scratch.absolute()
+    scratch.mkdir(parents=True, exist_ok=True)
+    usable = [folder for folder in (cache or _user_cache(inherited), scratch) if _can_preload_from(folder)]
+    if not usable:
+        raise MachineLacks(
+            f"The simulator's library cannot be loaded from {scratch}.",
+            "Set TMPDIR to a writable folder that is not mounted noexec and has no space or colon in its path.",
+        )
+    preloaded = library.build(usable[0], inherited)
+    with tempfile.TemporaryDirectory(prefix="simulation-", dir=scratch, ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / "events").touch()
+        (folder / "messages").mkdir()
+        (folder / "devices").write_bytes(b"".join(hardware.describe(gpu, index) for index in range(count)))
+        environment = {
+            "IMGTOOL_SIMULATION": str(folder),
+            "CUDA_VISIBLE_DEVICES": ",".join(str(index) for index in range(count)),
+            "TRITON_LIBCUDA_PATH": str(preloaded.parent),
+        }
+        for variable in _CACHES:
+            (folder / variable.lower()).mkdir()
+            environment[variable] = str(folder / variable.lower())
+        for kind in _REMOTE_CACHES:
+            environment[f"TORCHINDUCTOR_{kind}_REMOTE_CACHE"] = "0"
+        first_in_path = {
+            "LD_PRELOAD": preloaded,
+            "LD_LIBRARY_PATH": preloaded.parent,
+            "LIBRARY_PATH": preloaded.parent,
+            "PYTHONPATH": _STARTUP,
+        }
+        for variable, first in first_in_path.items():
+            environment[variable] = os.pathsep.join(filter(None, (str(first), inherited.get(variable))))
+        yield Simulation(gpu, count, folder, environment)
+
+
+def _user_cache(environment: Mapping[str, str]) -> Path:
+    default = Path(environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "imgtool")
+    return Path(environment.get("IMGTOOL_CACHE_DIR") or default, "simulator")
+
+
+def _can_preload_from(folder: Path) -> bool:
+    """LD_PRELOAD splits at spaces and colons, and the loader only warns of a library that it cannot load."""
+    if not folder.is_absolute() or {" ", ":"} & set(str(folder)):
+        return False
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC

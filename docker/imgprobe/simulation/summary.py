@@ -1,0 +1,180 @@
+"""What happened in a simulation, read from the log that native/events.c writes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, cast
+
+from imgprobe.gpus import Gpu
+from imgprobe.simulation import hardware
+
+FaultKind = Literal["no-kernel-image", "threads", "grid", "shared-memory", "out-of-memory", "capture"]
+
+STATIC_RUNTIME = "a statically linked CUDA runtime"
+# These ask for the driver's private tables as they load or compile, and carry on without them.
+_NEEDS_NO_TABLES = re.compile(r"lib(nvrtc|nvJitLink)[.-]")
+
+
+@dataclass(frozen=True)
+class Compile:
+    compiler: str
+    name: str
+    seconds: float
+    succeeded: bool
+
+
+@dataclass(frozen=True)
+class Peak:
+    rank: int | None
+    device: int
+    bytes: int
+    """The most that one process had allocated, with its CUDA context."""
+
+
+@dataclass(frozen=True)
+class NotSimulated:
+    call: str
+    library: str
+    package: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error that the simulated GPU returned, as the real one would."""
+
+    kind: FaultKind
+    kernel: str
+    library: str
+    package: str
+    architectures: tuple[str, ...]
+    detail: str
+    python_line: str
+    rank: int | None
+    after_made_up_size: bool
+    """Whether a made-up integer had reached the host, from which a size may have been computed."""
+    noticed: bool = False
+    """Whether the program read the error."""
+    survived: bool = False
+    """Whether the process went on to use the GPU successfully."""
+
+
+@dataclass(frozen=True)
+class Uncaught:
+    """An exception that ended a Python process."""
+
+    text: str
+    """The type and the message of it and of each exception that led to it."""
+    python_line: str
+    rank: int | None
+    after_made_up_value: bool
+
+
+@dataclass
+class Summary:
+    gpu: Gpu
+    count: int
+    kernels: dict[str, set[str]] = field(default_factory=dict)
+    """The names of the kernels that were launched and checked, by package."""
+    library_calls: dict[str, set[str]] = field(default_factory=dict)
+    """The functions of cuBLAS and cuDNN that were asked to compute. They accept every problem."""
+    compiles: list[Compile] = field(default_factory=list)
+    graphs: int = 0
+    peaks: list[Peak] = field(default_factory=list)
+    not_simulated: list[NotSimulated] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    exceptions: list[Uncaught] = field(default_factory=list)
+    """The first is the earliest, and under torchrun the others follow from it."""
+    made_up_value_read: bool = False
+
+    @property
+    def model(self) -> hardware.Model:
+        return hardware.MODELS[self.gpu.capability]
+
+
+def read(log: Path, gpu: Gpu, count: int) -> Summary:
+    reader = _Reader(Summary(gpu, count))
+    # What follows the last newline is a line that a running or killed process has not finished.
+    for line in log.read_text(errors="replace").split("\n")[:-1]:
+        try:
+            process, rank, kind, *fields = line.split("\t")
+            reader.add(int(process), None if rank == "-1" else int(rank), kind, fields)
+        except ValueError:
+            reader.add_not_simulated("an event that could not be read from the simulator's log", "")
+    reader.summary.peaks = sorted(reader.peaks.values(), key=lambda peak: (peak.rank or 0, peak.device))
+    return reader.summary
+
+
+class _Reader:
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self.peaks: dict[tuple[int | None, int], Peak] = {}
+        self.made_up_size = False
+        # These are indexes into the summary's faults, by process.
+        self.unnoticed: dict[int, list[int]] = {}
+        self.unsurvived: dict[int, list[int]] = {}
+
+    def add(self, process: int, rank: int | None, kind: str, fields: list[str]) -> None:
+        summary = self.summary
+        if kind in ("kernel", "library-call", "memory"):
+            for index in self.unsurvived.pop(process, []):
+                summary.faults[index] = replace(summary.faults[index], survived=True)
+        match kind, fields:
+            case "kernel", [name, library]:
+                summary.kernels.setdefault(package_of(library), set()).add(name)
+            case "library-call", [name, library]:
+                summary.library_calls.setdefault(library, set()).add(name)
+            case "compile", [compiler, name, seconds, succeeded]:
+                summary.compiles.append(Compile(compiler, name, float(seconds), succeeded == "1"))
+            case "graph", _:
+                summary.graphs += 1
+            case "memory", [device, size]:
+                peak = Peak(rank, int(device), int(size))
+                if peak.bytes >= self.peaks.get((rank, peak.device), peak).bytes:
+                    self.peaks[rank, peak.device] = peak
+            case "not-simulated", [call, library]:
+                self.add_not_simulated(call, library)
+            case "private-table", [library]:
+                if not _NEEDS_NO_TABLES.match(os.path.basename(library)):
+                    self.add_not_simulated(STATIC_RUNTIME, library)
+            case "made-up", [what]:
+                summary.made_up_value_read = True
+                self.made_up_size |= what == "integer"
+            case "fault", [fault_kind, kernel, library, codes, detail, line]:
+                for indexes in (self.unnoticed, self.unsurvived):
+                    indexes.setdefault(process, []).append(len(summary.faults))
+                where = (kernel, library, package_of(library), tuple(dict.fromkeys(codes.split())))
+                summary.faults.append(Fault(cast(FaultKind, fault_kind), *where, detail, line, rank, self.made_up_size))
+            case "error-read", _:
+                for index in self.unnoticed.pop(process, []):
+                    summary.faults[index] = replace(summary.faults[index], noticed=True)
+            case "exception", [text, line]:
+                summary.exceptions.append(Uncaught(text, line, rank, summary.made_up_value_read))
+            case _:
+                raise ValueError(kind)
+
+    def add_not_simulated(self, call: str, library: str) -> None:
+        entry = NotSimulated(call, library, package_of(library))
+        if entry not in self.summary.not_simulated:
+            self.summary.not_simulated.append(entry)
+
+
+@functools.cache
+def package_of(library: str) -> str:
+    """Name the distribution that installed a file. A file of no distribution stands for itself."""
+    path = Path(os.path.normpath(library))
+    if "triton_cache_dir" in path.parts:
+        return "triton"
+    if "torchinductor_cache_dir" in path.parts:
+        return "torch.compile"
+    for folder in path.parents:
+        if folder.name not in ("site-packages", "dist-packages"):
+            continue
+        entry = os.fsencode(f"\n{path.relative_to(folder)},")
+        for record in folder.glob("*.dist-info/RECORD"):
+            if os.access(record, os.R_OK) and entry in b"\n" + record.read_bytes():
+                return record.parent.name.partition("-")[0].replace("_", "-")
+    return path.name

@@ -1,0 +1,93 @@
+"""A simulation's summary, for people."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+
+from imgprobe.simulation.summary import Fault, NotSimulated, Summary
+
+_LONGEST_NAME = 200
+
+
+def describe(summary: Summary) -> str:
+    lines = [f"Simulated {summary.count} x {summary.model.name} ({summary.gpu.sm}). Values and speed mean nothing."]
+    kernels = [f"{package}: {len(names)}" for package, names in sorted(summary.kernels.items())]
+    calls = [f"{library}: {', '.join(sorted(names))}" for library, names in sorted(summary.library_calls.items())]
+    sections = {
+        "Distinct kernels launched, by package": kernels or ["none"],
+        "Accepted without a check": calls,
+        "Compiled at run time": _compiles(summary),
+        "Peak GPU memory": _peaks(summary),
+        "Not simulated": [describe_not_simulated(entry) for entry in summary.not_simulated],
+    }
+    for title, entries in sections.items():
+        if entries:
+            lines += [f"{title}:", *(f"  {entry}" for entry in entries)]
+    if summary.graphs:
+        lines.append(f"CUDA graphs captured: {summary.graphs}")
+    return "\n".join(lines)
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"
+
+
+def _compiles(summary: Summary) -> list[str]:
+    lines = []
+    for compiler in sorted({each.compiler for each in summary.compiles}):
+        compiles = [each for each in summary.compiles if each.compiler == compiler]
+        slowest = max(compiles, key=lambda each: each.seconds)
+        line = f"{compiler}: {len(compiles)} in {sum(each.seconds for each in compiles):.1f} s"
+        if failed := sum(not each.succeeded for each in compiles):
+            line += f", of which {failed} failed"
+        lines.append(f"{line} (slowest: {slowest.name}, {slowest.seconds:.1f} s)")
+    return lines
+
+
+def _peaks(summary: Summary) -> list[str]:
+    lines = []
+    total = summary.model.memory
+    for peak in summary.peaks:
+        where = f"GPU {peak.device}" if peak.rank is None else f"rank {peak.rank}, GPU {peak.device}"
+        lines.append(f"{where}: {gibibytes(peak.bytes)} of {gibibytes(total)} ({peak.bytes / total:.0%})")
+    return lines
+
+
+def describe_not_simulated(entry: NotSimulated) -> str:
+    return f"{entry.call}, in {_origin(entry.library, entry.package)}" if entry.library else entry.call
+
+
+def describe_fault(fault: Fault, summary: Summary) -> str:
+    gpu = f"{summary.model.name} ({summary.gpu.sm})"
+    kernel = f"The kernel {_demangle(fault.kernel)}" if fault.kernel else "A module"
+    if fault.library:
+        kernel += f" in {_origin(fault.library, fault.package)}"
+    what = {
+        "no-kernel-image": f"{kernel} has no code for the {gpu}. It has {', '.join(fault.architectures)}.",
+        "threads": f"{kernel} was launched with a block that the {gpu} refuses.",
+        "grid": f"{kernel} was launched with a grid that the {gpu} refuses.",
+        "shared-memory": f"{kernel} needs more shared memory than it can have on the {gpu}.",
+        "out-of-memory": f"The command ran out of memory on the {gpu}, which has {gibibytes(summary.model.memory)}.",
+        "capture": "The command made a call that is not permitted while a CUDA graph is being captured.",
+    }[fault.kind]
+    return " ".join(filter(None, (what, fault.detail, describe_place(fault.python_line, fault.rank))))
+
+
+def describe_place(python_line: str, rank: int | None) -> str:
+    if not python_line:
+        return ""
+    return f"It happened at {python_line}." if rank is None else f"It happened on rank {rank}, at {python_line}."
+
+
+def _origin(library: str, package: str) -> str:
+    name = os.path.basename(library)
+    return name if package in (name, "") else f"{name} (package {package})"
+
+
+def _demangle(name: str) -> str:
+    """binutils, which gcc needs, has c++filt."""
+    if name.startswith("_Z") and (program := shutil.which("c++filt")):
+        name = subprocess.run([program, "--no-params", name], capture_output=True, text=True).stdout.strip() or name
+    return name if len(name) <= _LONGEST_NAME else name[:_LONGEST_NAME] + "..."
