@@ -49,7 +49,7 @@ INTERFACES = (
             r"cudaMemPool(SetAccess|SetAttribute|TrimTo)|cudaMemcpyToSymbol(Async)?",
             r"cudaGraph(Destroy|ExecDestroy|Upload|(Retain|Release)UserObject)|cudaUserObject(Retain|Release)",
         ),
-        real=(r"cudaGetError(Name|String)|cudaRuntimeGetVersion|cudaCreateChannelDesc",),
+        real=(r"cudaRuntimeGetVersion|cudaCreateChannelDesc",),
     ),
     Interface(
         "driver",

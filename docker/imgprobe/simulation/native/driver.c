@@ -1,4 +1,4 @@
-/* The driver's devices, contexts and error texts. Each device has one context. */
+/* The driver's devices and contexts. Each device has one context. */
 #include "simulator.h"
 
 static char contexts[MAX_DEVICES];
@@ -88,45 +88,3 @@ API int cuCtxGetDevice(int *ordinal) {
     return SUCCESS;
 }
 ALIAS(cuCtxGetDevice_v2, cuCtxGetDevice);
-
-typedef struct {
-    int number;
-    const char *name, *text;
-} ErrorText;
-
-static const ErrorText *error_text(int number) {
-    static const ErrorText unknown = {999, "CUDA_ERROR_UNKNOWN", "unknown error"};
-    static const ErrorText texts[] = {
-        {SUCCESS, "CUDA_SUCCESS", "no error"},
-        {INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
-        {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"},
-        {NO_DEVICE, "CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"},
-        {INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
-        {NO_KERNEL_IMAGE, "CUDA_ERROR_NO_BINARY_FOR_GPU", "no kernel image is available for execution on the device"},
-        {FILE_NOT_FOUND, "CUDA_ERROR_FILE_NOT_FOUND", "file not found"},
-        {NOT_FOUND, "CUDA_ERROR_NOT_FOUND", "named symbol not found"},
-        {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "operation not supported"},
-        {CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
-         "operation not permitted when stream is capturing"},
-        {CAPTURE_INVALIDATED, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
-         "operation failed due to a previous error during capture"},
-        {CAPTURE_IMPLICIT, "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
-         "operation would make the legacy stream depend on a capturing blocking stream"},
-        {CAPTURED_EVENT, "CUDA_ERROR_CAPTURED_EVENT",
-         "operation not permitted on an event last recorded in a capturing stream"},
-    };
-    for (size_t index = 0; index < sizeof texts / sizeof *texts; index++) {
-        if (texts[index].number == number) return &texts[index];
-    }
-    return &unknown;
-}
-
-API int cuGetErrorName(int number, const char **name) {
-    *name = error_text(number)->name;
-    return SUCCESS;
-}
-
-API int cuGetErrorString(int number, const char **text) {
-    *text = error_text(number)->text;
-    return SUCCESS;
-}

@@ -1,0 +1,50 @@
+"""Under torchrun, asserts the values that collectives, DDP and FSDP give."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+dist.init_process_group("nccl", device_id=device)
+rank, size = dist.get_rank(), dist.get_world_size()
+
+for dtype in (torch.int64, torch.float32, torch.bfloat16, torch.float16):
+    total = torch.full((3,), rank + 1, dtype=dtype, device=device)
+    dist.all_reduce(total)
+    assert total.tolist() == [size * (size + 1) // 2] * 3, total
+names = [None] * size
+dist.all_gather_object(names, f"rank {rank}")
+assert names == [f"rank {other}" for other in range(size)], names
+own = torch.zeros(1, device=device)
+dist.reduce_scatter_tensor(own, torch.arange(size, device=device) + float(rank), dist.ReduceOp.AVG)
+assert own.item() == rank + (size - 1) / 2, own
+
+# Expert parallelism sends a different number of tokens to each rank.
+sent = torch.full((size * (size + 1) // 2,), float(rank), device=device)
+received = torch.empty(size * (rank + 1), device=device)
+dist.all_to_all_single(received, sent, [rank + 1] * size, list(range(1, size + 1)))
+assert received.tolist() == [other for other in range(size) for _ in range(rank + 1)], received
+ring = [dist.P2POp(dist.irecv, own, (rank - 1) % size), dist.P2POp(dist.isend, sent[:1], (rank + 1) % size)]
+for work in dist.batch_isend_irecv(ring):
+    work.wait()
+assert own.item() == (rank - 1) % size, own
+
+groups = [dist.new_group(list(range(parity, size, 2))) for parity in (0, 1)]
+own.fill_(rank)
+dist.all_reduce(own, group=groups[rank % 2])
+assert own.item() == sum(range(rank % 2, size, 2)), own
+
+for wrap in (torch.nn.parallel.DistributedDataParallel, FullyShardedDataParallel, fully_shard):
+    layer = torch.nn.Linear(4, 2, bias=False, device=device)
+    torch.nn.init.zeros_(layer.weight)
+    model = wrap(layer)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model(torch.full((1, 4), float(rank), device=device)).sum().backward()
+    optimizer.step()
+    result = model(torch.ones(1, 4, device=device))
+    assert result.tolist() == [[-2 * (size - 1)] * 2], (wrap, result)
+dist.barrier()
+dist.destroy_process_group()

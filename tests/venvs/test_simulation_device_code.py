@@ -1,0 +1,97 @@
+"""The simulator, on what the real nvcc makes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from imgprobe.gpus import BY_ARCH
+from imgprobe.simulation import hardware, summary, verdicts
+from imgprobe.simulation.run import run_command
+
+pytestmark = pytest.mark.wheels
+
+PROGRAMS = Path(__file__).with_name("simulated")
+EXTENSION = """
+__global__ void double_values(float *x) { x[threadIdx.x] *= 2; }
+extern "C" void unchecked() { double_values<<<1, 32>>>(nullptr); }
+extern "C" int checked() { unchecked(); return cudaGetLastError(); }
+"""
+
+
+@pytest.fixture(scope="module")
+def toolkit(uv, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toolkit")
+    uv("pip", "install", "--python", sys.executable, "--target", folder, "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.2.2")
+    return folder / "nvidia/cu13"
+
+
+def nvcc(toolkit, source, sm, *flags):
+    code = f"-gencode=arch={sm.replace('sm', 'compute')},code={sm}"
+    linking = [f"-L{toolkit}/lib", f"-Xlinker=-rpath={toolkit}/lib"]
+    subprocess.run([toolkit / "bin/nvcc", source, code, *linking, *flags], check=True)
+
+
+SHARED_RUNTIME = ("-cudart=none", "-l:libcudart.so.13")
+
+
+@pytest.fixture(scope="module")
+def site(toolkit, tmp_path_factory):
+    """The package fast-ops has one library that is linked to the shared runtime, and one to the static."""
+    site = tmp_path_factory.mktemp("venv") / "site-packages"
+    (site / "fast_ops-1.0.dist-info").mkdir(parents=True)
+    (site / "fast_ops-1.0.dist-info/RECORD").write_text("libshared.so,,\nlibstatic.so,,\n")
+    (site / "ops.cu").write_text(EXTENSION)
+    for name, flags in (("libshared.so", SHARED_RUNTIME), ("libstatic.so", ())):
+        nvcc(toolkit, site / "ops.cu", "sm_100a", "-shared", "-Xcompiler=-fPIC", *flags, "-o", site / name)
+    return site
+
+
+@pytest.fixture
+def call(site, tmp_path):
+    def run(arch, line, library="libshared.so"):
+        script = tmp_path / "train.py"
+        script.write_text(f"import ctypes\nops = ctypes.CDLL('{site / library}')\n{line}\n")
+        status, happened = run_command([sys.executable, str(script)], BY_ARCH[arch])
+        return verdicts.judge(happened, status, "train.py")
+
+    return run
+
+
+@pytest.mark.parametrize("line", ["ops.unchecked()", "raise SystemExit(ops.checked())"])
+def test_code_for_sm_100a_passes_on_b200_and_fails_on_b300(call, line):
+    (on_b200,), (on_b300,) = call("10.0", line), call("10.3", line)
+    assert (on_b200.status, on_b200.evidence["kernels"]) == ("pass", {"fast-ops": 1})
+    assert on_b300.status == "fail"
+    for words in ("double_values in libshared.so (package fast-ops)", "It has sm_100a.", f"train.py:3 (`{line}`)"):
+        assert words in on_b300.message
+
+
+def test_a_kernel_that_is_never_launched_does_not_fail(call):
+    assert [finding.status for finding in call("10.3", "pass")] == ["skip"]
+
+
+def test_a_static_runtime_is_reported_and_is_no_failure(call):
+    run, left_out = call("10.0", "assert not ops.checked()", "libstatic.so")
+    assert (run.status, left_out.status) == ("warn", "warn")
+    assert f"{summary.STATIC_RUNTIME}, in libstatic.so (package fast-ops)" in left_out.message
+
+
+@pytest.mark.parametrize(("sm", "errors"), [("sm_100a", ["0", "209"]), ("sm_100f", ["0", "0"])])
+def test_a_bare_cubin_loads_where_it_would(toolkit, site, tmp_path, capfd, sm, errors):
+    nvcc(toolkit, site / "ops.cu", sm, "-cubin", "-o", tmp_path / "ops.cubin")
+    load = f"from ctypes import *; print(CDLL('libcuda.so.1').cuModuleLoad(byref(c_void_p()), b'{tmp_path}/ops.cubin'))"
+    for arch in ("10.0", "10.3"):
+        run_command([sys.executable, "-c", load], BY_ARCH[arch])
+    assert capfd.readouterr().out.split() == errors
+
+
+def test_the_offsets_of_device_properties_are_the_headers(toolkit):
+    checks = "".join(
+        f'_Static_assert(offsetof(struct cudaDeviceProp, {field.name}) == {field.offset_13}, "{field.name}");\n'
+        for field in hardware.FIELDS
+        if field.offset_13 is not None
+    )
+    command = ["gcc", "-fsyntax-only", f"-I{toolkit}/include", "-xc", "-"]
+    subprocess.run(command, input=f"#include <driver_types.h>\n{checks}", text=True, check=True)
