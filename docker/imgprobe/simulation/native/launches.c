@@ -19,7 +19,7 @@ typedef struct Entry {
 } Entry;
 
 /* The numbers of CUfunction_attribute. cudaFuncAttribute has the same ones. */
-enum { MAX_THREADS = 0, REGISTERS = 4, PTX_VERSION = 5, BINARY_VERSION = 6, MAX_DYNAMIC_SHARED = 8 };
+enum { MAX_THREADS = 0, REGISTERS = 4, PTX_VERSION = 5, BINARY_VERSION = 6, MAX_DYNAMIC_SHARED = 8, LAST_KNOWN = 15 };
 /* A kernel's own needs are in compressed code, which is not read. These let it launch with the most threads. */
 enum { ASSUMED_REGISTERS = 32, BUCKETS = 65521 };
 
@@ -157,6 +157,8 @@ API int cudaLaunchKernelExC(const Launch *launch, const void *kernel) {
 }
 
 static int set_attribute(const void *handle, int attribute, int value) {
+    /* Triton tries a later driver's attribute first, and relies on this error to fall back. */
+    if (attribute > LAST_KNOWN) return INVALID_VALUE;
     Kernel *kernel = find_kernel(handle);
     int error = require_code(kernel), limit = gpu()->attributes[SHARED_MEMORY_OPT_IN];
     if (error || attribute != MAX_DYNAMIC_SHARED) return error;

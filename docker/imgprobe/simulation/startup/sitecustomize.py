@@ -14,7 +14,6 @@ def _execute(spec: "importlib.machinery.ModuleSpec | None") -> None:
         spec.loader.exec_module(sys.modules[spec.name])
 
 
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
 try:
     # The hooks are loaded by path and under a name of their own, since imgprobe is not installed here.
     # A command may also start an old system Python, which gets no hooks.
@@ -24,4 +23,6 @@ try:
         importlib.import_module("_imgtool_hooks.installation").install()
 finally:
     # This file hides any other of its name, so it runs the one that Python would have found.
-    _execute(importlib.machinery.PathFinder.find_spec("sitecustomize"))
+    # The folder stays in sys.path, from which torch.compile makes its workers' PYTHONPATH.
+    _others = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
+    _execute(importlib.machinery.PathFinder.find_spec("sitecustomize", _others))
