@@ -163,7 +163,9 @@ def test_ranks_exchange_values_after_a_split(simulate):
 def test_a_subprocess_is_simulated_and_the_users_sitecustomize_still_runs(simulate, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("OWN = True")
     child = "import ctypes, sitecustomize; assert sitecustomize.OWN; ctypes.CDLL('libcuda.so.1'); raise KeyError(7)"
-    summary, _ = simulate(f"import subprocess; subprocess.run([sys.executable, '-c', {child!r}])", PYTHONPATH=str(tmp_path))
+    summary, _ = simulate(
+        f"import subprocess; subprocess.run([sys.executable, '-c', {child!r}])", PYTHONPATH=str(tmp_path)
+    )
     assert [exception.text for exception in summary.exceptions] == ["KeyError: 7"]
 
 

@@ -23,7 +23,15 @@ extern "C" int checked() { unchecked(); return cudaGetLastError(); }
 @pytest.fixture(scope="module")
 def toolkit(uv, tmp_path_factory):
     folder = tmp_path_factory.mktemp("toolkit")
-    uv("pip", "install", "--python", sys.executable, "--target", folder, "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.2.2")
+    uv(
+        "pip",
+        "install",
+        "--python",
+        sys.executable,
+        "--target",
+        folder,
+        "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.2.2",
+    )
     return folder / "nvidia/cu13"
 
 

@@ -68,8 +68,15 @@ INTERFACES = (
         "cublas",
         "cuBLAS",
         "15",
-        harmless=(r"cublasSet(?!Matrix|Vector)\w+|cublas\w*Destroy(_v2)?", r"cublasLt\w+(SetAttribute|Init(_internal)?)"),
-        computes=(r"cublasLt(Matmul|MatrixTransform)", r"cublas(?:[SDCZH][a-z]|I[sdcz]a)\w+(_v2|Batched|Ex)", r"cublas\w+Ex"),
+        harmless=(
+            r"cublasSet(?!Matrix|Vector)\w+|cublas\w*Destroy(_v2)?",
+            r"cublasLt\w+(SetAttribute|Init(_internal)?)",
+        ),
+        computes=(
+            r"cublasLt(Matmul|MatrixTransform)",
+            r"cublas(?:[SDCZH][a-z]|I[sdcz]a)\w+(_v2|Batched|Ex)",
+            r"cublas\w+Ex",
+        ),
         real=(r"cublas(Lt)?Get(Version(_v2)?|Property|CudartVersion|Status(Name|String))",),
     ),
     Interface(

@@ -82,6 +82,8 @@ class Summary:
     library_calls: dict[str, set[str]] = field(default_factory=dict)
     """The functions of cuBLAS and cuDNN that were asked to compute. They accept every problem."""
     compiles: list[Compile] = field(default_factory=list)
+    compiler_error: str = ""
+    """The first complaint of the last torch extension that failed to build."""
     graphs: int = 0
     peaks: list[Peak] = field(default_factory=list)
     not_simulated: list[NotSimulated] = field(default_factory=list)
@@ -129,6 +131,8 @@ class _Reader:
                 summary.library_calls.setdefault(library, set()).add(name)
             case "compile", [compiler, name, seconds, succeeded]:
                 summary.compiles.append(Compile(compiler, name, float(seconds), succeeded == "1"))
+            case "compiler-error", [complaint]:
+                summary.compiler_error = complaint
             case "graph", _:
                 summary.graphs += 1
             case "memory", [device, size]:

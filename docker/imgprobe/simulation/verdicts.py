@@ -14,6 +14,8 @@ from imgprobe.simulation.summary import Fault, FaultKind, Summary, Uncaught
 LEVEL = cast(Level, "simulated")
 _CONFIRM = "Run the command on a real GPU to find out."
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL)
+# 124 is the status that `timeout` gives.
+_STOPPED = (124, -signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT)
 # This is how torchrun and torch.multiprocessing report a rank's signal.
 _CRASHED_RANK = re.compile(r"(?:ChildFailedError|ProcessExitedException).*\b(SIG(?:SEGV|BUS|ILL|FPE|ABRT|KILL))\b")
 _FAILED_COMPILE = re.compile(r"Compil\w+Error|PTXASError|Error building extension|NVRTC_ERROR_COMPILATION|nvrtc: error")
@@ -129,12 +131,20 @@ def _of_failure(summary: Summary, status: int, exception: Uncaught | None) -> tu
     crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
     if crash:
         return "warn", f"The command was ended by {crash}, which the simulator itself may have caused.", _CONFIRM
+    if status in _STOPPED:
+        return (
+            "warn",
+            "The command was stopped before its end, as by a time limit.",
+            "Give it more time or fewer steps.",
+        )
     message = f"The command exited with status {status}."
     if exception:
         place = text.describe_place(exception.python_line, exception.rank)
         message = f"The command failed with {_shorten(said).rstrip('.')}. {place}".rstrip()
     if _FAILED_COMPILE.search(said):
         remedy = f"Fix the compiler's error, or use a release of that package that supports {summary.gpu.sm}."
+        if summary.compiler_error:
+            message += f" The compiler said: {summary.compiler_error}"
         return "fail", message, remedy
     if summary.not_simulated or _DRIVER_FILES.search(said):
         return "warn", f"{message} The cause may be something that is not simulated.", _CONFIRM

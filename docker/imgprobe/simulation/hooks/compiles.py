@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import re
+import subprocess
 import time
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from . import native
@@ -30,6 +31,19 @@ def watch_triton(module: Any) -> None:
     module.compile = _timed("Triton", module.compile, lambda source: str(getattr(source, "name", source)))
 
 
-def watch_extensions(module: ModuleType) -> None:
+def watch_extensions(module: Any) -> None:
+    build = module._run_ninja_build
+
+    def build_and_record_complaint(build_directory: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            build(build_directory, *args, **kwargs)
+        except RuntimeError:
+            # In verbose mode the exception lacks the compiler's output. Only the failed steps are run again.
+            again = subprocess.run(["ninja"], cwd=build_directory, capture_output=True, text=True, errors="replace")
+            if complaint := re.search(r"^.*(\bfatal\s*:|\berror:).*$", again.stdout, re.MULTILINE):
+                native.record("compiler-error", complaint[0][:400])
+            raise
+
+    module._run_ninja_build = build_and_record_complaint
     for name in ("load", "load_inline"):
         setattr(module, name, _timed("torch extensions", getattr(module, name), str))

@@ -72,7 +72,9 @@ def watch_triton_limits(module: ModuleType) -> None:
         initialize(self, required, limit, name)
         if name == "shared memory":
             owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            kernel = next((each.name for each in owners if each is not None and type(each).__name__ == "CompiledKernel"), "")
+            kernel = next(
+                (each.name for each in owners if each is not None and type(each).__name__ == "CompiledKernel"), ""
+            )
             detail = f"It asks for {required} bytes, and the limit is {limit}."
             native.record("fault", "shared-memory", str(kernel), "", "", detail, current_line())
             native.record("error-read", "")

@@ -84,7 +84,9 @@ def _on_host(value: Any) -> Any:
         return value
     storage = value.untyped_storage()
     same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
-    view = torch.empty(0, dtype=value.dtype, device=_CPU).set_(same, value.storage_offset(), value.shape, value.stride())
+    view = torch.empty(0, dtype=value.dtype, device=_CPU).set_(
+        same, value.storage_offset(), value.shape, value.stride()
+    )
     return view.conj() if value.is_conj() else view
 
 
@@ -232,7 +234,16 @@ def _run_collective(function: Any, args: Any, kwargs: dict[str, Any], inputs: li
     return result
 
 
-def _dispatch(_: Any, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+def _run_custom(mode: Any, function: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
+    """A custom operator may be made of torch's own, as FSDP's are. Those get values if the mode stays on."""
+    cuda = torch._C.DispatchKey.CUDA
+    if not inputs or not function.has_kernel_for_dispatch_key(cuda):
+        return function(*args, **kwargs)
+    with mode:
+        return function.redispatch(torch._C.DispatchKeySet(cuda), *args, **kwargs)
+
+
+def _dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
     kwargs = kwargs or {}
     if not isinstance(function, torch._ops.OpOverload):
         return function(*args, **kwargs)
@@ -247,7 +258,7 @@ def _dispatch(_: Any, function: Any, types: Any, args: Any = (), kwargs: dict[st
     if operator.namespace in _COLLECTIVES:
         return _run_collective(function, args, kwargs, inputs)
     if operator.namespace != "aten":
-        return function(*args, **kwargs)
+        return _run_custom(mode, function, args, kwargs, inputs)
     if inputs and not torch.cuda.is_current_stream_capturing():
         needs_values = operator.has_dynamic_shape or operator.name in _COMPARISONS
         if needs_values and not operator.written and all(each.numel() <= _MOST_FOR_A_SHAPE for each in inputs):

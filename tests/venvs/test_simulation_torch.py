@@ -1,0 +1,90 @@
+"""The simulator under real torch, in one venv that all these tests share."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from imgprobe.gpus import BY_ARCH
+from imgprobe.simulation import verdicts
+from imgprobe.simulation.run import run_command
+
+pytestmark = [pytest.mark.wheels, pytest.mark.slow]
+
+PROGRAMS = Path(__file__).with_name("simulated")
+TWO_RANKS = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29517")
+CAPTURE = """
+import torch
+x = torch.arange(4, device="cuda")
+with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    total = x.sum(){inside}
+assert x[x > 1].tolist() == [2, 3]
+"""
+
+
+@pytest.fixture(scope="module")
+def venv(uv, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torch") / "venv"
+    uv("venv", "--python", sys.executable, folder)
+    uv("pip", "install", "--python", folder, "torch==2.14.0", "transformers", "numpy", "setuptools")
+    return folder
+
+
+@pytest.fixture
+def python(venv):
+    def run(arch, *arguments, count=1):
+        environment = {**os.environ, "PATH": f"{venv}/bin:{os.environ['PATH']}"}
+        status, summary = run_command(["python", *map(str, arguments)], BY_ARCH[arch], count, environment)
+        (finding,) = verdicts.judge(summary, status, "python")
+        return finding, summary
+
+    return run
+
+
+def test_item_fails_during_capture_only(python):
+    finding, _ = python("10.3", "-c", CAPTURE.format(inside=".item()"))
+    assert finding.status == "fail"
+    assert "being captured" in finding.message
+    finding, summary = python("10.3", "-c", CAPTURE.format(inside=""))
+    assert (finding.status, summary.graphs, summary.made_up_value_read) == ("pass", 1, False)
+
+
+@pytest.mark.parametrize(("size", "status"), [(8, "fail"), (2**24, "warn")])
+def test_an_exception_fails_only_if_the_values_were_real(python, size, status):
+    finding, _ = python("9.0", "-c", f"import torch; assert torch.ones({size}, device='cuda').sum().item() < 0")
+    assert finding.status == status
+    assert "AssertionError" in finding.message
+
+
+def test_a_triton_kernel_fails_until_it_needs_less_shared_memory(python):
+    finding, _ = python("10.3", PROGRAMS / "triton_matmul.py", 6)
+    assert finding.status == "fail"
+    assert "The kernel matmul needs more shared memory" in finding.message
+    finding, summary = python("10.3", PROGRAMS / "triton_matmul.py", 3)
+    assert (finding.status, summary.kernels["triton"]) == ("pass", {"matmul"})
+
+
+def test_torch_compile_makes_and_launches_a_kernel(python):
+    source = "import torch; torch.compile(lambda x: x.sin() + 1)(torch.ones(9, device='cuda'))"
+    finding, summary = python("10.0", "-c", source)
+    assert finding.status == "pass"
+    assert any(name.startswith("triton_poi") for names in summary.kernels.values() for name in names)
+    assert "Triton" in {each.compiler for each in summary.compiles}
+
+
+def test_collectives_ddp_and_fsdp_give_the_right_values(python):
+    assert python("10.0", *TWO_RANKS, PROGRAMS / "collectives.py", count=2)[0].status == "pass"
+
+
+def test_llama_8b_needs_more_than_an_h100_and_less_for_each_rank_under_fsdp(python, capfd):
+    finding, _ = python("9.0", PROGRAMS / "llama.py")
+    assert finding.status == "fail"
+    assert "ran out of memory" in finding.message
+    finding, alone = python("10.3", PROGRAMS / "llama.py")
+    assert finding.status == "pass"
+    assert json.loads(capfd.readouterr().out.splitlines()[-1])["host"] < 4e9
+    finding, sharded = python("10.3", *TWO_RANKS, PROGRAMS / "llama.py", count=2)
+    assert (finding.status, [peak.rank for peak in sharded.peaks]) == ("pass", [0, 1])
+    assert max(peak.bytes for peak in sharded.peaks) < 0.9 * alone.peaks[0].bytes
