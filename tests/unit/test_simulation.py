@@ -70,7 +70,7 @@ def simulate(tmp_path):
         ("launch(); allocate(80 << 30)", "launch(); allocate(78 << 30)", "ran out of memory"),
         (
             "launch(); check(cuda.cuStreamSynchronize(capture()))",
-            "launch(); s = capture(); check(cuda.cuStreamEndCapture(s, byref(c_void_p()))); cuda.cuStreamSynchronize(s)",
+            "launch(); cuda.cuStreamEndCapture(s := capture(), byref(c_void_p())); check(cuda.cuStreamSynchronize(s))",
             "being captured",
         ),
     ],

@@ -39,7 +39,7 @@ def simulate(
     """Prepare `count` simulated GPUs in a new folder under `scratch`, which is deleted afterwards.
 
     `inherited` is the environment that the command would otherwise have, whose search paths are extended.
-    The compiled library is kept in `cache`. By default that is the user's cache folder, or `scratch` if it is read-only.
+    The compiled library is kept in `cache`. The default is the user's cache folder, or else `scratch`.
     """
     if not 1 <= count <= hardware.MAX_DEVICES:
         raise BadInput(f"{count} GPUs cannot be simulated.", f"Ask for 1 to {hardware.MAX_DEVICES}.")

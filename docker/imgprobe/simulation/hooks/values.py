@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -281,9 +282,39 @@ class _Values(TorchDispatchMode):  # type: ignore[misc]
 _Values.__torch_dispatch__ = _dispatch
 
 
+def _print_from_host() -> None:
+    """torch turns modes off while it prints, and would then loop over a count that no kernel wrote."""
+    format_values = torch._tensor_str._tensor_str
+
+    def format_on_host(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if _on_device(tensor):
+            _note_read([tensor])
+            tensor = _on_host(tensor)
+        return format_values(tensor, *args, **kwargs)
+
+    torch._tensor_str._tensor_str = format_on_host
+
+
+def _follow_into_threads() -> None:
+    """A mode belongs to one thread. Autograd carries it into its own threads, and Python does not."""
+    thread: Any = threading.Thread
+    bootstrap = thread._bootstrap_inner
+
+    def bootstrap_with_values(self: threading.Thread) -> None:
+        torch._C._push_on_torch_dispatch_stack(_Values())
+        try:
+            bootstrap(self)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    thread._bootstrap_inner = bootstrap_with_values
+
+
 def install() -> None:
     if torch.version.cuda:
         _Values().__enter__()
+        _print_from_host()
+        _follow_into_threads()
 
 
 def hide_from_dynamo() -> None:
