@@ -59,8 +59,8 @@ static int require_code(const Kernel *kernel) {
     return kernel->choice->capability ? SUCCESS : fault(kernel, "no-kernel-image", "", NO_KERNEL_IMAGE);
 }
 
-/* The driver returns its errors and keeps none, so they count as read. */
-static int driver_result(int error) {
+/* Only a launch through the runtime can fail unseen. An error of a query or of the driver counts as read. */
+static int returned_directly(int error) {
     if (error) record("error-read", "%d", error);
     return error == INVALID_CONFIGURATION ? INVALID_VALUE : error;
 }
@@ -168,7 +168,7 @@ static int set_attribute(const void *handle, int attribute, int value) {
 }
 
 API int cudaFuncSetAttribute(const void *kernel, int attribute, int value) {
-    return runtime_result(set_attribute(kernel, attribute, value));
+    return runtime_result(returned_directly(set_attribute(kernel, attribute, value)));
 }
 ALIAS(cudaKernelSetAttributeForDevice, cudaFuncSetAttribute);
 
@@ -180,7 +180,7 @@ typedef struct {
 API int cudaFuncGetAttributes(FunctionAttributes *attributes, const void *handle) {
     const Kernel *kernel = find_kernel(handle);
     int error = require_code(kernel);
-    if (error) return runtime_result(error);
+    if (error) return runtime_result(returned_directly(error));
     /* CUB dispatches on the versions, which are those of the chosen code and not of the GPU. */
     *attributes = (FunctionAttributes){
         .max_threads = gpu()->attributes[MAX_THREADS_PER_BLOCK],
@@ -224,18 +224,18 @@ ALIAS(cuOccupancyMaxPotentialClusterSize, cudaOccupancyMaxPotentialClusterSize);
 API int cuLaunchKernel(const void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                        unsigned block_y, unsigned block_z, unsigned shared, Stream *stream) {
     Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, stream};
-    return driver_result(launch_kernel(kernel, launch));
+    return returned_directly(launch_kernel(kernel, launch));
 }
 ALIAS(cuLaunchCooperativeKernel, cuLaunchKernel);
 
 API int cuLaunchKernelEx(const Launch *configuration, const void *kernel) {
     Launch launch = *configuration;
     launch.shared = (unsigned)launch.shared;
-    return driver_result(launch_kernel(kernel, launch));
+    return returned_directly(launch_kernel(kernel, launch));
 }
 
 API int cuFuncSetAttribute(const void *kernel, int attribute, int value) {
-    return driver_result(set_attribute(kernel, attribute, value));
+    return returned_directly(set_attribute(kernel, attribute, value));
 }
 
 API int cuKernelSetAttribute(int attribute, int value, const void *kernel) {
@@ -245,7 +245,7 @@ API int cuKernelSetAttribute(int attribute, int value, const void *kernel) {
 API int cuFuncGetAttribute(int *value, int attribute, const void *handle) {
     const Kernel *kernel = find_kernel(handle);
     int error = require_code(kernel);
-    if (error) return driver_result(error);
+    if (error) return returned_directly(error);
     switch (attribute) {
     case MAX_THREADS: *value = gpu()->attributes[MAX_THREADS_PER_BLOCK]; break;
     case REGISTERS: *value = ASSUMED_REGISTERS; break;
