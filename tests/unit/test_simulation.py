@@ -198,3 +198,14 @@ def test_every_gpu_has_a_model_and_every_pattern_names_an_entry_point():
         names = [name for name, (owner, _) in classes.items() if owner is interface]
         for pattern in (*interface.harmless, *interface.computes, *interface.real):
             assert any(re.fullmatch(pattern, name) for name in names), pattern
+
+
+def test_nvml_has_what_torch_needs_for_its_out_of_memory_message(simulate):
+    source = """
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        assert nvml.nvmlInit_v2() == 0
+        assert nvml.nvmlDeviceGetHandleByPciBusId_v2(b"00000000:01:00.0", byref(device := c_void_p())) == 0
+        assert nvml.nvmlDeviceGetComputeRunningProcesses(device, byref(c_int(8)), None) == 0
+        launch()
+    """
+    assert [finding.status for finding in simulate(source)[1]] == ["pass"]

@@ -301,7 +301,9 @@ def _follow_into_threads() -> None:
     bootstrap = thread._bootstrap_inner
 
     def bootstrap_with_values(self: threading.Thread) -> None:
-        torch._C._push_on_torch_dispatch_stack(_Values())
+        # torch 2.9 crashes if its stack has the only reference to a mode that is popped.
+        mode = _Values()
+        torch._C._push_on_torch_dispatch_stack(mode)
         try:
             bootstrap(self)
         finally:
