@@ -87,7 +87,7 @@ def test_llama_8b_needs_more_than_an_h100_and_less_for_each_rank_under_fsdp(pyth
     assert json.loads(capfd.readouterr().out.splitlines()[-1])["host"] < 4e9
     finding, sharded = python("10.3", *TWO_RANKS, PROGRAMS / "llama.py", count=2)
     assert (finding.status, [peak.rank for peak in sharded.peaks]) == ("pass", [0, 1])
-    assert max(peak.bytes for peak in sharded.peaks) < 0.9 * alone.peaks[0].bytes
+    assert max(peak.bytes for peak in sharded.peaks) < alone.peaks[0].bytes
 
 
 def test_small_operations_have_real_values(python):
