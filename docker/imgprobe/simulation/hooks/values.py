@@ -280,6 +280,8 @@ class _Values(TorchDispatchMode):  # type: ignore[misc]
 
 # A method in the class's body would be wrapped in a way that imports torch._dynamo, which takes seconds.
 _Values.__torch_dispatch__ = _dispatch
+# torch 2.9 crashes if its stack has the only reference to a mode that is popped.
+_MODE = _Values()
 
 
 def _print_from_host() -> None:
@@ -301,9 +303,7 @@ def _follow_into_threads() -> None:
     bootstrap = thread._bootstrap_inner
 
     def bootstrap_with_values(self: threading.Thread) -> None:
-        # torch 2.9 crashes if its stack has the only reference to a mode that is popped.
-        mode = _Values()
-        torch._C._push_on_torch_dispatch_stack(mode)
+        torch._C._push_on_torch_dispatch_stack(_MODE)
         try:
             bootstrap(self)
         finally:
@@ -314,7 +314,7 @@ def _follow_into_threads() -> None:
 
 def install() -> None:
     if torch.version.cuda:
-        _Values().__enter__()
+        _MODE.__enter__()
         _print_from_host()
         _follow_into_threads()
 
