@@ -11,8 +11,8 @@ import textwrap
 
 import pytest
 
-from imgprobe.audit import rule
-from imgprobe.audit.fatbin import MAGIC, Code
+from imgprobe.audit import coverage
+from imgprobe.binaries.fatbin import MAGIC, Code
 from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
 from imgprobe.simulation import entry_points, hardware, library, simulator, text, verdicts
@@ -123,7 +123,7 @@ def test_code_loads_exactly_where_the_audit_says(simulate, capfd, gpu):
     capabilities = (75, 80, 86, 89, 90, 100, 101, 103, 110, 120)
     codes = [Code(*each) for each in itertools.product((False, True), capabilities, ("", "a", "f"))]
     simulate(f"for image in {list(map(fatbin, codes))}: print(cuda.cuModuleLoadData(byref(c_void_p()), image))", gpu)
-    assert capfd.readouterr().out.split() == ["0" if rule.kind(code, gpu) else "209" for code in codes]
+    assert capfd.readouterr().out.split() == ["0" if coverage.kind(code, gpu) else "209" for code in codes]
 
 
 def test_devices_follow_cuda_visible_devices_and_peaks_are_per_device(simulate):
