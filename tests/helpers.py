@@ -22,6 +22,14 @@ import in_process
 CHECKOUT = Path(__file__).parents[1]
 ALL = "9.0,10.0,10.3"
 IMGTOOL = [sys.executable, "-m", "imgtool"]
+ALLOCATES_100_GIB = """
+import ctypes, sys
+cuda, count, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+cuda.cuInit(0)
+cuda.cuDeviceGetCount(ctypes.byref(count))
+print(count.value, "GPUs in", sys.prefix)
+sys.exit(7 if cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(100 << 30)) else 0)
+"""
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 DEV_HOME = Path(os.environ.get("IMGTOOL_DEV_HOME") or _CACHE_HOME / "imgtool-dev").absolute()
 

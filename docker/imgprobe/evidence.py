@@ -67,6 +67,7 @@ class Evidence:
     left_out = _Texts()
     lacks = _Text()
     needs_gpu = _Switch()
+    exit_status = _Number()
 
     # Waivers add these.
     waivable = _Switch()

@@ -12,7 +12,7 @@ from imgprobe.evidence import Evidence
 SCHEMA = 1
 
 Status = Literal["pass", "warn", "fail", "skip"]
-Level = Literal["read", "compiled", "ran-on-cpu", "ran-on-gpu"]
+Level = Literal["read", "compiled", "ran-on-cpu", "simulated", "ran-on-gpu"]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ RUNTIME = _ROOT / "docker" / "runtime"
 def probe_sources() -> dict[str, bytes]:
     """imgprobe's files, by their paths from the folder that holds the package."""
     package = Path(imgprobe.__file__).parent
-    return {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in sorted(package.rglob("*.py"))}
+    # The simulator is compiled where it runs, from C sources and lists of function names.
+    paths = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h", ".txt"))
+    return {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in paths}
 
 
 def cache_folder(*parts: str) -> Path:

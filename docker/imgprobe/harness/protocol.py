@@ -32,6 +32,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
+from imgprobe.simulation.run import SimulationRequest
 from imgprobe.stored_commands import StoredCommand
 
 _PART_SIZE = 900
@@ -59,11 +60,11 @@ class PatchRequest:
     """The path of a ptxas to use if the image has no suitable one."""
 
 
-AnyRequest = Request | AuditRequest | PatchRequest
+AnyRequest = Request | AuditRequest | PatchRequest | SimulationRequest
 
 
 def encode_request(request: AnyRequest) -> str:
-    commands = {Request: "verify", AuditRequest: "audit", PatchRequest: "patch"}
+    commands = {Request: "verify", AuditRequest: "audit", PatchRequest: "patch", SimulationRequest: "simulate"}
     return json.dumps({"command": commands[type(request)], **asdict(request)})
 
 
@@ -74,6 +75,8 @@ def decode_request(text: str) -> AnyRequest:
         return AuditRequest(**{**data, "image_config": ImageConfig(**data["image_config"])})
     if command == "patch":
         return PatchRequest(**data)
+    if command == "simulate":
+        return SimulationRequest(**data)
     data["commands"] = [StoredCommand(**_with_tuples(each)) for each in data["commands"]]
     data["declarations"] = Declarations(**_with_tuples(data["declarations"]))
     return Request(**_with_tuples(data))
@@ -95,6 +98,7 @@ class EventWriter(Watcher):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self.report_stream = sys.stdout
 
     def status(self, text: str) -> None:
         self._send(sys.stderr, "status", text=text[:200])
@@ -112,7 +116,7 @@ class EventWriter(Watcher):
         self._send(sys.stderr, "error", kind=kind, cause=error.cause, next_step=error.next_step)
 
     def report(self, findings: Sequence[Finding]) -> None:
-        self._send(sys.stdout, "report", findings=[asdict(finding) for finding in findings])
+        self._send(self.report_stream, "report", findings=[asdict(finding) for finding in findings])
 
     def _send(self, stream: TextIO, event: str, **content: object) -> None:
         with self._lock:

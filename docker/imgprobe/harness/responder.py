@@ -11,6 +11,7 @@ from imgprobe.errors import ToolError, guarded
 from imgprobe.findings import Finding
 from imgprobe.harness.protocol import AnyRequest, AuditRequest, EventWriter, PatchRequest, decode_request
 from imgprobe.harness.verification import verify_here
+from imgprobe.simulation.run import SimulationRequest, run_and_judge
 
 
 def _answer(request: AnyRequest, events: EventWriter) -> list[Finding]:
@@ -19,6 +20,10 @@ def _answer(request: AnyRequest, events: EventWriter) -> list[Finding]:
         return audit_image("", request.image_config, arch.parse(request.arch).gpus, driver)
     if isinstance(request, PatchRequest):
         return patch.patch((), arch.parse(request.arch).gpus, request.mode, None, True, request.spare)
+    if isinstance(request, SimulationRequest):
+        # Standard output belongs to the user's command.
+        events.report_stream = sys.stderr
+        return run_and_judge(request)
     return verify_here(request, events)
 
 

@@ -16,7 +16,13 @@ from imgprobe.report.grouping import ReportEntry, listed
 
 _COLOURS = {"pass": "32", "warn": "33", "fail": "1;31", "skip": "2"}
 _LEVELS = get_args(Level)
-_SEEN = {"read": "read", "compiled": "compiled", "ran-on-cpu": "ran on CPU", "ran-on-gpu": "ran on GPU"}
+_SEEN = {
+    "read": "read",
+    "compiled": "compiled",
+    "ran-on-cpu": "ran on CPU",
+    "simulated": "simulated",
+    "ran-on-gpu": "ran on GPU",
+}
 _WIDTH = 110
 # What is about the image's making or handling, and says nothing of any target.
 _OUTCOMES = ("check.build", "check.cache", "check.push")

@@ -1,23 +1,41 @@
-"""Runs a command on a simulated GPU: `python -m imgprobe.simulation.run b300 -- python train.py`."""
+"""Runs a command on a simulated GPU, and judges what happened."""
 
 from __future__ import annotations
 
-import argparse
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe import arch, findings
-from imgprobe.errors import BadInput, guarded
-from imgprobe.gpus import Gpu
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.gpus import BY_ARCH, Gpu
+from imgprobe.masking import mask
 from imgprobe.simulation import simulator, text, verdicts
 from imgprobe.simulation.summary import Summary
 
 _SECONDS_TO_STOP = 30
+
+
+@dataclass(frozen=True)
+class SimulationRequest:
+    """Asks for a command to be run on simulated GPUs of one architecture."""
+
+    arch: str
+    count: int
+    words: list[str]
+
+
+def run_and_judge(request: SimulationRequest, environment: Mapping[str, str] = os.environ) -> list[Finding]:
+    """Print what happened to standard error. The first finding is the verdict, and has the command's exit status."""
+    status, summary = run_command(request.words, BY_ARCH[request.arch], request.count, environment)
+    print(f"\n{text.describe(summary)}\n", file=sys.stderr, flush=True)
+    found = verdicts.judge(summary, status, subject=os.path.basename(request.words[0]))
+    return [replace(finding, message=mask(finding.message, environment)) for finding in found]
 
 
 def run_command(
@@ -49,29 +67,3 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait(_SECONDS_TO_STOP)
     except subprocess.TimeoutExpired:
         process.kill()
-
-
-def _main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m imgprobe.simulation.run", description=__doc__)
-    parser.add_argument("--gpus", type=int, default=1, help="how many GPUs to simulate")
-    parser.add_argument("--json", type=Path, help="write the findings to this file")
-    parser.add_argument("gpu", help="a name such as b300, or an architecture such as 10.3")
-    parser.add_argument("command", nargs="+")
-    options = parser.parse_args()
-    gpu, *others = arch.parse(options.gpu).gpus
-    if others:
-        raise BadInput(f"{options.gpu!r} names several GPUs.", "Name one, such as b300.")
-    status, summary = run_command(options.command, gpu, options.gpus)
-    found = verdicts.judge(summary, status, subject=os.path.basename(options.command[0]))
-    print(f"\n{text.describe(summary)}", file=sys.stderr)
-    for finding in found:
-        print(f"\n{finding.status}: {finding.message}", file=sys.stderr)
-        if finding.remedy:
-            print(f"  {finding.remedy}", file=sys.stderr)
-    if options.json:
-        options.json.write_text(findings.to_json(found))
-    return status
-
-
-if __name__ == "__main__":
-    sys.exit(guarded(_main))

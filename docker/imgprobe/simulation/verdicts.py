@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import signal
 from dataclasses import asdict, dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from imgprobe.findings import Finding, Level, Status
 from imgprobe.simulation import text
 from imgprobe.simulation.summary import Fault, FaultKind, Summary, Uncaught
 
-LEVEL = cast(Level, "simulated")
+LEVEL: Level = "simulated"
 _CONFIRM = "Run the command on a real GPU to find out."
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL)
 # 124 is the status that `timeout` gives.
@@ -163,7 +163,7 @@ def _shorten(message: str) -> str:
 
 def _evidence(summary: Summary, status: int) -> dict[str, Any]:
     return {
-        "status": status,
+        "exit_status": status,
         "gpu": summary.model.name,
         "gpus": summary.count,
         "memory": summary.model.memory,

@@ -9,7 +9,7 @@ import typer
 
 from imgprobe import __version__
 from imgprobe.errors import MachineLacks, guarded
-from imgtool.cli import audit, build, check, doctor, init, matrix, patch, promote, prune, render, schema, verify
+from imgtool.cli import audit, build, check, doctor, init, matrix, patch, promote, prune, render, run, schema, verify
 
 app = typer.Typer(
     help="Builds GPU training images for Hopper and Blackwell, and proves them on any CPU machine.",
@@ -37,7 +37,7 @@ def _top(
 def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
     """Apply --verbose, turn expected errors into messages, and exit with the status that the command returns."""
 
-    def run(arguments: dict[str, Any]) -> int:
+    def call(arguments: dict[str, Any]) -> int:
         with contextlib.ExitStack() as stack:
             if arguments["verbose"]:
                 from imgtool.console import command_log
@@ -53,7 +53,7 @@ def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def exit_with_status(**arguments: Any) -> None:
-        raise typer.Exit(guarded(lambda: run(arguments)))
+        raise typer.Exit(guarded(lambda: call(arguments)))
 
     return exit_with_status
 
@@ -63,6 +63,7 @@ for command in (
     check.check,
     render.render,
     verify.verify,
+    run.run,
     audit.audit,
     patch.patch,
     matrix.matrix,
@@ -73,4 +74,5 @@ for command in (
     schema.schema,
 ):
     # Without short_help, the list of commands cuts each summary off at the end of the line.
-    app.command(short_help=command.__doc__)(_with_error_handling(command))
+    kind = run.WithTrailingCommand if command is run.run else None
+    app.command(short_help=command.__doc__, cls=kind)(_with_error_handling(command))

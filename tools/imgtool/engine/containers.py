@@ -58,13 +58,21 @@ def put_files(api: docker.APIClient, container: str, folder: str, files: Mapping
     api.put_archive(container, folder, archive.getvalue())
 
 
-def run(api: docker.APIClient, container: str, on_stderr: Callable[[str], None]) -> tuple[int, bytes]:
-    """Start it and wait. Returns its exit status and standard output, and passes on each line of standard error."""
+def run(
+    api: docker.APIClient,
+    container: str,
+    on_stderr: Callable[[str], None],
+    on_stdout: Callable[[bytes], None] | None = None,
+) -> tuple[int, bytes]:
+    """Start it and wait. Returns its exit status, and its standard output unless `on_stdout` takes that as it comes."""
     stream = api.attach(container, stream=True, demux=True)
     api.start(container)
     stdout, pending = b"", b""
     for out, err in stream:
-        stdout += out or b""
+        if out and on_stdout:
+            on_stdout(out)
+        elif out:
+            stdout += out
         *lines, pending = (pending + (err or b"")).split(b"\n")
         for line in lines:
             on_stderr(line.decode(errors="replace"))

@@ -168,6 +168,8 @@ class Daemon:
         user: str | None = None,
         host: Mapping[str, Any] | None = None,
         volumes: Mapping[str, Mapping[str, bytes]] | None = None,
+        hostname: str | None = None,
+        on_stdout: Callable[[bytes], None] | None = None,
     ) -> tuple[int, bytes]:
         """Run a command in a temporary container, and return its exit status and standard output.
 
@@ -176,11 +178,18 @@ class Daemon:
         volumes = volumes or {}
         try:
             with containers.temporary(
-                self._api, image.id, command, host, user=user, volumes=list(volumes) or None, environment=environment
+                self._api,
+                image.id,
+                command,
+                host,
+                user=user,
+                volumes=list(volumes) or None,
+                environment=environment,
+                hostname=hostname,
             ) as container:
                 for folder, files in volumes.items():
                     containers.put_files(self._api, container, folder, files)
-                return containers.run(self._api, container, on_stderr)
+                return containers.run(self._api, container, on_stderr, on_stdout)
         except docker.errors.APIError as error:
             raise ContainerRefused(str(error.explanation)) from error
 

@@ -19,7 +19,10 @@ FOLDER = "/.imgtool"
 
 
 class NotStarted(ToolError):
-    pass
+    @classmethod
+    def of(cls, image: Image, refusal: ContainerRefused) -> "NotStarted":
+        cause = f"A container of {image.name} does not start: {refusal.explanation}"
+        return cls(cause, "Check that the image has /bin/sh, and is for this machine's CPU.")
 
 
 def code_to_run(module: str) -> str:
@@ -58,8 +61,7 @@ def send(
             image, command, on_stderr, environment=environment, user=user, host=host, volumes=volumes
         )
     except ContainerRefused as error:
-        cause = f"A container of {image.name} does not start: {error.explanation}"
-        raise NotStarted(cause, "Check that the image has /bin/sh, and is for this machine's CPU.") from error
+        raise NotStarted.of(image, error) from error
     found = bootstrap.findings_of(events, image.name, stdout)
     if found is None:
         last_words = child.telling_line("\n".join(other_lines))

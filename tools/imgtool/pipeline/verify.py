@@ -140,10 +140,7 @@ def _in_image(
     from imgtool.launchers.container import DockerLauncher, Sandbox
 
     with connect() as daemon:
-        if (name := where.image) is None and not (name := history.last_built(folder)):
-            raise BadInput(
-                f"No image has been built in {folder.resolve()}.", "Name an image or a --venv, or build first."
-            )
+        name = history.image_or_last_built(where.image, folder)
         image = pull.find_or_pull(daemon, name, note)
         note(f"Verifying {name}.")
         request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imgprobe import findings
+from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool import resources
 
@@ -26,6 +27,12 @@ def last_built(folder: Path) -> str | None:
     if not path.is_file():
         return None
     return path.read_text().strip() or None
+
+
+def image_or_last_built(name: str | None, folder: Path) -> str:
+    if name is None and not (name := last_built(folder)):
+        raise BadInput(f"No image has been built in {folder.resolve()}.", "Name an image or a --venv, or build first.")
+    return name
 
 
 def record(image: str, tag: str | None = None) -> None:

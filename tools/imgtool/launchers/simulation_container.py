@@ -1,0 +1,46 @@
+"""Runs a user's command on a simulated GPU in a Docker container, and passes its output on."""
+
+import sys
+
+from imgprobe.errors import ToolError
+from imgprobe.findings import Finding
+from imgprobe.harness.protocol import EventReader
+from imgprobe.report.progress import Watcher
+from imgprobe.simulation.run import SimulationRequest
+from imgtool import resources
+from imgtool.engine.daemon import ContainerRefused, Daemon, Image
+from imgtool.launchers import bootstrap, container_requests
+
+
+def run_in_container(daemon: Daemon, image: Image, request: SimulationRequest) -> list[Finding]:
+    events = EventReader(Watcher())
+
+    def on_stderr(line: str) -> None:
+        if not events.receive(line):
+            print(line, file=sys.stderr, flush=True)
+
+    def on_stdout(data: bytes) -> None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+
+    try:
+        status, _ = daemon.run(
+            image,
+            bootstrap.request_command(container_requests.code_to_run(bootstrap.RESPONDER), request),
+            on_stderr,
+            environment={"NVIDIA_VISIBLE_DEVICES": "void"},
+            host={"shm_size": "8g"},
+            volumes={container_requests.FOLDER: resources.probe_sources()},
+            # torchrun waits for ever if the host's name does not resolve, and the container has no network.
+            hostname="localhost",
+            on_stdout=on_stdout,
+        )
+    except ContainerRefused as error:
+        raise container_requests.NotStarted.of(image, error) from error
+    found = bootstrap.findings_of(events, image.name, b"")
+    if found is None:
+        raise ToolError(
+            f"The simulation ended with status {status} and no report.",
+            "If the container was killed, give Docker more memory, and try again.",
+        )
+    return found
