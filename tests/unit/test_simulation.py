@@ -16,7 +16,7 @@ from imgprobe.binaries.fatbin import MAGIC, Code
 from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
 from imgprobe.simulation import entry_points, hardware, library, simulator, text, verdicts
-from imgprobe.simulation.run import run_command
+from imgprobe.simulation.execution import run_command
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the simulator needs a C compiler")
 

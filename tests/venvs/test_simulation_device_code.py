@@ -8,7 +8,7 @@ import pytest
 
 from imgprobe.gpus import BY_ARCH
 from imgprobe.simulation import hardware, summary, verdicts
-from imgprobe.simulation.run import run_command
+from imgprobe.simulation.execution import run_command
 
 pytestmark = pytest.mark.wheels
 

@@ -9,7 +9,7 @@ import pytest
 
 from imgprobe.gpus import BY_ARCH
 from imgprobe.simulation import verdicts
-from imgprobe.simulation.run import run_command
+from imgprobe.simulation.execution import run_command
 
 pytestmark = [pytest.mark.wheels, pytest.mark.slow]
 

@@ -32,7 +32,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
-from imgprobe.simulation.run import SimulationRequest
+from imgprobe.simulation.execution import SimulationRequest
 from imgprobe.stored_commands import StoredCommand
 
 _PART_SIZE = 900

@@ -11,7 +11,7 @@ from imgprobe.errors import ToolError, guarded
 from imgprobe.findings import Finding
 from imgprobe.harness.protocol import AnyRequest, AuditRequest, EventWriter, PatchRequest, decode_request
 from imgprobe.harness.verification import verify_here
-from imgprobe.simulation.run import SimulationRequest, run_and_judge
+from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 
 
 def _answer(request: AnyRequest, events: EventWriter) -> list[Finding]:

@@ -6,13 +6,13 @@
     print(text.describe(summary))
     findings = verdicts.judge(summary, status, subject="train.py")
 
-`run.run_command` does the first three lines. A caller that caught the command's exception itself passes its text to
+`execution.run_command` does the first three lines. A caller that caught the command's exception itself passes its text to
 `judge` as `error`.
 
 | module | job |
 |---|---|
 | `simulator` | the environment variables that put a process tree on the simulated GPU |
-| `summary` | what happened, read from the log that the simulated processes write |
+| `activity` | what happened, read from the log that the simulated processes write |
 | `verdicts`, `text` | the `simulate.*` findings, and the summary for people |
 | `hardware` | what each GPU says about itself |
 | `library`, `entry_points`, `native/`, `names/` | the library that replaces CUDA, NVML, cuBLAS, cuDNN and NCCL |

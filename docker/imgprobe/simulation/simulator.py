@@ -11,7 +11,7 @@ from pathlib import Path
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.gpus import Gpu
-from imgprobe.simulation import hardware, library, summary
+from imgprobe.simulation import activity, hardware, library
 
 _STARTUP = Path(__file__).with_name("startup")
 # Autotuners see made-up times, and extensions are built for the simulated GPU. Nothing of either may be kept.
@@ -27,9 +27,9 @@ class Simulation:
     environment: dict[str, str]
     """The variables to add to the command's environment."""
 
-    def summary(self) -> summary.Summary:
+    def summary(self) -> activity.Summary:
         """Read what has happened so far. Call this before the `with` block ends."""
-        return summary.read(self.folder / "events", self.gpu, self.count)
+        return activity.read(self.folder / "events", self.gpu, self.count)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 
-from imgprobe.simulation.summary import Fault, NotSimulated, Summary
+from imgprobe.simulation.activity import Fault, NotSimulated, Summary
 
 _LONGEST_NAME = 200
 

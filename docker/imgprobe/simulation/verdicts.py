@@ -9,7 +9,7 @@ from typing import Any
 
 from imgprobe.findings import Finding, Level, Status
 from imgprobe.simulation import text
-from imgprobe.simulation.summary import Fault, FaultKind, Summary, Uncaught
+from imgprobe.simulation.activity import Fault, FaultKind, Summary, Uncaught
 
 LEVEL: Level = "simulated"
 _CONFIRM = "Run the command on a real GPU to find out."

@@ -6,7 +6,7 @@ from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
 from imgprobe.harness.protocol import EventReader
 from imgprobe.report.progress import Watcher
-from imgprobe.simulation.run import SimulationRequest
+from imgprobe.simulation.execution import SimulationRequest
 from imgtool import resources
 from imgtool.engine.daemon import ContainerRefused, Daemon, Image
 from imgtool.launchers import bootstrap, container_requests

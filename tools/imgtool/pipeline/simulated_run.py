@@ -10,7 +10,7 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
-from imgprobe.simulation.run import SimulationRequest, run_and_judge
+from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 from imgtool.console import note
 from imgtool.project import history
 

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import compiles, errors, native
+from . import compiles, exceptions, native
 
 
 def _give_values(_: ModuleType) -> None:
@@ -29,7 +29,7 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "torch._dynamo": _hide_from_dynamo,
     "torch.utils.cpp_extension": compiles.watch_extensions,
     "triton.compiler.compiler": compiles.watch_triton,
-    "triton.runtime.errors": errors.watch_triton_limits,
+    "triton.runtime.errors": exceptions.watch_triton_limits,
 }
 
 
@@ -69,5 +69,5 @@ def _add_hook(loader: Any, name: str) -> None:
 
 
 def install() -> None:
-    errors.watch_exceptions()
+    exceptions.watch_exceptions()
     sys.meta_path.insert(0, _Finder())

@@ -93,7 +93,7 @@ class Summary:
     made_up_value_read: bool = False
 
     @property
-    def model(self) -> hardware.Model:
+    def model(self) -> hardware.GpuModel:
         return hardware.MODELS[self.gpu.capability]
 
 

@@ -16,7 +16,7 @@ from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.masking import mask
 from imgprobe.simulation import simulator, text, verdicts
-from imgprobe.simulation.summary import Summary
+from imgprobe.simulation.activity import Summary
 
 _SECONDS_TO_STOP = 30
 
