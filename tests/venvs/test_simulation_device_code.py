@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from imgprobe.gpus import BY_ARCH
-from imgprobe.simulation import hardware, summary, verdicts
+from imgprobe.simulation import activity, hardware, verdicts
 from imgprobe.simulation.execution import run_command
 
 pytestmark = pytest.mark.wheels
@@ -83,7 +83,7 @@ def test_a_kernel_that_is_never_launched_does_not_fail(call):
 def test_a_static_runtime_is_reported_and_is_no_failure(call):
     run, left_out = call("10.0", "assert not ops.checked()", "libstatic.so")
     assert (run.status, left_out.status) == ("warn", "warn")
-    assert f"{summary.STATIC_RUNTIME}, in libstatic.so (package fast-ops)" in left_out.message
+    assert f"{activity.STATIC_RUNTIME}, in libstatic.so (package fast-ops)" in left_out.message
 
 
 @pytest.mark.parametrize(("sm", "errors"), [("sm_100a", ["0", "209"]), ("sm_100f", ["0", "0"])])

@@ -6,8 +6,8 @@
     print(text.describe(summary))
     findings = verdicts.judge(summary, status, subject="train.py")
 
-`execution.run_command` does the first three lines. A caller that caught the command's exception itself passes its text to
-`judge` as `error`.
+`execution.run_command` does the first three lines. A caller that caught the command's exception itself passes its
+text to `judge` as `error`.
 
 | module | job |
 |---|---|

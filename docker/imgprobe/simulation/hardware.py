@@ -35,7 +35,7 @@ _H100_ATTRIBUTES = """
 
 
 @dataclass(frozen=True)
-class Model:
+class GpuModel:
     name: str
     memory: int
     """The total that CUDA reports, which is a little less than nvidia-smi's."""
@@ -45,7 +45,7 @@ class Model:
 
 
 MODELS = {
-    80: Model(
+    80: GpuModel(
         "NVIDIA A100-SXM4-80GB",
         81_153 * _MIB,
         {
@@ -58,14 +58,14 @@ MODELS = {
         },
         "NVIDIA's Ampere tuning guide. The memory is the 79.25 GiB of torch's out-of-memory message.",
     ),
-    90: Model("NVIDIA H100 80GB HBM3", 85_017_493_504, {}, "Read from the device."),
-    100: Model(
+    90: GpuModel("NVIDIA H100 80GB HBM3", 85_017_493_504, {}, "Read from the device."),
+    100: GpuModel(
         "NVIDIA B200",
         182_631 * _MIB,
         {_MULTIPROCESSORS: 148, _L2_CACHE: 126 * _MIB},
         "torch's device properties in public logs. NVIDIA's Blackwell tuning guide gives the H100's shared memory.",
     ),
-    103: Model(
+    103: GpuModel(
         "NVIDIA B300 SXM6 AC",
         274_114 * _MIB,
         {_MULTIPROCESSORS: 148, _L2_CACHE: 126 * _MIB},
