@@ -75,13 +75,13 @@ def fetch_spare(target: Target, access: Access, folder: Path) -> Path:
     system = f"--python-platform={target.platform.machine}-manylinux_2_28"
     command = ["pip", "install", "--python", sys.executable, system, "--target=.", "--preview-features=pylock"]
     try:
-        uv.run(folder, *command, "-r", "pylock.toml", env={**_trust(access), "NETRC": str(folder / "netrc")})
+        uv.run(folder, *command, "-r", "pylock.toml", env={**trust(access), "NETRC": str(folder / "netrc")})
     except uv.UvFailed as error:
         raise MachineLacks(f"uv could not download ptxas: {access.redact(str(error))}", _CHECK_NETWORK) from None
     return next(folder.glob("nvidia/*/bin/ptxas"))
 
 
-def _trust(access: Access) -> dict[str, str]:
+def trust(access: Access) -> dict[str, str]:
     return {"SSL_CERT_FILE": str(access.ca_bundle)} if access.ca_bundle else {}
 
 
@@ -98,17 +98,30 @@ def _locked(stack: Path, pins: list[str], access: Access) -> Path:
     text = tomlkit.dumps(project)
     key = hashlib.sha256(f"{text}{indexes.fingerprint()}".encode()).hexdigest()[:16]
     folder = resources.cache_folder("locks", f"{stack.name}-{key}")
-    if not (folder / "uv.lock").is_file():
+    if not _is_intact(folder):
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             Path(scratch, "pyproject.toml").write_text(text)
             try:
-                uv.lock(Path(scratch), _trust(access))
+                uv.lock(Path(scratch), trust(access))
             except uv.UvFailed as error:
                 raise MachineLacks(
                     f"uv could not lock the built-in {stack.name}: {access.redact(str(error))}",
                     _CHECK_NETWORK,
                 ) from None
-            # The lock comes last and whole, since another build may be looking for it.
-            for name in ("pyproject.toml", "uv.lock"):
+            Path(scratch, "checksum").write_bytes(_checksum(Path(scratch)))
+            # The checksum comes last, since another build may be looking for the lock.
+            for name in ("pyproject.toml", "uv.lock", "checksum"):
                 Path(scratch, name).replace(folder / name)
     return folder
+
+
+def _checksum(folder: Path) -> bytes:
+    content = (folder / "pyproject.toml").read_bytes() + (folder / "uv.lock").read_bytes()
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return (folder / "checksum").read_bytes() == _checksum(folder)
+    except OSError:
+        return False
