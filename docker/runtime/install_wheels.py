@@ -22,6 +22,7 @@ OUT = "/imgtool-layer"
 EPOCH = 315_619_200
 # uv has no platform name for a newer manylinux.
 NEWEST_MANYLINUX = 40
+NETWORK_SETTINGS = ("UV_HTTP_", "UV_CONCURRENT_", "UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST", "UV_KEYRING_")
 
 
 def platform_options(machine: str | None) -> list[str]:
@@ -79,7 +80,23 @@ def compile_bytecode(venv: str, compiled: dict[int, str]) -> None:
     compiled.update(new)
 
 
+def drop_base_settings() -> None:
+    """The lock alone decides what is installed, whatever constraints or modes the base image sets for uv."""
+    for name in list(os.environ):
+        if name.startswith("UV_") and not name.startswith(NETWORK_SETTINGS):
+            del os.environ[name]
+
+
+def lend_logins() -> None:
+    """A netrc has one login for each host, so imgtool writes the others as comments. uv takes them as indexes."""
+    lines = Path(os.environ.get("NETRC") or os.devnull).read_text().splitlines()
+    if addresses := [line.split()[2] for line in lines if line.startswith("#login ")]:
+        os.environ["UV_INDEX"] = " ".join(addresses)
+
+
 def main() -> None:
+    drop_base_settings()
+    lend_logins()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+", help="VENV=LOCK, or with --built only VENV")
     parser.add_argument("--built", type=Path, help="the folder that build_wheel.py filled")

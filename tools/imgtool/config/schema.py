@@ -17,6 +17,7 @@ from imgtool.config.platforms import Platform
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/"
 REFERENCE = rf"(?=.{{1,400}}$)(?:{_REGISTRY})?{_PART}(?:/{_PART})*(?::[A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}})?"
+_PYTHON = r"3\.1[0-9](\.[0-9]{1,2})?"
 
 
 def _like(pattern: str, what: str) -> AfterValidator:
@@ -81,6 +82,39 @@ class VenvConfig(_Table):
     system_site_packages: bool | None = Field(
         default=None, description="Default: only if the venv has no torch or Triton."
     )
+    requirements: list[Line] | None = Field(
+        default=None, description='Requirements files, or one pylock.toml, in place of uv.lock. "." is the project.'
+    )
+    all_packages: bool = Field(default=False, description="Install every member of the workspace.")
+    all_extras: bool = False
+    all_groups: bool = False
+    exclude_extras: list[Name] = Field(default=[], description="Extras to leave out of all-extras.")
+    exclude_groups: list[Name] = Field(default=[], description="Groups to leave out of all-groups or the defaults.")
+    exclude_packages: list[Name] = Field(default=[], description="Packages to leave out. Their dependencies stay.")
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.all_packages and self.package:
+            raise ValueError("it has both `package` and `all-packages`, so remove one")
+        if self.all_extras and self.extras:
+            raise ValueError("it has both `extras` and `all-extras`, so remove one")
+        if self.exclude_extras and not self.all_extras:
+            raise ValueError("`exclude-extras` needs `all-extras = true`")
+        return self
+
+    @property
+    def uv_flags(self) -> tuple[str, ...]:
+        """Return the flags with which `uv export` selects this venv's packages."""
+        flags = [f"--package={self.package}"] if self.package else []
+        switches = {"packages": self.all_packages, "extras": self.all_extras, "groups": self.all_groups}
+        flags += [f"--all-{name}" for name, wanted in switches.items() if wanted]
+        flags += [f"--extra={extra}" for extra in sorted(self.extras)]
+        if self.groups is not None and not self.all_groups:
+            flags += ["--no-default-groups", *(f"--group={group}" for group in sorted(self.groups))]
+        flags += [f"--no-extra={extra}" for extra in sorted(self.exclude_extras)]
+        flags += [f"--no-group={group}" for group in sorted(self.exclude_groups)]
+        flags += [f"--no-emit-package={package}" for package in sorted(self.exclude_packages)]
+        return tuple(flags)
 
 
 class ArchVariable(_Table):
@@ -195,7 +229,7 @@ class Config(_Table):
     )
     base: Base = Field(default="debian:13-slim", description="An image that has apt.")
     tag: Tag | None = None
-    python: Annotated[str, _like(r"3\.(1[0-9])", "a Python of 3.10 or later, written like '3.12'")] | None = None
+    python: Annotated[str, _like(_PYTHON, "a Python of 3.10 or later, written like '3.12'")] | None = None
     toolkit: Literal["auto", "wheels", "base"] = Field(default="auto", description="Where /usr/local/cuda comes from.")
     ptxas: Mode = Field(default="auto", description="How Triton's ptxas is chosen.")
     compression: Literal["zstd", "gzip"] = "zstd"

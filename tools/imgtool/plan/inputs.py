@@ -44,6 +44,9 @@ class Resolved:
     """This maps a package's name and version to the torch versions that it requires, if torch is overridden."""
     nvcc_uses: Mapping[str, NvccUse] = field(default_factory=dict)
     advisories: tuple[Advisory, ...] = ()
+    has_uv_lock: bool = True
+    records: Mapping[str, str] = field(default_factory=dict)
+    """The image stores each of these texts in /etc/imgtool, under its name."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         env["CUDA_HOME"] = DEFAULT_HOME
     env["VIRTUAL_ENV"] = venvs[0].path
     if workdir and not config.stack:
-        env.update(_for_uv(config, venvs[0]))
+        env.update(_for_uv(config, venvs[0], resolved.has_uv_lock))
 
     return Plan(
         name=resolved.name,
@@ -58,6 +58,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         workdir=workdir,
         user=config.user,
         commands=commands_json(config) if config.commands else None,
+        records=resolved.records,
         labels=(
             (labels.TITLE, resolved.name),
             (labels.DESCRIPTION, f"GPU training image for {', '.join(gpu.sm for gpu in arch.gpus)}"),
@@ -92,13 +93,13 @@ def _installable(venv: PlannedVenv, with_source: bool) -> PlannedVenv:
     return venv if with_source else replace(venv, packages=tuple(each for each in venv.packages if not each.editable))
 
 
-def _for_uv(config: Config, first: PlannedVenv) -> Pairs:
+def _for_uv(config: Config, first: PlannedVenv, has_uv_lock: bool) -> Pairs:
     """Return the environment variables with which `uv run` and `uv sync` need no network and no home folder."""
     own_groups = any(venv.groups is not None for venv in list(config.venvs.values())[:1])
     env: Pairs = (
         ("UV_PROJECT_ENVIRONMENT", first.path),
         ("UV_PYTHON", first.python),
-        ("UV_FROZEN", "1"),
+        ("UV_FROZEN" if has_uv_lock else "UV_NO_SYNC", "1"),
         ("UV_NO_CACHE", "1"),
     )
     if own_groups:

@@ -152,6 +152,8 @@ class Plan:
     """The image stores these for the `imports` probe."""
     base_torch: tuple[str, ...] = ()
     """The venvs at these paths must get torch from the base image."""
+    records: Mapping[str, str] = field(default_factory=dict)
+    """The image stores each of these texts in /etc/imgtool, under its name."""
 
     @property
     def names_a_user(self) -> bool:

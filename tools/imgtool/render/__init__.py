@@ -44,6 +44,8 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
         in_image[manifest.COMMANDS_PATH] = plan.commands.encode()
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
     files[f"declarations{declarations.PATH}"] = ContextFile(declarations.to_json(plan.declarations).encode())
+    for name, text in plan.records.items():
+        files[f"declarations/etc/imgtool/{name}"] = ContextFile(text.encode())
     for venv in plan.venvs:
         if venv.system_site_packages and "torch" not in venv.versions:
             files[f"root{venv.path}/bin/torchrun"] = ContextFile(_TORCHRUN, executable=True)
