@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -36,11 +37,27 @@ def guarded(command: Callable[[], int]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup is obeyed
             signal.signal(number, signal.default_int_handler)
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     try:
-        return command()
+        return _with_output(command)
     except ToolError as error:
         print(f"error: {error.cause}\n  {error.next_step}", file=sys.stderr)
         return error.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
+
+
+def _with_output(command: Callable[[], int]) -> int:
+    """Run the command and flush what it printed, since Python would report a failure to do so only as it exits."""
+    closed = BadInput("Standard output is closed.", "Send it to a file, or to /dev/null if you do not need it.")
+    if sys.stdout is None:
+        raise closed
+    try:
+        status = command()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise closed from None
+    return status

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from imgprobe.evidence import Evidence
 
@@ -53,6 +53,20 @@ def from_json(text: str | bytes) -> list[Finding]:
     """Read a report, ignoring keys that a later release added. Raises ValueError if it is not one."""
     names = {each.name for each in fields(Finding)}
     try:
-        return [Finding(**{k: v for k, v in item.items() if k in names}) for item in json.loads(text)["findings"]]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"not a report: {error!r}") from error
+        found = [Finding(**{k: v for k, v in item.items() if k in names}) for item in json.loads(text)["findings"]]
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"it has no list of whole findings ({error!r})") from error
+    for number, finding in enumerate(found, 1):
+        if name := _malformed_field(finding):
+            raise ValueError(f"the `{name}` of finding {number} is malformed")
+    return found
+
+
+def _malformed_field(finding: Finding) -> str | None:
+    valid = {name: isinstance(getattr(finding, name), str) for name in ("id", "level", "subject", "message")}
+    valid.update({name: isinstance(getattr(finding, name), str | None) for name in ("arch", "remedy")})
+    valid.update(status=finding.status in get_args(Status), evidence=isinstance(finding.evidence, dict))
+    if finding.id == "check.image" and valid["evidence"]:
+        # Promotion trusts these, so a wrong type must not read as absent, as it does in other evidence.
+        valid["evidence.digests"] = isinstance(finding.evidence.get("digests", []), list)
+    return next((name for name, is_valid in valid.items() if not is_valid), None)

@@ -23,7 +23,8 @@ def mask_secrets(text: str, secrets: Iterable[str]) -> str:
     """Replaces each secret, and the login in any URL, with asterisks."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "****")
-    return re.sub(r"(?<=://)(?!git@)[^/@\s]+@", "****@", text)
+    # A login ends at the last @, since the user may be an e-mail address.
+    return re.sub(r'(?<=://)(?!git@[^/@\s"]*(?:[/\s"]|$))[^/\s"]+@', "****@", text)
 
 
 def secret_lines(secrets: Iterable[str], shortest: int) -> set[str]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import get_args
 
 from imgprobe import findings as reports
 from imgprobe.errors import BadInput
-from imgprobe.findings import Finding, Status
+from imgprobe.findings import Finding
 from imgprobe.report import curves, facts
 
 _ID = "check.baseline"
@@ -27,16 +26,11 @@ def read(path: Path) -> list[Finding]:
     try:
         data = (path / "report.json" if path.is_dir() else path).read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        found = reports.from_json(data.decode("utf-16" if wide else "utf-8-sig"))
+        return reports.from_json(data.decode("utf-16" if wide else "utf-8-sig"))
     except OSError as error:
         raise BadInput(f"The baseline {error.filename} cannot be read: {error.strerror}.", next_step) from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise BadInput(f"The baseline {path} is not a report: {error}.", next_step) from error
-    for f in found:
-        texts = all(isinstance(text, str) for text in (f.id, f.subject, f.arch or ""))
-        if not texts or f.status not in get_args(Status) or not isinstance(f.evidence, dict):
-            raise BadInput(f"The baseline {path} is not a report: the finding {f.id!r} is malformed.", next_step)
-    return found
 
 
 def compare(before: Sequence[Finding], now: Sequence[Finding]) -> list[Finding]:

@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import os
+import sys
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from imgprobe import __version__
-from imgprobe.errors import MachineLacks, guarded
+from imgprobe.errors import MachineLacks, ToolError, guarded
+from imgprobe.masking import mask
 from imgtool.cli import audit, build, check, doctor, init, matrix, patch, promote, prune, render, run, schema, verify
 
 app = typer.Typer(
@@ -34,8 +39,20 @@ def _top(
     pass
 
 
+def _unexpected(error: Exception, verbose: bool) -> ToolError:
+    next_step = "This is a bug in imgtool. Run the command again with --verbose, and report the traceback."
+    if verbose:
+        print(mask("".join(traceback.format_exception(error)), os.environ), end="", file=sys.stderr)
+        next_step = "This is a bug in imgtool. Please report it, with the traceback above."
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    summary = mask(f"{type(error).__name__}: {error}", os.environ).partition("\n")[0][:300]
+    return ToolError(
+        f"imgtool did not expect this, at {Path(frame.filename).name}:{frame.lineno}: {summary}", next_step
+    )
+
+
 def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
-    """Apply --verbose, turn expected errors into messages, and exit with the status that the command returns."""
+    """Apply --verbose, turn errors into messages, and exit with the status that the command returns."""
 
     def call(arguments: dict[str, Any]) -> int:
         with contextlib.ExitStack() as stack:
@@ -45,11 +62,13 @@ def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
                 stack.enter_context(command_log.shown())
             try:
                 return command(**arguments)
-            except BrokenPipeError:
+            except (ToolError, BrokenPipeError, typer.Exit, typer.Abort, typer.BadParameter):
                 raise
             except OSError as error:
                 next_step = "Check that the path can be written to, and that its disk has room."
                 raise MachineLacks(f"{error}.", next_step) from error
+            except Exception as error:
+                raise _unexpected(error, arguments["verbose"]) from error
 
     @functools.wraps(command)
     def exit_with_status(**arguments: Any) -> None:

@@ -1,6 +1,9 @@
-"""Finds and reads a project's config, and turns what is wrong with it into a file, a key and a suggestion."""
+"""Reads a project's config and TOML files, and turns what is wrong with one into a file, a key and a suggestion."""
 
 import codecs
+import math
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +14,8 @@ from pydantic_core import ErrorDetails
 
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import closest
-from imgtool.config.schema import Config
+from imgtool.config import file_shapes, limits
+from imgtool.config.schema import Config, Matrix
 
 NAME = "imgtool.toml"
 _FLAGS = {"ptxas": "--ptxas-mode", "platforms": "--platform"}
@@ -21,7 +25,11 @@ _ALIASES = {"targets": "arch", "archs": "arch", "architectures": "arch", "gpus":
 
 def read_text(path: Path) -> str:
     """Read a file as any editor may have saved it: with a byte order mark, in UTF-16, or with any line ending."""
+    if path.is_symlink() and not path.exists():
+        cause = f"{path} is a link to {os.readlink(path)}, which does not exist."
+        raise BadInput(cause, "Restore that file, or remove the link.")
     try:
+        limits.require(limits.TEXT_MEGABYTES, math.ceil(path.stat().st_size / 1e6), str(path))
         data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeError as error:
@@ -31,17 +39,66 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Return the file's contents, or an empty table if there is no such file."""
+def read_toml(path: Path, kind: str | None = None) -> dict[str, Any]:
+    """Return the file's contents, or an empty table if there is no such file.
+
+    In a pyproject.toml, uv.toml or uv.lock, the keys that `file_shapes` lists are sure to have their types.
+    `kind` is one of those names, for such a file that is named otherwise.
+    """
+    if not os.path.lexists(path):
+        return {}
+    text = read_text(path)
+    if file_shapes.LOCK_NAME.fullmatch(path.name):
+        # Parsing is the slow part, so the packages are counted first.
+        limits.require(limits.PACKAGES, len(re.findall(r"\[\[packages?\]\]", text)), str(path))
     try:
-        return tomllib.loads(read_text(path)) if path.exists() else {}
-    except tomllib.TOMLDecodeError as error:
+        data = tomllib.loads(text)
+    except ValueError as error:
         raise BadInput(f"{path} is not valid TOML: {error}.", "Fix that line. Strings need straight quotes.") from error
+    except RecursionError:
+        raise _too_deep(path) from None
+    if _depth(data) > limits.TOML_DEPTH:
+        raise _too_deep(path)
+    if shape := file_shapes.BY_FILE_NAME.get(kind or path.name):
+        try:
+            shape.model_validate(data)
+        except ValidationError as error:
+            raise _misshapen(error.errors()[0], path) from None
+    return data
+
+
+def _depth(data: dict[str, Any]) -> int:
+    depth = 0
+    level: list[Any] = [data]
+    while level:
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+        depth += 1
+    return depth
+
+
+def _too_deep(path: Path) -> BadInput:
+    cause = f"{path} has tables or lists nested more than {limits.TOML_DEPTH} deep."
+    return BadInput(cause, "Check that it is the right file, and flatten that value.")
+
+
+def _misshapen(problem: ErrorDetails, path: Path) -> BadInput:
+    key = _key(problem)
+    if problem["type"] == "missing":
+        return BadInput(f"{path}: `{key}` is missing.", "Add that key.")
+    step = "Fix that value."
+    if problem["type"] == "list_type" and key in ("index", "tool.uv.index"):
+        step = f'Begin each index with [[{key}]], in double brackets, and put url = "ADDRESS" below it.'
+    elif problem["type"] in ("dict_type", "model_type") and isinstance(problem["input"], list):
+        step = f"Write it as [{key}], in single brackets."
+    elif problem["type"] == "string_type" and not isinstance(problem["input"], list | dict):
+        step = "Write it as text, in quotes."
+    return BadInput(f"{path}: `{key}`: {_message(problem)}.", step)
 
 
 def find(folder: Path) -> tuple[Config, str | None]:
     """Return the config, and the file that it was found in."""
-    if (folder / NAME).exists():
+    if os.path.lexists(folder / NAME):
         data, where, prefix = read_toml(folder / NAME), folder / NAME, ""
     else:
         where, prefix = folder / "pyproject.toml", "tool.imgtool."
@@ -49,11 +106,20 @@ def find(folder: Path) -> tuple[Config, str | None]:
         if data is None:
             return Config(), None
     try:
-        return Config.model_validate(data), str(where)
+        config = Config.model_validate(data)
     except ValidationError as error:
         # An unknown key often explains the other errors.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         raise _explained(problem, f"{where}: `{prefix}{_key(problem)}`" if problem["loc"] else f"{where}") from None
+    limits.require(limits.VENVS, len(config.venvs), str(where))
+    if config.matrix:
+        limits.require(limits.CELLS, _cells_before_exclusions(config.matrix), str(where))
+    return config, str(where)
+
+
+def _cells_before_exclusions(matrix: Matrix) -> int:
+    axes = [values for key, values in matrix if values and key not in ("tag", "exclude", "include")]
+    return (math.prod(map(len, axes)) if axes else 0) + len(matrix.include)
 
 
 def with_flags(config: Config, flags: Mapping[str, object]) -> Config:

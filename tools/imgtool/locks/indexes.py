@@ -1,11 +1,9 @@
 """The package indexes that uv is set up to use, and the secrets that a build needs in order to reach them."""
 
-import netrc
 import os
 import re
-import tomllib
 from base64 import b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +11,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 from imgprobe import masking
 from imgprobe.errors import BadInput
+from imgtool.config import addresses, config_file
+from imgtool.locks import logins
+from imgtool.locks.logins import Login
 from imgtool.plan.packages import without_credentials
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
@@ -29,16 +30,15 @@ class Index:
 @dataclass(frozen=True)
 class Access:
     ca_bundle: Path | None = None
-    logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+    logins: dict[str, Login] = field(default_factory=dict, repr=False)
     """This maps a host to its user name and password."""
     other_secrets: tuple[str, ...] = field(default=(), repr=False)
+    index_logins: dict[str, Login] = field(default_factory=dict, repr=False)
+    """This maps the start of an index's addresses to its login. The default index comes first."""
 
     def netrc(self, urls: Iterable[str]) -> str:
         """Return a netrc file with only the logins for these URLs, so that a build sees no others."""
-        hosts = sorted({urlsplit(url).hostname or "" for url in urls} & self.logins.keys())
-        return "".join(
-            "machine {} login {} password {}\n".format(host, *map(_netrc_word, self.logins[host])) for host in hosts
-        )
+        return logins.netrc_text(urls, self.logins, self.index_logins)
 
     def redact(self, text: str) -> str:
         return masking.mask_secrets(text, self._forms)
@@ -47,7 +47,7 @@ class Access:
     def _forms(self) -> set[str]:
         """Return every form in which a secret may appear in a log."""
         forms = masking.secret_lines(self.other_secrets, shortest=4)
-        for user, password in self.logins.values():
+        for user, password in (*self.logins.values(), *self.index_logins.values()):
             secret = password or user
             forms |= {secret, quote(secret, safe=""), b64encode(f"{user}:{password}".encode()).decode()}
         return forms
@@ -61,19 +61,38 @@ def configured(project: Path | None = None) -> list[Index]:
             name, url = "", word
             if named := re.fullmatch(r"([\w.-]+)=(.*)", word):
                 name, url = named.groups()
-            found.append(Index(name, url, variable in _DEFAULTS))
+            found.append(Index(name, _checked(url, variable), variable in _DEFAULTS))
     own = [project / "uv.toml", project / "pyproject.toml"] if project else []
     for path in (*own, *_config_files()):
-        try:
-            config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError):
-            continue  # uv reports a broken file of its own better
-        config = config.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else config
+        if not os.access(path, os.R_OK):
+            continue
+        if path.name == "pyproject.toml":
+            config = config_file.read_toml(path).get("tool", {}).get("uv", {})
+        else:
+            config = config_file.read_toml(path, kind="uv.toml")
         found += [Index(x.get("name", ""), x.get("url", ""), x.get("default", False)) for x in config.get("index", ())]
         if "index-url" in config:
             found.append(Index("", config["index-url"], default=True))
         found += [Index("", url) for url in config.get("extra-index-url", ())]
     return found
+
+
+def _checked(url: str, where: str) -> str:
+    try:
+        addresses.split(url)
+    except ValueError as error:
+        raise BadInput(f"{where} names an index, and {error}.", "Correct that address.") from None
+    return url
+
+
+def without_logins(content: bytes) -> bytes:
+    """Return a file's content with the login removed from each web address in it."""
+
+    def cleaned(match: re.Match[bytes]) -> bytes:
+        # The login ends at the last @ before the path, as it does for uv, since the user may be an e-mail address.
+        return match[1] + match[2].rpartition(b"@")[2]
+
+    return re.sub(rb'(https?://)([^/?#\s"]+)', cleaned, content, flags=re.IGNORECASE)
 
 
 def default(project: Path | None) -> str | None:
@@ -84,21 +103,27 @@ def fingerprint() -> str:
     return " ".join(without_credentials(index.url) for index in configured())
 
 
-def access(ca_bundle: Path | None, project: Path | None = None) -> Access:
+def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iterable[str] = ()) -> Access:
+    """`extra_urls` are further indexes, such as those that a requirements file names."""
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The CA bundle {ca_bundle} is not a file.", "Give --ca-bundle a file of PEM certificates.")
     inherited = (Path(os.environ.get(name) or "") for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
     bundle = ca_bundle or next((path for path in inherited if path.is_file()), None)
 
-    logins = dict(_netrc_logins())
-    for index in reversed(configured(project)):
+    extra = [Index("", _checked(url, "A requirements file")) for url in extra_urls]
+    by_host, by_prefix = logins.of_netrc(netrc_path()), dict[str, Login]()
+    for index in sorted([*extra, *configured(project)], key=lambda each: not each.default):
         parts = urlsplit(index.url)
         prefix = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", index.name.upper())
         user = os.environ.get(f"{prefix}_USERNAME") or unquote(parts.username or "")
         password = os.environ.get(f"{prefix}_PASSWORD") or unquote(parts.password or "")
         if parts.hostname and (user or password):
-            logins[parts.hostname] = (user, password)
-    return Access(bundle.absolute() if bundle else None, logins)
+            by_prefix.setdefault(logins.prefix_of(index.url), (user, password))
+    # uv looks at the address and its variables first, then at netrc, and then at what `uv auth login` stored.
+    for prefix, login in logins.of_uv_auth().items():
+        if urlsplit(prefix).hostname not in by_host:
+            by_prefix.setdefault(prefix, login)
+    return Access(bundle.absolute() if bundle else None, by_host, index_logins=by_prefix)
 
 
 def _config_files() -> list[Path]:
@@ -110,23 +135,3 @@ def _config_files() -> list[Path]:
 
 def netrc_path() -> Path:
     return Path(os.environ.get("NETRC") or Path.home() / ".netrc").absolute()
-
-
-def _netrc_logins() -> Iterator[tuple[str, tuple[str, str]]]:
-    path = netrc_path()
-    try:
-        hosts = netrc.netrc(path).hosts
-    except OSError:
-        return
-    except (netrc.NetrcParseError, UnicodeError):
-        # The parser's own message quotes the token, which may be a password.
-        raise BadInput(
-            f"{path} is not a valid netrc file.",
-            "Write each entry as `machine HOST login USER password PASSWORD`, or set NETRC to another file.",
-        ) from None
-    for host, (user, _, password) in hosts.items():
-        yield host, (user, password or "")
-
-
-def _netrc_word(text: str) -> str:
-    return text if re.fullmatch(r'[^\s"\\#]+', text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'

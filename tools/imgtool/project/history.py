@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +27,9 @@ def last_built(folder: Path) -> str | None:
     path = resources.cache_folder("last-built") / key(folder)
     if not path.is_file():
         return None
-    return path.read_text().strip() or None
+    name = path.read_text(errors="replace").strip()
+    # A damaged record counts as none, and the next build writes it again.
+    return name if re.fullmatch(r"[\w.:/@\[\]-]+", name, re.ASCII) else None
 
 
 def image_or_last_built(name: str | None, folder: Path) -> str:
@@ -45,7 +48,7 @@ def record(image: str, tag: str | None = None) -> None:
 def recorded(image: str) -> set[str] | None:
     """Return the tags that imgtool gave the image, or None if it did not build it."""
     path = _record_of(image)
-    return set(path.read_text().split()) if path.is_file() else None
+    return set(path.read_text(errors="replace").split()) if path.is_file() else None
 
 
 def forget(image: str) -> None:

@@ -47,5 +47,6 @@ def promote(reference: str, tags: Sequence[str], paths: Sequence[Path], required
 def _read(path: Path) -> list[Finding]:
     try:
         return findings.from_json(config_file.read_text(path))
-    except ValueError:
-        raise BadInput(f"{path} is not a report.", "Give --report the output of `imgtool verify --json`.") from None
+    except ValueError as error:
+        cause = f"{path} is not a report: {error}."
+        raise BadInput(cause, "Give --report the output of `imgtool verify --json`.") from None
