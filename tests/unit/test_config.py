@@ -139,12 +139,13 @@ def test_a_stale_lock_is_refused_and_never_rewritten(project, old, new, said):
     assert check(lock(folder), "--arch=9.0").status == 0
 
 
-def test_a_missing_or_broken_lock_is_refused(project):
+def test_a_broken_lock_is_refused_and_a_missing_one_is_not_written(project):
     folder = project("triton==3.6.0")
     (folder / "uv.lock").write_text("<<<<<<< HEAD")
     check(folder, "--arch=9.0").refused(2, "uv lock")
     (folder / "uv.lock").unlink()
-    check(folder, "--arch=9.0").refused(2, "no uv.lock", "uv lock")
+    assert check(folder, "--arch=9.0").finding("check.pinned")["status"] == "pass"
+    assert not (folder / "uv.lock").exists()
 
 
 def test_versions_newer_than_the_tables_warn_and_do_not_block(project, tmp_path):

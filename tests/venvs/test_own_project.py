@@ -59,18 +59,18 @@ def test_the_stack_is_the_default_where_there_is_no_gpu_project(tmp_path):
 
 def test_the_printed_conversion_works_and_an_explicit_stack_needs_none(tmp_path):
     tiny_wheel(tmp_path / "wheels", "jax")
-    folder = write_files(tmp_path / "trainer", {"requirements.txt": "jax"})
-    imgtool("init", cwd=folder).refused(2, "uv add")
+    folder = write_files(tmp_path / "trainer", {"requirements.txt": "jax", "pyproject.toml": PROJECT})
+    write_files(folder, {"uv.lock": "version = 1\nrequires-python = '>=3.11'"})
     stack = imgtool("check", "--arch=9.0", "--stack=triton", "--json", cwd=folder).finding("check.project")
     assert (stack["evidence"]["kind"], stack["subject"]) == ("stack", "triton")
 
     refused = imgtool("check", "--arch=b300", cwd=folder)
     refused.refused(2, "requirements.txt")
-    command = re.search("`(uv init.*)`", refused.stderr)[1] + " --no-index"
+    command = re.search("`(uv add.*)`", refused.stderr)[1] + " --no-index"
     env = {"PATH": f"{Path(find_uv_bin()).parent}:/bin", "UV_FIND_LINKS": tmp_path / "wheels"}
     run("sh", "-c", command, cwd=folder, env={**env, "UV_PYTHON": sys.executable}, check=True)
     checked = imgtool("check", "--arch=b300", "--json", cwd=folder).finding("check.project")
-    assert (checked["subject"], checked["evidence"]["lock"]) == ("trainer", str(folder / "uv.lock"))
+    assert (checked["subject"], checked["evidence"]["lock"]) == ("a", str(folder / "uv.lock"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,22 @@ import typer
 from imgprobe import __version__
 from imgprobe.errors import MachineLacks, ToolError, guarded
 from imgprobe.masking import mask
-from imgtool.cli import audit, build, check, doctor, init, matrix, patch, promote, prune, render, run, schema, verify
+from imgtool.cli import (
+    audit,
+    build,
+    check,
+    doctor,
+    init,
+    lock,
+    matrix,
+    patch,
+    promote,
+    prune,
+    render,
+    run,
+    schema,
+    verify,
+)
 
 app = typer.Typer(
     help="Builds GPU training images for Hopper and Blackwell, and proves them on any CPU machine.",
@@ -88,6 +103,7 @@ for command in (
     matrix.matrix,
     promote.promote,
     init.init,
+    lock.lock,
     doctor.doctor,
     prune.prune,
     schema.schema,

@@ -41,7 +41,8 @@ class Lockfile:
                 error.cause, "If a merge left conflicts in it, take either side and run `uv lock`."
             ) from None
         self.sha256 = hashlib.sha256(self.path.read_bytes()).hexdigest()
-        self.entries: Sequence[Entry] = self.data.get("package", ())
+        self.files: tuple[Path, ...] = (self.path,)
+        """The packages were read from these files."""
         self._by_name: dict[str, list[Entry]] = {}
         self._by_path: dict[Path, Entry] = {}
         for entry in self.entries:
@@ -49,7 +50,12 @@ class Lockfile:
             self._by_path.update({self._place(entry["source"][key]): entry for key in _LOCAL if key in entry["source"]})
         self._exports: dict[tuple[str, ...], list[_Line]] = {}
 
-    @cached_property
+    @property
+    def entries(self) -> Sequence[Entry]:
+        entries: Sequence[Entry] = self.data.get("package", ())
+        return entries
+
+    @property
     def local_packages(self) -> frozenset[str]:
         kinds = {"editable", "directory", "virtual"}
         return frozenset(entry["name"] for entry in self.entries if kinds & entry["source"].keys())

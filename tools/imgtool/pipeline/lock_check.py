@@ -8,7 +8,7 @@ from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.versions import Version
-from imgtool.check import base_image
+from imgtool.check import base_image, pinning
 from imgtool.check import check as check_lock
 from imgtool.config import matrix, waivers
 from imgtool.console.conclusion import conclude
@@ -19,7 +19,7 @@ from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.inputs import Resolved
 from imgtool.project import declarations
 from imgtool.project.lookup import Project
-from imgtool.project.resolve import resolve
+from imgtool.project.resolve import resolutions, resolve
 
 
 def check(options: ProjectOptions, driver: str | None, as_json: bool) -> int:
@@ -51,5 +51,8 @@ def checked_builds(cells: Sequence[Cell]) -> list[Build]:
 
 def _judge(project: Project, wanted: ArchSet, resolved: Resolved, driver: Version | None) -> list[Finding]:
     found = check_lock(project.config, wanted.gpus, resolved, driver)
-    found += base_image.judge(project.config, declarations.venvs_that_need_base_torch(project, resolved))
+    if base_image.has_no_torch(project.config) or not declarations.venvs_around_base_torch(project, resolved):
+        found += base_image.judge(project.config, declarations.venvs_that_need_base_torch(project, resolved))
+    for venv, each in zip(resolved.venvs, resolutions(project, resolved.target).values(), strict=False):
+        found.append(pinning.judge(venv, each.origin, each.unpinned, each.from_base))
     return found

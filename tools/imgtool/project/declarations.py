@@ -16,7 +16,7 @@ from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.project import manifests
 from imgtool.project.lookup import Project
-from imgtool.project.resolve import inferred_venvs
+from imgtool.project.resolve import resolutions, venv_configs
 
 
 def of_config(config: Config) -> Declarations:
@@ -25,7 +25,10 @@ def of_config(config: Config) -> Declarations:
 
 def of_project(project: Project, resolved: Resolved) -> Declarations:
     """Return the declarations that an image built from the project stores."""
-    configs = project.config.venvs or inferred_venvs(project)
+    if stated := [each.direct for each in resolutions(project, resolved.target).values()]:
+        known = tuple(sorted({name for names in stated for name in names or ()}))
+        return _with_overrides(known or None, project.lock.folder).extended(of_config(project.config))
+    configs = venv_configs(project)
     direct: set[str] = set()
     for config, venv in zip(configs.values(), resolved.venvs, strict=True):
         direct |= _direct_in(venv, config, project)
@@ -40,10 +43,14 @@ def of_venvs(folder: Path, config: Config, venv_folders: Sequence[str]) -> Decla
 
 def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
     """Return the paths of the venvs that must get torch from the base image, because the project removes it."""
+    if around := venvs_around_base_torch(project, resolved):
+        return around
     settings = _uv_settings(project.lock.folder)
     overrides = [each for each in _requirements(settings.get("override-dependencies", ())) if _name(each) == "torch"]
     still_applies = any(not each.marker or resolved.target.matches(str(each.marker)) for each in overrides)
     excluded = "torch" in map(_name, _requirements(settings.get("exclude-dependencies", ())))
+    left_out = [name for config in project.config.venvs.values() for name in config.exclude_packages]
+    excluded = excluded or "torch" in left_out
     if not excluded and (still_applies or not overrides):
         return ()
     if any("torch" in venv.versions for venv in resolved.venvs):
@@ -53,6 +60,12 @@ def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[st
     if any(config.system_site_packages is False for config in project.config.venvs.values()):
         return ()
     return (resolved.venvs[0].path,)
+
+
+def venvs_around_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
+    """Return the paths of the venvs that were resolved without torch, because the base image was taken to have it."""
+    found = zip(resolved.venvs, resolutions(project, resolved.target).values(), strict=False)
+    return tuple(venv.path for venv, each in found if "torch" in each.from_base)
 
 
 def _direct_in(venv: PlannedVenv, config: VenvConfig, project: Project) -> set[str]:

@@ -1,5 +1,7 @@
 """Decides what a folder asks for: a config, a project's own lock, or a built-in stack."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +17,9 @@ from imgtool.config.schema import Config
 from imgtool.locks import freshness, indexes, stacks
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Lockfile
-from imgtool.project import manifests
+from imgtool.locks.unlocked import UnlockedProject
+from imgtool.project import dependency_files, manifests
+from imgtool.project.base_packages import BasePackages
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Project:
     """This tells the user which config and lock were chosen."""
     origin: str | None = None
     """The config came from this file."""
+    base: BasePackages | None = None
+    """A project with no uv.lock is installed around these."""
 
     @property
     def finding(self) -> Finding:
@@ -42,6 +48,8 @@ class Project:
             return identity.checked("stack", stack, description, origin, stack=stack, folder=folder)
         lock, config = str(self.lock.path.resolve()), origin or str(Path(folder, config_file.NAME))
         description = f"the project {self.name}, as locked in {lock}"
+        if isinstance(self.lock, UnlockedProject) and not self.lock.is_locked:
+            description = f"the project {self.name}, as uv resolves {' and '.join(map(str, self.lock.named_files))} now"
         return identity.checked("project", self.name, description, config, lock=lock, folder=folder)
 
     @property
@@ -51,6 +59,8 @@ class Project:
 
 
 def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:
+    if config.stack is None and _is_unlocked(folder, config, origin is not None):
+        return _load_unlocked(folder, config, origin, ca_bundle)
     lock = own_lock(folder, origin is not None) if config.stack is None else None
     if lock:
         freshness.require_fresh(lock)
@@ -64,6 +74,29 @@ def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | Non
         lock, pyproject = stacks.PinnedLockfile(stack, access), config_file.read_toml(stack / "pyproject.toml")
         choice = f"the built-in stack {name}" + (f", with {origin}" if origin else "")
     return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin)
+
+
+def _is_unlocked(folder: Path, config: Config, has_config: bool) -> bool:
+    if dependency_files.are_named(config):
+        return True
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    if (folder / "uv.lock").is_file() or (manifests.is_imgtool(pyproject) and not has_config):
+        return False
+    return has_config or manifests.find(folder) is not None
+
+
+def _load_unlocked(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:
+    sources = dependency_files.default_sources(folder, config)
+    lines = dependency_files.lines(folder, config, sources)
+    access, base = indexes.access(ca_bundle, folder, lines.addresses), BasePackages(config)
+    lock = UnlockedProject(folder, sources, config.venvs, lines.files, access, base.for_venv)
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    stated = pyproject.get("project", {}).get("name") or folder.resolve().name
+    name = "-".join(re.findall(r"[a-z0-9]+", stated.lower())) or "project"
+    choice = " and ".join([*filter(None, [origin]), *(os.path.relpath(path) for path in lock.named_files)])
+    if not lock.is_locked:
+        choice += ", with no lock (uv chooses each version that is not pinned; `imgtool lock` keeps them)"
+    return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin, base)
 
 
 def own_lock(folder: Path, has_config: bool) -> Lockfile | None:

@@ -1,8 +1,8 @@
-"""Recognises a folder's own project in formats that imgtool cannot read, and says how to convert each to uv."""
+"""Recognises a folder's own project that has no uv.lock, and says how to convert each format to uv."""
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,29 @@ def find(folder: Path, locked: Collection[str] | None = None) -> DependencyFile 
         if _may_need_gpu(config_file.read_text(folder / name).splitlines(), locked or ()):
             return DependencyFile(name, _conversion(pyproject, name))
     return others[0] if others else None
+
+
+def of_other_tool(folder: Path, readable: Sequence[str]) -> DependencyFile | None:
+    """Return a file of Poetry, Pipenv, pixi or conda, unless the `readable` files are what the project installs."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    for other in _other_formats(folder, pyproject):
+        if other.file.startswith(("setup.", "pylock.")):
+            continue
+        if not other.conversion.startswith(_MIGRATE) and readable and other.file != "pyproject.toml":
+            # A conda environment beside requirements files often only provides Python, or serves the docs.
+            texts = [name for name in [*readable, "pyproject.toml", "setup.py"] if (folder / name).is_file()]
+            has_gpu = any(names_gpu_package(_words(folder / name)) for name in texts)
+            if has_gpu or not names_gpu_package(_words(folder / other.file)):
+                continue
+        return other
+    return None
+
+
+def states_dependencies(folder: Path) -> bool:
+    project = config_file.read_toml(folder / "pyproject.toml").get("project", {})
+    scripts = [config_file.read_text(folder / name) for name in _files(folder, ("setup.py", "setup.cfg"))]
+    stated = project.get("dependencies") or "dependencies" in project.get("dynamic", ())
+    return bool(stated) or any("install_requires" in text for text in scripts)
 
 
 def _words(path: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads a project's lock into venvs, for one Python on one platform."""
 
+import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
@@ -10,14 +11,16 @@ from packaging.utils import canonicalize_name
 from imgprobe import versions
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
-from imgtool.config import config_file
+from imgtool.config import limits
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import uv
+from imgtool.locks import pylock_file, uv
+from imgtool.locks.resolution import Resolution
+from imgtool.locks.unlocked import UnlockedProject, WrongPython
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.plan.target import Target
-from imgtool.project import advisory_files, cuda_sources, torch_requirements
+from imgtool.project import advisory_files, cuda_sources, python_version, torch_requirements
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"
@@ -36,16 +39,36 @@ def inferred_venvs(project: Project) -> dict[str, VenvConfig]:
     return venvs
 
 
-def resolve(project: Project, platform: Platform) -> Resolved:
-    target = _target(project, platform)
+def venv_configs(project: Project) -> dict[str, VenvConfig]:
     configs = project.config.venvs or inferred_venvs(project)
+    limits.require(limits.VENVS, len(configs), "The lock's conflicts")
+    return configs
+
+
+def resolutions(project: Project, target: Target) -> dict[str, Resolution]:
+    """Return each venv of a project that has no uv.lock, and nothing for any other project."""
+    if not isinstance(project.lock, UnlockedProject):
+        return {}
+    return {name: project.lock.venv(name, config, target) for name, config in venv_configs(project).items()}
+
+
+def resolve(project: Project, platform: Platform) -> Resolved:
+    target = target_of(project, platform)
+    configs, unlocked = venv_configs(project), resolutions(project, target)
     # uv takes a tenth of a second for each, and NeMo RL has a dozen.
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda item: _export(project, *item), configs.items()))
 
     venvs: list[PlannedVenv] = []
+    records = {}
     for name, config in configs.items():
-        packages, requires = project.lock.select(_selection(config), target)
+        if found := unlocked.get(name):
+            packages, requires = found.packages, found.requires
+            limits.require(limits.PACKAGES, len(packages), found.origin)
+            record = pylock_file.dumps(found.entries(project.lock.folder), [target], found.notes)
+            records[f"pylock.{canonicalize_name(name)}.toml"] = record
+        else:
+            packages, requires = project.lock.select(config.uv_flags, target)
         path = config.path or (f"/opt/venvs/{name}" if venvs else DEFAULT_VENV)
         for other in venvs:
             if PurePosixPath(path).is_relative_to(other.path) or PurePosixPath(other.path).is_relative_to(path):
@@ -54,14 +77,14 @@ def resolve(project: Project, platform: Platform) -> Resolved:
                     "Give each venv its own `path`, with neither inside the other.",
                 )
         # A project that is built on a base with torch switches torch off in its lock.
-        bare = not {"torch", "triton"} & {package.name for package in packages}
+        bare = not {"torch", "triton"} & {package.name for package in packages} or bool(found and found.from_base)
         shared = bare if config.system_site_packages is None else config.system_site_packages
         venvs.append(
             PlannedVenv(_unique(canonicalize_name(name), venvs), path, target.python, packages, requires, shared)
         )
     return Resolved(
         project.name,
-        project.lock.sha256,
+        hashlib.sha256("".join(records.values()).encode()).hexdigest() if records else project.lock.sha256,
         target,
         _request(project, target),
         tuple(venvs),
@@ -70,6 +93,8 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         torch_requirements=torch_requirements.find(project.lock, venvs, target),
         nvcc_uses=cuda_sources.find(project, venvs, target),
         advisories=advisory_files.load(project),
+        has_uv_lock=not unlocked,
+        records=records,
     )
 
 
@@ -81,17 +106,9 @@ def _unique(name: str, venvs: list[PlannedVenv]) -> str:
     return name
 
 
-def _selection(config: VenvConfig) -> tuple[str, ...]:
-    flags = [f"--package={config.package}"] if config.package else []
-    flags += [f"--extra={extra}" for extra in sorted(config.extras)]
-    if config.groups is not None:
-        flags += ["--no-default-groups", *(f"--group={group}" for group in sorted(config.groups))]
-    return tuple(flags)
-
-
 def _export(project: Project, name: str, config: VenvConfig) -> None:
     try:
-        project.lock.export(_selection(config))
+        project.lock.export(config.uv_flags)
     except uv.UvFailed as error:
         step = (
             "".join(_suggestions(project, config))
@@ -109,32 +126,60 @@ def _suggestions(project: Project, config: VenvConfig) -> Iterator[str]:
         yield from (did_you_mean(name, known) for name in names if name not in known)
 
 
-def _target(project: Project, platform: Platform) -> Target:
+def target_of(project: Project, platform: Platform) -> Target:
     allowed = SpecifierSet(project.lock.data.get("requires-python", ""))
     supported = project.lock.data.get("supported-markers") or [""]
-    pin = project.folder / ".python-version"
-    named = project.config.python
-    if not named and not project.config.stack and pin.is_file():
-        pinned = versions.parse(config_file.read_text(pin).strip())
-        if len(pinned) > 1:
-            named = versions.show(pinned[:2])
-    candidates = (named,) if named else _PYTHONS
-    for python in candidates:
-        target = Target(python, platform)
-        if any(f"{python}.{patch}" in allowed for patch in range(100)) and any(map(target.matches, supported)):
-            return target
-    wanted = f"Python {named}" if named else "any Python from 3.10 to 3.14"
+    named = _named_pythons(project)
+    targets = []
+    for python in named or _PYTHONS:
+        releases = [python] if python.count(".") == 2 else [f"{python}.{patch}" for patch in range(100)]
+        target = Target(versions.show(versions.parse(python)[:2]), platform)
+        if any(release in allowed for release in releases) and any(map(target.matches, supported)):
+            targets.append(target)
+    if targets:
+        return _with_most_wheels(project, targets) if isinstance(project.lock, UnlockedProject) else targets[0]
+
+    wanted = f"Python {' or '.join(named)}" if named else "any Python from 3.10 to 3.14"
     needed = f"Python {allowed}"
-    if limits := " or ".join(filter(None, supported)):
-        needed += f", where {limits}"
+    if markers := " or ".join(filter(None, supported)):
+        needed += f", where {markers}"
+    subject = "project" if isinstance(project.lock, UnlockedProject) else "lock"
     raise BadInput(
-        f"The lock is not for {wanted} on {platform.docker}: it needs {needed}.",
+        f"The {subject} is not for {wanted} on {platform.docker}: it needs {needed}.",
         "Set `python` or --platform to match the lock, or widen requires-python or environments and run `uv lock`.",
     )
 
 
+def _named_pythons(project: Project) -> tuple[str, ...]:
+    if project.config.python:
+        return (project.config.python,)
+    if project.base and any(map(project.base.for_venv, venv_configs(project).values())) and project.base.python:
+        return (project.base.python,)
+    return () if project.config.stack else python_version.allowed(project.folder)
+
+
+def _with_most_wheels(project: Project, targets: list[Target]) -> Target:
+    """Requirements do not say which Python they were written for, but their wheels show it."""
+    refusals, lacking = [], {}
+    for target in targets:
+        try:
+            found = resolutions(project, target).values()
+        except WrongPython as refusal:
+            refusals.append(refusal)
+            continue
+        packages = [package for each in found for package in each.packages]
+        lacking[target] = sum(not package.wheels and package.has_other_wheels for package in packages)
+        if not lacking[target]:
+            break
+    if not lacking:
+        raise refusals[0]
+    return min(lacking, key=lambda target: lacking[target])
+
+
 def _request(project: Project, target: Target) -> str:
     """Return the version request for the image's Python. Usually any patch release will do."""
+    if project.config.python and project.config.python != target.python:
+        return project.config.python
     allowed = SpecifierSet(project.lock.data.get("requires-python", ""))
     if f"{target.python}.0" in allowed and target.full_version in allowed:
         return target.python

@@ -1,0 +1,142 @@
+"""Turns the choice of a venv's packages into what `uv pip compile` is given."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from imgprobe.errors import BadInput
+from imgprobe.suggestions import did_you_mean
+from imgtool.config import config_file
+from imgtool.config.schema import VenvConfig
+from imgtool.locks import requirements_files
+from imgtool.locks.requirements_files import RequirementLines
+
+PROJECT = "."
+_SETUP_FILES = ("setup.py", "setup.cfg")
+
+
+@dataclass
+class PipInputs:
+    arguments: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    """These requirements are in no file of the project."""
+    in_files: RequirementLines = field(default_factory=RequirementLines)
+    declared: list[Any] = field(default_factory=list)
+    """This is all that pyproject.toml, setup.py and setup.cfg say about dependencies."""
+    excluded: tuple[str, ...] = ()
+    """These packages are left out, with the dependencies that only they have."""
+
+    @property
+    def digest(self) -> str:
+        """This changes whenever the project asks for other packages, and not when a comment changes."""
+        asked = [self.arguments, self.lines, self.in_files.lines, self.declared]
+        without_logins = re.sub(r"://[^/\s]*@", "://", json.dumps(asked, sort_keys=True, default=str))
+        return hashlib.sha256(without_logins.encode()).hexdigest()
+
+
+def declares_project(folder: Path) -> bool:
+    if "project" in config_file.read_toml(folder / "pyproject.toml") or (folder / "setup.py").is_file():
+        return True
+    return (folder / "setup.cfg").is_file() and "install_requires" in config_file.read_text(folder / "setup.cfg")
+
+
+def of_venv(folder: Path, config: VenvConfig, sources: Iterable[str], excluded: tuple[str, ...]) -> PipInputs:
+    files = [name for name in sources if name != PROJECT]
+    inputs = PipInputs(in_files=requirements_files.read(folder / name for name in files), excluded=excluded)
+    inputs.arguments += [f"./{name}" if name.startswith("-") else name for name in files]
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    inputs.declared.append(pyproject.get("tool", {}).get("uv", {}))
+
+    has_project = PROJECT in sources or bool(
+        config.extras or config.all_extras or config.package or config.all_packages
+    )
+    members = _members(folder, pyproject, config) if has_project else []
+    offered = {extra for member in members for extra in _add_member(inputs, folder, member, config)}
+    if "*" not in offered:
+        require_known("extra", config.extras, offered)
+    _add_groups(inputs, pyproject, config, has_project)
+    return inputs
+
+
+def require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+    known = sorted(map(canonicalize_name, known))
+    for name in names:
+        if canonicalize_name(name) not in known:
+            raise BadInput(
+                f"The project has no {kind} {name}.", did_you_mean(name, known) + f"Fix that {kind} in the config."
+            )
+
+
+def _members(folder: Path, pyproject: Mapping[str, Any], config: VenvConfig) -> list[str]:
+    """Return the folders of the local packages that the venv asks for."""
+    workspace = pyproject.get("tool", {}).get("uv", {}).get("workspace", {})
+
+    def matching(key: str) -> set[Path]:
+        patterns = [each for each in workspace.get(key, ()) if not Path(each).is_absolute()]
+        return {path.parent for pattern in patterns for path in folder.glob(f"{pattern}/pyproject.toml")}
+
+    root = [PROJECT] if declares_project(folder) else []
+    others = [f"./{path.relative_to(folder)}" for path in sorted(matching("members") - matching("exclude") - {folder})]
+    if config.package:
+        names = {each: config_file.read_toml(folder / each / "pyproject.toml") for each in [*root, *others]}
+        by_name = {canonicalize_name(data.get("project", {}).get("name", "")): each for each, data in names.items()}
+        require_known("package", [config.package], by_name)
+        return [by_name[canonicalize_name(config.package)]]
+    return [*root, *others] if config.all_packages or not root else root
+
+
+def _add_member(inputs: PipInputs, folder: Path, member: str, config: VenvConfig) -> set[str]:
+    """Add a local package, and return its extras. `*` stands for those that only its build backend knows."""
+    pyproject = config_file.read_toml(folder / member / "pyproject.toml")
+    project = pyproject.get("project", {})
+    scripts = [config_file.read_text(folder / member / n) for n in _SETUP_FILES if (folder / member / n).is_file()]
+    inputs.declared += [project.get("dependencies"), project.get("optional-dependencies")]
+    offered = set(map(str, map(canonicalize_name, project.get("optional-dependencies", {}))))
+    if not project or {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())):
+        # A setup script usually reads its requirements from one of these files.
+        read = [config_file.read_text(path) for path in sorted((folder / member).glob("*requirements*.txt"))]
+        inputs.declared += [scripts, read]
+    if not project or "optional-dependencies" in project.get("dynamic", ()):
+        if config.all_extras:
+            raise BadInput(
+                "`all-extras` needs extras that are listed in pyproject.toml.", "Name each of them in `extras`."
+            )
+        offered.add("*")
+
+    extras = {str(canonicalize_name(each)) for each in config.extras}
+    if "*" not in offered:
+        extras = offered if config.all_extras else extras & offered
+    extras -= set(map(canonicalize_name, config.exclude_extras))
+    is_package = "build-system" in pyproject or bool(
+        scripts and (not project or (folder / member / "setup.py").exists())
+    )
+    if pyproject.get("tool", {}).get("uv", {}).get("package", is_package):
+        inputs.lines.append(f"-e {member}" + (f"[{','.join(sorted(extras))}]" if extras else ""))
+    else:
+        inputs.arguments += [f"{member}/pyproject.toml", *(f"--extra={extra}" for extra in sorted(extras))]
+    return offered
+
+
+def _add_groups(inputs: PipInputs, pyproject: Mapping[str, Any], config: VenvConfig, has_project: bool) -> None:
+    settings = pyproject.get("tool", {}).get("uv", {})
+    defined = {str(canonicalize_name(name)): each for name, each in pyproject.get("dependency-groups", {}).items()}
+    legacy = settings.get("dev-dependencies", [])
+    known = [*defined, *(["dev"] if legacy else [])]
+    require_known("group", config.groups or (), known)
+
+    chosen = config.groups
+    if chosen is None:
+        chosen = settings.get("default-groups", ["dev"]) if has_project and not config.package else []
+    names = set(known) if config.all_groups or isinstance(chosen, str) else set(map(canonicalize_name, chosen))
+    names -= set(map(canonicalize_name, config.exclude_groups))
+    inputs.arguments += [f"--group={name}" for name in sorted(names & defined.keys())]
+    if "dev" in names:
+        inputs.lines += legacy
+    if names:
+        inputs.declared.append(defined)

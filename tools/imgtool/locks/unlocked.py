@@ -1,0 +1,214 @@
+"""Stands in for the uv.lock of a project that has none. Each venv comes from a pylock.toml, or uv resolves it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from imgprobe.errors import BadInput, MachineLacks
+from imgtool.config import config_file
+from imgtool.config.schema import VenvConfig
+from imgtool.locks import pip_inputs, pylock_file, resolution, stacks, uv
+from imgtool.locks.indexes import Access
+from imgtool.locks.lockfile import Entry, Lockfile
+from imgtool.locks.pip_inputs import PROJECT, PipInputs
+from imgtool.locks.pylock_file import Graph
+from imgtool.locks.resolution import Resolution
+from imgtool.plan.packages import Package
+from imgtool.plan.target import Target
+
+_ABOUT_PYTHON = re.compile(r"matching Python|(ABI|implementation|version) tag|Python ?[<>=]")
+_ABOUT_NETWORK = re.compile(r"Failed to fetch|error sending request|Request failed")
+
+
+class WrongPython(BadInput):
+    """The packages cannot be had for this Python, though they may be for another."""
+
+
+class UnlockedProject(Lockfile):
+    def __init__(
+        self,
+        folder: Path,
+        sources: Sequence[str],
+        venvs: Mapping[str, VenvConfig],
+        included: Sequence[Path],
+        access: Access,
+        from_base: Callable[[VenvConfig], tuple[str, ...]],
+    ) -> None:
+        """`sources` are the files of a venv that names none, and `included` every requirements file that is read."""
+        self.folder = folder.resolve()
+        self._sources, self._access, self._from_base = tuple(sources), access, from_base
+        self._pyproject = config_file.read_toml(folder / "pyproject.toml")
+        self._root = str(canonicalize_name(self._pyproject.get("project", {}).get("name", "")))
+        self._resolutions: dict[tuple[str, str, str], Resolution] = {}
+        self._entries: dict[str, Entry] = {}
+        self._relocked: dict[str, Sequence[str]] = {}
+        self._first = next(iter(venvs), "default")
+
+        conflicts = self._pyproject.get("tool", {}).get("uv", {}).get("conflicts", ())
+        self.data = {
+            "requires-python": self._pyproject.get("project", {}).get("requires-python", ""),
+            "conflicts": [[{"package": self._root, **item} for item in conflict] for conflict in conflicts],
+        }
+        configs = venvs or {self._first: VenvConfig()}
+        found = [self._files_of(name, config) for name, config in configs.items()]
+        self.named_files = tuple(dict.fromkeys(path for paths in found for path in paths))
+        self.path = self.named_files[0] if self.named_files else self.folder
+        self.files = (*self.named_files, *included)
+        self.sha256 = ""
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        """These are the packages of the venvs that have been resolved, in the shape that a uv.lock gives them."""
+        return list(self._entries.values())
+
+    @property
+    def local_packages(self) -> frozenset[str]:
+        return frozenset([self._root, *(each["name"] for each in self.entries if each["source"])])
+
+    @property
+    def is_locked(self) -> bool:
+        return all(pylock_file.is_named(path.name) for path in self.named_files)
+
+    def export(self, selection: tuple[str, ...]) -> None:
+        """Nothing can be prepared without a target."""
+
+    def select(self, selection: tuple[str, ...], target: Target) -> tuple[tuple[Package, ...], Graph]:
+        """Return one dependency group for a compile, with the versions of the venvs. `venv` reads a whole venv."""
+        groups = [flag.removeprefix("--only-group=") for flag in selection]
+        if (key := (" ".join(selection), target.python, target.platform.name)) not in self._resolutions:
+            inputs = pip_inputs.of_venv(self.folder, VenvConfig(groups=groups), (), self._from_base(VenvConfig()))
+            known = [f"{each['name']}=={each['version']}" for each in self.entries if not each["source"]]
+            self._resolutions[key] = self._resolve(inputs, target, f"the group {', '.join(groups)}", known)
+        return self._resolutions[key].packages, self._resolutions[key].requires
+
+    def venv(self, name: str, config: VenvConfig, target: Target) -> Resolution:
+        if (key := (name, target.python, target.platform.name)) not in self._resolutions:
+            if name not in self._relocked and (path := self.pylock_of(name, config)):
+                found = self._from_pylock(path, config, target)
+            else:
+                found = self._resolved_now(config, target, self._relocked.get(name, ()))
+            left_out = set(map(canonicalize_name, config.exclude_packages))
+            kept = [each for each in found.packages if each.name not in left_out]
+            requires = {**found.requires}
+            requires[self._root] = requires.get(self._root, frozenset()) | (found.direct or frozenset()) - {self._root}
+            self._resolutions[key] = replace(found, packages=tuple(kept), requires=requires)
+            for each in kept:
+                source = {"editable" if each.editable else "directory": each.folder} if each.folder else {}
+                self._entries[each.name] = {"name": each.name, "version": each.version, "source": source}
+        return self._resolutions[key]
+
+    def relock(self, name: str, preferred: Sequence[str]) -> None:
+        """Have the venv resolved again even if it has a lock, with these pins where they still fit."""
+        self._relocked[name] = preferred
+
+    def _resolved_now(self, config: VenvConfig, target: Target, preferred: Sequence[str]) -> Resolution:
+        if any(map(pylock_file.is_named, self._sources_of(config))):
+            raise BadInput("A venv has only a lock, and no requirements.", "Name its files in `requirements`.")
+        origin = " and ".join(self._file_name(each) for each in self._sources_of(config)) or "pyproject.toml"
+        return replace(self._resolve(self._inputs(config), target, origin, preferred), origin=origin)
+
+    def own_pylock(self, name: str) -> Path:
+        """Return where `imgtool lock` writes this venv's lock."""
+        return self.folder / (pylock_file.NAME if name == self._first else f"pylock.{canonicalize_name(name)}.toml")
+
+    def pylock_of(self, name: str, config: VenvConfig) -> Path | None:
+        sources = self._sources_of(config)
+        if any(map(pylock_file.is_named, sources)):
+            if len(sources) > 1:
+                raise BadInput(
+                    f"The venv {name} has a pylock.toml among other `requirements`.", "Name the lock by itself."
+                )
+            if not (self.folder / sources[0]).is_file():
+                raise BadInput(f"{self.folder / sources[0]} does not exist.", "Fix `requirements` in the config.")
+            return self.folder / sources[0]
+        for path in (self.own_pylock(name), self.folder / pylock_file.NAME):
+            if path.is_file():
+                is_ours = config_file.read_toml(path).get("created-by") == pylock_file.CREATOR
+                # A lock that imgtool wrote is for one venv, and another tool's does not outrank `requirements`.
+                if path == self.own_pylock(name) if is_ours else config.requirements is None:
+                    return path
+        return None
+
+    def _sources_of(self, config: VenvConfig) -> tuple[str, ...]:
+        return self._sources if config.requirements is None else tuple(config.requirements)
+
+    def _file_name(self, source: str) -> str:
+        if source != PROJECT:
+            return source
+        setup = [name for name in ("setup.py", "setup.cfg") if (self.folder / name).is_file()]
+        return setup[0] if setup and "project" not in self._pyproject else "pyproject.toml"
+
+    def _files_of(self, name: str, config: VenvConfig) -> list[Path]:
+        if path := self.pylock_of(name, config):
+            return [path]
+        return [self.folder / self._file_name(each) for each in self._sources_of(config)]
+
+    def _inputs(self, config: VenvConfig) -> PipInputs:
+        return pip_inputs.of_venv(self.folder, config, self._sources_of(config), self._from_base(config))
+
+    def _resolve(self, inputs: PipInputs, target: Target, origin: str, preferred: Sequence[str]) -> Resolution:
+        try:
+            return resolution.resolve(self.folder, inputs, target, stacks.trust(self._access), preferred)
+        except uv.UvFailed as error:
+            said = self._access.redact(str(error))
+        cause = f"uv cannot resolve {origin} for Python {target.python} on {target.platform.docker}: {said}"
+        if _ABOUT_NETWORK.search(said):
+            raise MachineLacks(cause, "A project with no lock needs its package indexes. Check the network and logins.")
+        if _ABOUT_PYTHON.search(said):
+            raise WrongPython(cause, "Set `python` in the config to a version that these packages support.")
+        if "Failed to build" in said:
+            step = "uv builds a package here to learn its requirements. State them in [[tool.uv.dependency-metadata]]."
+            raise BadInput(cause, step)
+        raise BadInput(cause, "Fix that requirement, and run the command again.")
+
+    def _from_pylock(self, path: Path, config: VenvConfig, target: Target) -> Resolution:
+        lock = config_file.read_toml(path)
+        try:
+            if not str(lock["lock-version"]).startswith("1."):
+                raise ValueError(f"its lock-version is {lock['lock-version']}, and imgtool reads version 1")
+            notes = lock.get("tool", {}).get(pylock_file.CREATOR, {})
+            sources = self._sources_of(config)
+            if notes and sources and not pylock_file.is_named(sources[0]):
+                self._require_fresh(path, notes, config)
+            if not pylock_file.is_for(lock, target):
+                limits = " or ".join(lock.get("environments", ())) or f"Python {lock['requires-python']}"
+                raise WrongPython(
+                    f"{path} is not for Python {target.python} on {target.platform.docker}: it needs {limits}.",
+                    "Set `python` or --platform to match it, or write it again with `imgtool lock` or its own tool.",
+                )
+            entries = pylock_file.entries_for(lock, target, *(((), ()) if notes else _chosen(lock, path, config)))
+            packages = [pylock_file.package(each, target, path.parent, self.folder) for each in entries]
+            graph = pylock_file.graph(entries, packages)
+        except pylock_file.MALFORMED as error:
+            raise pylock_file.malformed(path, error) from None
+        direct = frozenset(notes["direct"]) if "direct" in notes else None
+        packages.sort(key=lambda each: each.name)
+        return Resolution(tuple(packages), graph, direct, path.name, from_base=tuple(notes.get("from-base", ())))
+
+    def _require_fresh(self, path: Path, notes: Mapping[str, Any], config: VenvConfig) -> None:
+        if notes.get("inputs-sha256") != self._inputs(config).digest:
+            raise BadInput(
+                f"{path} is out of date: the requirements or the venv's config have changed.",
+                "Run `imgtool lock`, which keeps the versions that still fit.",
+            )
+
+
+def _chosen(lock: Mapping[str, Any], path: Path, config: VenvConfig) -> tuple[set[str], set[str]]:
+    """Return the extras and the groups that the venv takes from another tool's lock."""
+    extras, groups = lock.get("extras", []), [*lock.get("dependency-groups", ()), *lock.get("default-groups", ())]
+    offered = set(map(canonicalize_name, [*extras, *groups]))
+    lacking = [each for each in [*config.extras, *(config.groups or ())] if canonicalize_name(each) not in offered]
+    if lacking or config.package or config.all_packages:
+        raise BadInput(
+            f"{path} offers no choice of {lacking[0] if lacking else 'workspace members'}.",
+            "Remove that from the venv, or export a lock that has it and name that file in `requirements`.",
+        )
+    chosen_groups = lock.get("default-groups", ()) if config.groups is None else config.groups
+    return (
+        set(extras if config.all_extras else config.extras) - set(config.exclude_extras),
+        set(groups if config.all_groups else chosen_groups) - set(config.exclude_groups),
+    )
