@@ -1,136 +1,134 @@
-"""Whether a lock was made from the project as it now stands.
+"""Whether a lock was made from the project as it now stands. uv is asked, offline and with no build.
 
-A lock records the requirements that it was made from, and those are compared. `uv lock --check` needs the
-project's Python and submodules, which a check should not, so it is asked only before a refusal.
+uv needs a Python that the project allows, and every local package. Without those, `lock_comparison` is all there is.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
-from urllib.parse import parse_qs, urlsplit
+import functools
+import os
+import platform
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from packaging.markers import Marker
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import canonicalize_name
+from packaging.requirements import InvalidRequirement
+from packaging.specifiers import SpecifierSet
 
 from imgprobe.errors import BadInput
+from imgprobe.masking import mask
 from imgtool.config import config_file
-from imgtool.locks import uv
-from imgtool.locks.lockfile import Entry, Lockfile
+from imgtool.locks import lock_comparison, uv
+from imgtool.locks.lockfile import Lockfile
 
-_ELSEWHERE = {"git", "url", "path", "directory", "editable", "virtual"}
+# When uv rejects a lock it resolves again, which often fails offline. Its log then has the only sign of the verdict.
+# Fork markers are left out, since uv doubts some that it then writes again unchanged.
+_REJECTION = re.compile(r"(?:Resolving despite|Ignoring) existing lockfile(?::| due to) (?!fork markers|`--)(.{1,300})")
+_OUT_OF_DATE = re.compile(r"needs to be updated|No `project` table")
+_MACHINE_VARIABLES = (
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+    "UV_INDEX_URL",
+    "UV_EXTRA_INDEX_URL",
+    "UV_FIND_LINKS",
+    "UV_CONFIG_FILE",
+    "UV_NO_CONFIG",
+    "UV_NO_SOURCES",
+)
+# For each option that a lock records: its key in uv's settings, and its environment variable.
+_OPTIONS = {
+    "resolution-mode": ("resolution", "UV_RESOLUTION"),
+    "prerelease-mode": ("prerelease", "UV_PRERELEASE"),
+    "fork-strategy": ("fork-strategy", "UV_FORK_STRATEGY"),
+    "exclude-newer": ("exclude-newer", "UV_EXCLUDE_NEWER"),
+    "exclude-newer-span": ("exclude-newer", "UV_EXCLUDE_NEWER"),
+}
 
 
-def require_fresh(lock: Lockfile) -> None:
+@dataclass(frozen=True)
+class _Answer:
+    """If neither is set, the lock is fresh."""
+
+    rejection: str | None = None
+    obstacle: str | None = None
+
+
+def require_fresh(lock: Lockfile) -> str | None:
+    """Raise BadInput if the lock is stale. If uv could not say, return a sentence that tells the user so."""
+    folders = [lock.folder, *lock_comparison.local_folders(lock).values()]
+    files = [folder / name for folder in folders for name in ("pyproject.toml", "uv.toml")]
+    key = (lock.folder, lock.sha256, *(path.read_bytes() for path in files if path.is_file()))
+    if key not in _verdicts():
+        _verdicts()[key] = _judge(lock)
+    return _verdicts()[key]
+
+
+@functools.cache
+def _verdicts() -> dict[tuple[object, ...], str | None]:
+    """Each cell of a matrix asks about the same files, so the verdicts are kept, by those files' contents."""
+    return {}
+
+
+def _judge(lock: Lockfile) -> str | None:
+    answer = _ask_uv(lock)
+    if not answer.rejection and not answer.obstacle:
+        return None
     try:
-        difference = next(_differences(lock), None)
-    except (InvalidRequirement, InvalidSpecifier) as error:
+        # Where uv rejected the lock, this names the change more exactly.
+        difference = next(lock_comparison.differences(lock), None)
+    except InvalidRequirement as error:
         raise BadInput(
             f"A pyproject.toml of the project is not valid: {error}", "Fix that requirement, and run `uv lock`."
         ) from error
-    if difference and not _uv_accepts(lock):
-        raise BadInput(f"{lock.path} is out of date: {difference}.", f"Run `uv lock` in {lock.folder}.")
-
-
-def _uv_accepts(lock: Lockfile) -> bool:
-    """uv has the last word, where it can give one."""
-    try:
-        uv.run(lock.folder, "lock", "--check", "--offline", "--no-build")
-    except uv.UvFailed:
-        return False
-    return True
-
-
-def _differences(lock: Lockfile) -> Iterator[str]:
-    root = config_file.read_toml(lock.folder / "pyproject.toml")
-    settings = root.get("tool", {}).get("uv", {})
-    stated = {canonicalize_name(each["name"]) for each in settings.get("dependency-metadata", ())}
-    for entry in lock.entries:
-        folder = next(
-            (entry["source"][key] for key in ("editable", "virtual", "directory") if key in entry["source"]), None
-        )
-        if folder and entry["name"] not in stated:
-            # A submodule that is not checked out has nothing to compare.
-            yield from _of_package(entry, config_file.read_toml(lock.folder / folder / "pyproject.toml"))
-
-    for key, locked in (("override-dependencies", "overrides"), ("constraint-dependencies", "constraints")):
-        declared = [each for each in settings.get(key, ()) if isinstance(each, str)]
-        yield from _compare(key, declared, [x for x in lock.data.get("manifest", {}).get(locked, ()) if "name" in x])
-    wanted = root.get("project", {}).get("requires-python")
-    if wanted and "workspace" not in settings and not _same_pythons(wanted, lock.data.get("requires-python", "")):
-        yield f"requires-python is now {wanted}"
-    for name, sources in settings.get("sources", {}).items():
-        yield from _of_source(canonicalize_name(name), sources if isinstance(sources, list) else [sources], lock)
-
-
-def _of_package(entry: Entry, pyproject: Mapping[str, Any]) -> Iterator[str]:
-    project, metadata, name = pyproject.get("project"), entry.get("metadata", {}), entry["name"]
-    if project is None:
-        return
-    if canonicalize_name(project.get("name", name)) != name:
-        yield f"{name} is now called {project['name']}"
-    if not {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())):
-        extras: dict[str, Any] = {canonicalize_name(k): v for k, v in project.get("optional-dependencies", {}).items()}
-        locked: dict[str, list[Entry]] = {}
-        for each in metadata.get("requires-dist", ()):
-            for extra in _extras_of(each.get("marker", "")):
-                locked.setdefault(extra, []).append(each)
-        for extra, declared in {**dict.fromkeys(locked, ()), "": project.get("dependencies", ()), **extras}.items():
-            yield from _compare(f"{name}[{extra}]" if extra else name, declared, locked.get(extra, ()), name)
-
-    groups = {canonicalize_name(k): v for k, v in pyproject.get("dependency-groups", {}).items()}
-    for group, declared in groups.items():
-        legacy = group == "dev" and "dev-dependencies" in pyproject.get("tool", {}).get("uv", {})
-        # The lock has included groups spelt out, and is silent on the groups of a package that is no member.
-        if all(isinstance(each, str) for each in declared) and not legacy and _is_member(entry):
-            yield from _compare(f"the group {group}", declared, metadata.get("requires-dev", {}).get(group, ()), name)
-
-
-def _is_member(entry: Entry) -> bool:
-    return "requires-dev" in entry.get("metadata", {}) or "." in entry["source"].values()
-
-
-def _extras_of(marker: str) -> list[str]:
-    words = str(Marker(marker)).split('extra == "')[1:] if "extra" in marker else []
-    return [word.partition('"')[0] for word in words] or [""]
-
-
-def _compare(where: str, declared: Iterable[str], locked: Iterable[Entry], itself: str = "") -> Iterator[str]:
-    requirements = [Requirement(text) for text in declared]
-    recorded: dict[str, list[Entry]] = {}
-    for each in locked:
-        recorded.setdefault(each["name"], []).append(each)
-    for requirement in requirements:
-        name = canonicalize_name(requirement.name)
-        # uv leaves out what no Python of the project needs.
-        droppable = name == itself or "python" in str(requirement.marker)
-        if not droppable and not any(_matches(requirement, each) for each in recorded.get(name, ())):
-            yield f"{where} now needs {requirement.name}{requirement.specifier}"
-    names = {canonicalize_name(each.name) for each in requirements}
-    if itself not in names:  # an extra that names its own package may be spelt out in the lock
-        yield from (f"{where} no longer needs {name}" for name in recorded if name not in names)
-
-
-def _matches(requirement: Requirement, locked: Entry) -> bool:
-    extras = {canonicalize_name(extra) for extra in requirement.extras} == set(locked.get("extras", ()))
-    return extras and (
-        bool(_ELSEWHERE & locked.keys()) or requirement.specifier == SpecifierSet(locked.get("specifier", ""))
+    if cause := difference or answer.rejection:
+        raise BadInput(f"{lock.path} is out of date: {cause}.", f"Run `uv lock` in {lock.folder}.")
+    return (
+        f"uv could not say whether {lock.path} is up to date, since {answer.obstacle}. "
+        "The requirements that it records match the project's. To be sure, run `uv lock --check`."
     )
 
 
-def _same_pythons(first: str, second: str) -> bool:
-    """uv rewrites the range, so it is compared by what it allows."""
-    samples = [f"3.{minor}.{patch}" for minor in range(8, 20) for patch in (0, 99)]
-    return list(SpecifierSet(first).filter(samples)) == list(SpecifierSet(second).filter(samples))
+def _ask_uv(lock: Lockfile) -> _Answer:
+    for name, folder in lock_comparison.local_folders(lock).items():
+        if not any((folder / file).is_file() for file in ("pyproject.toml", "setup.py", "setup.cfg")):
+            return _Answer(obstacle=f"the local package {name} is not checked out")
+    answer = _check(lock, {})
+    # A mirror on this machine, or a flag that `uv lock` was once given, is no change to the project.
+    return _check(lock, _without_machine_settings(lock)) if answer.rejection else answer
 
 
-def _of_source(name: str, sources: list[Entry], lock: Lockfile) -> Iterator[str]:
-    """Report a git source that is locked at another revision than any that the project now names."""
-    wanted = {each.get("rev") or each.get("tag") or each.get("branch") for each in sources if "git" in each}
-    queries = [
-        parse_qs(urlsplit(e["source"]["git"]).query) for e in lock.entries if e["name"] == name and "git" in e["source"]
-    ]
-    locked = {(query.get("rev") or query.get("tag") or query.get("branch") or [None])[0] for query in queries}
-    overridden = any(each.get("name") == name for each in lock.data.get("manifest", {}).get("overrides", ()))
-    if wanted and locked and not wanted & locked and not overridden:
-        yield f"{name} now comes from another git revision"
+def _check(lock: Lockfile, env: Mapping[str, str | None]) -> _Answer:
+    pythons = lock.data.get("requires-python", "")
+    python = sys.executable if platform.python_version() in SpecifierSet(pythons) else pythons
+    flags = ["--check", "--offline", "--no-build", "--verbose", f"--python={python}"]
+    # Only a package at a URL needs the cache. Without it, a stale lock is not resolved again at length.
+    if not any("url" in entry["source"] for entry in lock.entries):
+        flags.append("--no-cache")
+    try:
+        uv.run(lock.folder, "lock", *flags, env={**env, "RUST_LOG": None})
+    except uv.UvFailed as error:
+        log, said = (mask(text, os.environ) for text in (error.log, _last_error(error.log)))
+        if reason := _REJECTION.search(log):
+            return _Answer(rejection=f"uv rejects it ({reason[1].rstrip(':')})")
+        if _OUT_OF_DATE.search(log):
+            return _Answer(rejection="`uv lock --check` rejects it")
+        if "interpreter" in said:
+            return _Answer(obstacle=f"it found no Python {pythons} on this machine")
+        return _Answer(obstacle=f"it failed offline ({said})")
+    return _Answer()
+
+
+def _last_error(log: str) -> str:
+    errors = re.findall(r"^\s*(?:error:|\u00d7) (.*)", log, re.MULTILINE)
+    return errors[-1][:300] if errors else "it gave no reason"
+
+
+def _without_machine_settings(lock: Lockfile) -> dict[str, str | None]:
+    """Return changes to the environment that leave uv only the project's settings, and the lock's own options."""
+    env: dict[str, str | None] = dict.fromkeys([*_MACHINE_VARIABLES, *(name for _, name in _OPTIONS.values())])
+    env.update(XDG_CONFIG_HOME="/nonexistent", UV_NO_SYSTEM_CONFIG="1")
+    settings = config_file.read_toml(lock.folder / "pyproject.toml").get("tool", {}).get("uv", {})
+    own = {*settings, *config_file.read_toml(lock.folder / "uv.toml")}
+    for option, (key, variable) in _OPTIONS.items():
+        if key not in own and option in lock.data.get("options", {}):
+            env[variable] = str(lock.data["options"][option])
+    return env
