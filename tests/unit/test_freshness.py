@@ -106,7 +106,7 @@ def test_uv_is_believed_where_it_cannot_resolve_offline_but_a_mirror_is_no_chang
         monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://{host}/mirror")
         assert freshness.require_fresh(Lockfile(folder)) is None
         write_files(folder, {"pyproject.toml": text.replace(f"{host}/", f"{host}/other")})
-        with pytest.raises(BadInput, match="uv rejects it .*index"):
+        with pytest.raises(BadInput, match=r"uv rejects it .*index"):
             freshness.require_fresh(Lockfile(folder))
 
 

@@ -79,7 +79,9 @@ def test_two_indexes_on_one_host_keep_their_own_logins(tmp_path, monkeypatch):
         assert [fetch(tmp_path, url).status for url in urls.values()] == [0, 0]
 
         runpy.run_path(str(CHECKOUT / "docker/runtime/install_wheels.py"))["lend_logins"]()
-        packages = [Package(name, "1", f"http://{host}/{name}/simple", (File(url, None),)) for name, url in urls.items()]
+        packages = [
+            Package(name, "1", f"http://{host}/{name}/simple", (File(url, None),)) for name, url in urls.items()
+        ]
         write_files(tmp_path, {"pylock.toml": pylock(packages)})
         install = ["pip", "install", "--no-cache", "--no-config", "--python", sys.executable, "--target=site"]
         uv(*install, "--preview-features=pylock", "-r", "pylock.toml", cwd=tmp_path)
