@@ -68,6 +68,7 @@ class Evidence:
     lacks = _Text()
     needs_gpu = _Switch()
     exit_status = _Number()
+    last_line = _Text()
 
     # Waivers add these.
     waivable = _Switch()
@@ -87,6 +88,10 @@ class Evidence:
     version = _Text()
     cuda = _Text()
     needs_driver = _Switch()
+    needs_torch = _Switch()
+    direct = _Switch()
+    modules = _Texts()
+    venv = _Text()
 
     # These say which ptxas Triton uses.
     ptxas = _Text()

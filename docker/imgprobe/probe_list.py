@@ -31,15 +31,19 @@ IMPORTS = Probe("imports")
 NODE = Probe("node")
 MEGATRON = Probe("megatron", "megatron.core", "megatron.train")
 COMMANDS = Probe("commands")
+SIMULATE = Probe("simulate")
+TRITON = Probe("triton", "triton", "triton.run")
+TE = Probe("te", "transformer_engine", "te.run")
 PROBES = (
     AUDIT,
     NODE,
     IMPORTS,
     Probe("toolchain", gpu_id="toolchain.torch-compile", gpu_library="torch"),
-    Probe("triton", "triton", "triton.run"),
-    Probe("te", "transformer_engine", "te.run"),
+    TRITON,
+    TE,
     MEGATRON,
     COMMANDS,
+    SIMULATE,
 )
 NAMES = tuple(probe.name for probe in PROBES)
 

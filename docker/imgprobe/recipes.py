@@ -179,6 +179,7 @@ class Run:
     env: dict[str, str] = field(default_factory=dict)
     seed: int = 1
     left_out: list[str] = field(default_factory=list)
+    steps: int = STEPS
 
 
 def select(names: Sequence[str]) -> tuple[str, ...]:
@@ -203,6 +204,17 @@ def system_of(gpu: Gpu, device_name: str) -> str:
 def runs(recipe: str, setting: Setting) -> list[Run]:
     """BF16 comes first, since the other precisions are held against it."""
     return list({"dense": _dense, "moe": _moe, "deterministic": _deterministic}[recipe](setting))
+
+
+def group_run(recipe: str, setting: Setting, ranks: int) -> Run | None:
+    """Returns the run in which several ranks train this recipe's model together, if it has one."""
+    if recipe == "dense":
+        return _run("data-parallel", _GPT, "bf16", setting)
+    if recipe == "moe":
+        run = _run("expert-parallel", _NEMOTRON, "bf16", setting)
+        # Each rank has two experts of its own.
+        return replace(run, options={**run.options, "expert_model_parallel_size": ranks, "num_moe_experts": 2 * ranks})
+    return None
 
 
 def _dense(setting: Setting) -> Iterator[Run]:

@@ -90,6 +90,22 @@ def test_llama_8b_needs_more_than_an_h100_and_less_for_each_rank_under_fsdp(pyth
     assert max(peak.bytes for peak in sharded.peaks) < alone.peaks[0].bytes
 
 
+def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python, venv, uv, monkeypatch):
+    uv("pip", "install", "--python", venv, "cuda-toolkit[nvcc,cccl,crt,nvvm]", "deepspeed==0.15.4", "ninja")
+    (toolkit,) = venv.glob("lib/*/site-packages/nvidia/cu13")
+    monkeypatch.setenv("CUDA_HOME", str(toolkit))
+    finding, _ = python("10.0", PROGRAMS / "fused_adam.py")
+    assert finding.status == "fail"
+    assert "compute_1." in finding.message
+    # NVIDIA's wheels lack the folder and the name by which an extension links to the runtime.
+    (toolkit / "lib64").mkdir()
+    (toolkit / "lib64/libcudart.so").symlink_to(toolkit / "lib/libcudart.so.13")
+    uv("pip", "install", "--python", venv, "--upgrade-package=deepspeed", "deepspeed")
+    finding, summary = python("10.0", PROGRAMS / "fused_adam.py")
+    assert finding.status == "pass", finding
+    assert any("multi_tensor_apply" in name for names in summary.kernels.values() for name in names)
+
+
 def test_small_operations_have_real_values(python):
     finding, summary = python("9.0", PROGRAMS / "values.py")
     assert (finding.status, summary.made_up_value_read) == ("pass", False)

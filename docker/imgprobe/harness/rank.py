@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import time
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,8 @@ def _main(request: dict[str, Any]) -> int:
         place.tell(unsupported=str(error))
     except Exception as error:
         place.tell(error=cause_of(error), failed_at=time.monotonic())
-        traceback.print_exc()
+        # This prints the traceback, and tells the simulator of it if there is one.
+        sys.excepthook(type(error), error, error.__traceback__)
     else:
         return 0
     return 1

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe.harness.steps import Context, StepFailed, Unsupported
+from imgprobe.harness.steps import Context, ProcessLost, StepFailed, Unsupported
 from imgprobe.harness.supervision import Deadline, ProcessLog, SupervisedProcess
 from imgprobe.masking import mask
 from imgprobe.system import child
@@ -108,7 +108,7 @@ def _death(rank: _Rank, count: int) -> Exception:
     message = f"{_who([rank], count)} died ({ending}) while {doing}."
     if said:
         message += f" It last said: {said}"
-    return StepFailed(message)
+    return ProcessLost(message, rank.process.status or 1)
 
 
 def _hang(running: Sequence[_Rank], count: int, limit: float) -> tuple[Sequence[_Rank], Exception]:
@@ -120,7 +120,7 @@ def _hang(running: Sequence[_Rank], count: int, limit: float) -> tuple[Sequence[
     time.sleep(0.5)
     said = f"{_who(behind, count)} hung while {behind[0].last('doing', 'starting')}, and was killed after {limit:g} s"
     remedy = "The log has each rank's stack. On a slow machine, raise --timeout."
-    return behind, StepFailed(said, remedy)
+    return behind, ProcessLost(said, -signal.SIGTERM, remedy)
 
 
 def _who(ranks: Sequence[_Rank], count: int) -> str:

@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe import known_errors
+from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import Outcome, StepKind
 from imgprobe.harness.supervision import Deadline, ProcessLog, SupervisedProcess
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
+from imgprobe.simulation import simulator
 from imgprobe.system import child
 from imgprobe.system.venvs import Venv
 
@@ -41,6 +43,8 @@ class Task:
     options: dict[str, Any] = field(default_factory=dict)
     part: str = ""
     """This distinguishes it from the probe's other tasks in the venv."""
+    simulated_gpus: int = 0
+    """How many of its one target the simulator gives it."""
 
     @property
     def sees(self) -> dict[str, str]:
@@ -55,11 +59,13 @@ class Task:
         """A probe says only that a step runs code. Where it ran follows from the GPUs that the task was given."""
         if kind != "ran":
             return kind
+        if self.simulated_gpus:
+            return "simulated"
         return "ran-on-gpu" if self.on_gpu else "ran-on-cpu"
 
     @property
     def log_name(self) -> str:
-        where = self.gpus[0].sm if self.on_gpu else ""
+        where = self.gpus[0].sm if self.on_gpu or self.simulated_gpus else ""
         words = re.findall(r"[A-Za-z0-9_]+", f"{self.probe} {self.part} {where} {self.venv.root[-80:]}")
         return "-".join(words) + ".log"
 
@@ -76,16 +82,26 @@ class Runner:
         findings: list[Finding] = []
         more = True
         while more and not self.cancelled.is_set():
-            with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as folder, contextlib.ExitStack() as cleanup:
+                env = {**dict.fromkeys(FRESH_FOLDERS, folder), **task.env}
+                if task.simulated_gpus:
+                    gpu = task.gpus[0]
+                    simulation = simulator.simulate(gpu, task.simulated_gpus, self.scratch, inherited=task.sees)
+                    try:
+                        env.update(cleanup.enter_context(simulation).environment)
+                    except MachineLacks as error:
+                        return [_cannot_simulate(task, error)]
                 log = ProcessLog(Path(folder, "log"))
                 log.path.touch()
                 try:
-                    more = self._attempt(task, findings, folder, log)
+                    more = self._attempt(task, findings, folder, log, env)
                 finally:
                     self.watcher.log(task.log_name, mask(log.read(), task.sees))
         return findings
 
-    def _attempt(self, task: Task, findings: list[Finding], folder: str, log: ProcessLog) -> bool:
+    def _attempt(
+        self, task: Task, findings: list[Finding], folder: str, log: ProcessLog, added: Mapping[str, str]
+    ) -> bool:
         """Add the findings of one child. Returns whether steps may remain."""
         remedy = "See the `imports` findings, and the end of the log in this one's evidence."
         between = Finding(f"{task.probe}.start", "fail", None, "read", task.venv.root, "Preparing the probe", remedy)
@@ -98,7 +114,7 @@ class Runner:
             findings.append(finding)
             self.watcher.finding(finding)
 
-        with _child(task, len(findings), folder, log, self.time_limit) as (process, events):
+        with _child(task, len(findings), folder, log, added, self.time_limit) as (process, events):
             try:
                 for kind, value, log_size in self._events(process, events):
                     if kind == "finished":
@@ -125,7 +141,12 @@ class Runner:
             except TimeoutError:
                 what = f"was stopped after {self.time_limit:g} s"
                 current = replace(current, remedy="On a slow machine, raise --timeout. " + (current.remedy or ""))
-        record(Outcome(f"{current.message} {what}", "fail"))
+        if task.simulated_gpus:
+            # The simulator may itself be what crashed or was slow.
+            current = replace(current, arch=task.gpus[0].arch)
+            record(Outcome(f"{current.message} {what}", "warn", remedy="Run it on a real GPU to find out."))
+        else:
+            record(Outcome(f"{current.message} {what}", "fail"))
         return current.id != between.id
 
     def _events(self, process: SupervisedProcess, pipe: int) -> Iterator[Any]:
@@ -146,6 +167,12 @@ class Runner:
                 raise TimeoutError
 
 
+def _cannot_simulate(task: Task, error: MachineLacks) -> Finding:
+    message = f"Nothing was simulated. {error.cause}"
+    arch = task.gpus[0].arch
+    return Finding("simulate.start", "skip", arch, "read", task.venv.root, message, error.next_step, {"lacks": message})
+
+
 def _concluded(begun: Finding, outcome: Outcome, log: str, env: Mapping[str, str]) -> Finding:
     evidence = {**begun.evidence, **outcome.evidence}
     message, remedy = mask(outcome.message, env), outcome.remedy
@@ -164,7 +191,7 @@ def _concluded(begun: Finding, outcome: Outcome, log: str, env: Mapping[str, str
 
 @contextlib.contextmanager
 def _child(
-    task: Task, done: int, folder: str, log: ProcessLog, time_limit: float
+    task: Task, done: int, folder: str, log: ProcessLog, env: Mapping[str, str], time_limit: float
 ) -> Iterator[tuple[SupervisedProcess, int]]:
     events, writer = os.pipe()
     request = {
@@ -180,7 +207,6 @@ def _child(
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, events)
         try:
-            env = {**dict.fromkeys(FRESH_FOLDERS, folder), **task.env}
             process = SupervisedProcess(
                 task.venv.python,
                 "imgprobe.harness.worker",

@@ -78,17 +78,11 @@ class Schedule:
             for gpu in self.absent:
                 for run in recipes.runs(name, Setting(gpu, recipes.systems(gpu)[0])):
                     self._skip(run.id, venv.root, gpu)
-        if "dense" in names:
-            self._add_group(probe, "megatron.data-parallel", venv)
+            if group := recipes.group_run(name, Setting(), 2):
+                self._add_group(probe, group.id, venv, name)
 
     def add_command(self, command: StoredCommand, folder: str, venv: Venv | None) -> None:
-        """With no venv, it has the environment as it is."""
-        env = command.env
-        if venv:
-            path = os.pathsep.join([os.path.dirname(venv.python), *os.get_exec_path()])
-            env = {"PATH": path, "VIRTUAL_ENV": venv.root, **env}
-        where = venv or Venv(folder, sys.executable, {}, {})
-        options: dict[str, Any] = {"name": command.name, "run": command.run, "folder": folder, "env": env}
+        where, options = place_command(command, folder, venv)
         if not command.gpu:
             self.on_cpu.append(_task(probe_list.COMMANDS, "steps", where, (), (), command.name, **options))
             return
@@ -99,13 +93,15 @@ class Schedule:
         for gpu in self.absent:
             self._skip(f"commands.{command.name}", where.root, gpu)
 
-    def _add_group(self, probe: Probe, id: str, venv: Venv) -> None:
+    def _add_group(self, probe: Probe, id: str, venv: Venv, recipe: str = "") -> None:
+        part = "ranks" if recipe in ("", "dense") else f"{recipe} ranks"
         if not self.present and (self.ranks or 1) > 1:
-            self.alone.append(_task(probe, "group_steps", venv, (), (), "ranks", ranks=self.ranks))
+            self.alone.append(_task(probe, "group_steps", venv, (), (), part, ranks=self.ranks, recipe=recipe))
         for gpu in self.present:
             whole = [device for device in self.having(gpu) if not device.mig][: self.ranks]
             if len(whole) > 1:
-                self.alone.append(_task(probe, "group_steps", venv, (gpu,), whole, "ranks", ranks=len(whole)))
+                options = {"ranks": len(whole), "recipe": recipe, "system": recipes.system_of(gpu, whole[0].name)}
+                self.alone.append(_task(probe, "group_steps", venv, (gpu,), whole, part, **options))
             else:
                 message = f"It needs two or more whole GPUs, and has {len(whole)}."
                 self.skipped.append(Finding(id, "skip", gpu.arch, "read", venv.root, message, None, {"lacks": message}))
@@ -115,6 +111,16 @@ class Schedule:
         reason = self.devices.why_none or f"this machine has {', '.join(names)}"
         message = f"Running on {gpu.sm} needs such a GPU ({', '.join(gpu.names)}), and {reason}."
         self.skipped.append(Finding(id, "skip", gpu.arch, "read", subject, message, None, {"needs_gpu": True}))
+
+
+def place_command(command: StoredCommand, folder: str, venv: Venv | None) -> tuple[Venv, dict[str, Any]]:
+    """Returns where a command runs, and the options of its task. With no venv, it has the environment as it is."""
+    env = command.env
+    if venv:
+        path = os.pathsep.join([os.path.dirname(venv.python), *os.get_exec_path()])
+        env = {"PATH": path, "VIRTUAL_ENV": venv.root, **env}
+    where = venv or Venv(folder, sys.executable, {}, {})
+    return where, {"name": command.name, "run": command.run, "folder": folder, "env": env}
 
 
 def _task(

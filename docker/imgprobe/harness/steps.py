@@ -71,6 +71,14 @@ class StepFailed(Exception):
         self.remedy = remedy
 
 
+class ProcessLost(StepFailed):
+    """A process that the step started has died or was stopped. `status` is its exit status, negative for a signal."""
+
+    def __init__(self, text: str, status: int, remedy: str | None = None) -> None:
+        super().__init__(text, remedy)
+        self.status = status
+
+
 class Unsupported(Exception):
     """A library here lacks what the step needs, which makes it a skip. Its text is the reason."""
 

@@ -21,7 +21,8 @@ from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.harness import node_findings
 from imgprobe.harness.runner import Runner
-from imgprobe.harness.schedule import Schedule
+from imgprobe.harness.schedule import Schedule, place_command
+from imgprobe.harness.simulated_schedule import SimulatedSchedule
 from imgprobe.manifest import Manifest
 from imgprobe.manifest import read as read_manifest
 from imgprobe.probe_list import DEFAULT_TIMEOUT, Probe
@@ -62,7 +63,7 @@ def validate(request: Request) -> None:
     """Raises for what is wrong whatever the machine."""
     chosen = probe_list.select(request.probes)
     recipes.select(request.recipes)
-    if request.recipes and probe_list.MEGATRON not in chosen:
+    if request.recipes and probe_list.MEGATRON not in chosen and probe_list.SIMULATE not in chosen:
         raise BadInput("Recipes belong to the probe `megatron`, which was left out.", "Add --probe megatron.")
     if request.ranks is not None and not 1 <= request.ranks <= MOST_RANKS:
         raise BadInput(f"There cannot be {request.ranks} ranks on one node.", f"Give --ranks 1 to {MOST_RANKS}.")
@@ -103,13 +104,23 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
     for probe in chosen:
         findings += _add(schedule, probe, request, environments, manifest)
 
+    simulated = _simulated_schedule(request, schedule.absent if probe_list.SIMULATE in chosen else [], environments)
+    if simulated.gpus and probe_list.IMPORTS not in chosen:
+        # What imports with no GPU shows which packages to import with one.
+        findings += _add(schedule, probe_list.IMPORTS, request, environments, manifest)
+
     def audit() -> list[Finding]:
         # The whole file system is audited only where it is known to be an image's.
         whole = request.everywhere or (manifest and not request.venvs)
         roots = [] if whole else [venv.root for venv in environments]
         return _audit(request, roots, gpus) if probe_list.AUDIT in chosen and (whole or roots) else []
 
-    findings += schedule.skipped + settle(_run(schedule, audit, request.timeout, watcher))
+    ran = _run(schedule, simulated, audit, request.timeout, watcher)
+    findings += schedule.skipped + settle([f for f in ran if f.probe != "imports" or probe_list.IMPORTS in chosen])
+    if request.probes and probe_list.SIMULATE in chosen and all(finding.probe != "simulate" for finding in findings):
+        why = "no venv has torch, and no command is marked `gpu`" if simulated.gpus else "every target GPU is present"
+        message = f"There is nothing to simulate, because {why}."
+        findings.append(Finding("simulate.start", "skip", None, "read", "simulator", message, None, {"lacks": message}))
     if request.require_gpu and schedule.alone and all(finding.level != "ran-on-gpu" for finding in findings):
         remedy = "See why its steps were skipped; running kernels needs torch in the venv."
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
@@ -160,9 +171,17 @@ def _add(
         places: Sequence[Venv | None] = having if request.venvs else [None]
         for command, place in itertools.product(request.commands, places):
             schedule.add_command(command, os.path.abspath(request.folder), place)
-    elif probe is not probe_list.AUDIT:
+    elif probe not in (probe_list.AUDIT, probe_list.SIMULATE):
         for venv in having:
             schedule.add_probe(probe, venv)
+
+
+def _simulated_schedule(request: Request, gpus: Sequence[Gpu], environments: Sequence[Venv]) -> SimulatedSchedule:
+    folder = os.path.abspath(request.folder)
+    places: Sequence[Venv | None] = environments if request.venvs else [None]
+    commands = [place_command(each, folder, place) for each in request.commands if each.gpu for place in places]
+    named = recipes.select(request.recipes) if request.recipes else ()
+    return SimulatedSchedule(gpus, environments, named, request.ranks, folder, commands)
 
 
 def _applies(probe: Probe, venv: Venv) -> bool:
@@ -248,7 +267,13 @@ def _audit(request: Request, paths: Sequence[str], gpus: Sequence[Gpu]) -> list[
         ]
 
 
-def _run(schedule: Schedule, meanwhile: Callable[[], list[Finding]], timeout: float, watcher: Watcher) -> list[Finding]:
+def _run(
+    schedule: Schedule,
+    simulated: SimulatedSchedule,
+    meanwhile: Callable[[], list[Finding]],
+    timeout: float,
+    watcher: Watcher,
+) -> list[Finding]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with _scratch() as scratch, ThreadPoolExecutor(min(cores, _MOST_JOBS)) as pool:
         runner = Runner(Path(scratch), timeout, watcher)
@@ -257,7 +282,11 @@ def _run(schedule: Schedule, meanwhile: Callable[[], list[Finding]], timeout: fl
             order = sorted(schedule.on_cpu, key=lambda task: task.probe == probe_list.IMPORTS.name)
             started = {id(task): pool.submit(runner.run, task) for task in reversed(order)}
             findings = meanwhile() + [finding for task in schedule.on_cpu for finding in started[id(task)].result()]
-            return findings + [finding for task in schedule.alone for finding in runner.run(task)]
+            findings += [finding for task in schedule.alone for finding in runner.run(task)]
+            tasks, left_out = simulated.tasks(findings)
+            found = [finding for each in pool.map(runner.run, tasks) for finding in each]
+            # Where nothing can be simulated, every task says so.
+            return findings + left_out + [finding for at, finding in enumerate(found) if finding not in found[:at]]
         finally:
             runner.cancelled.set()
 

@@ -10,7 +10,8 @@ from functools import partial
 
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.masking import mask
-from imgprobe.system import child
+from imgprobe.simulation import simulator
+from imgprobe.system import child, devices
 
 _DRAIN = 2
 
@@ -24,6 +25,9 @@ def steps(context: Context) -> Iterator[Step]:
 
 def _run(words: list[str], folder: str, own: dict[str, str]) -> Outcome:
     env = {**os.environ, **own}
+    if devices.is_simulated():
+        # The simulator has put itself in front of the command's own values of these.
+        env.update({name: os.environ[name] for name in simulator.SEARCH_PATHS})
     try:
         # A pipe, since a script that writes to /dev/stderr would empty a file.
         process = subprocess.Popen(
@@ -41,7 +45,8 @@ def _run(words: list[str], folder: str, own: dict[str, str]) -> Outcome:
         return Outcome("It exited with 0.")
     start = max(began, os.fstat(1).st_size - (1 << 16))
     said = child.telling_line(mask(os.pread(1, 1 << 16, start).decode(errors="replace"), env))
-    return Outcome(f"It ended with {child.ending(status)}: {said or 'it printed nothing'}", "fail")
+    evidence = {"exit_status": status, "last_line": said}
+    return Outcome(f"It ended with {child.ending(status)}: {said or 'it printed nothing'}", "fail", evidence)
 
 
 def _copy(process: subprocess.Popen[bytes]) -> None:

@@ -17,7 +17,7 @@ class Watcher:
     """Receives progress. This base class discards it. Its methods are called from several threads."""
 
     def finding(self, finding: Finding) -> None:
-        if finding.id == "imports.package" and finding.status in ("pass", "skip"):
+        if finding.id.endswith("imports.package") and finding.status in ("pass", "skip"):
             # A large venv has over a hundred of these.
             return
         curve = curves.curve(finding.details.losses)

@@ -272,6 +272,8 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     if proven and not any(f.arch and f.probe in probe_list.NAMES and f.status in ("pass", "warn") for f in findings):
         proven = f"nothing is proven for this GPU; {proven}"
     said = f"{head} {proven or 'nothing is proven'}."
+    if simulated := [f.id.split(".")[1] for f in findings if (f.probe, f.status) == ("simulate", "pass")]:
+        said += f" Passed on a simulation of it: {', '.join(dict.fromkeys(simulated))}."
     if waiting := ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f))):
         said += f" Not yet run on this GPU: {waiting}."
     if waived:

@@ -17,6 +17,8 @@ FaultKind = Literal["no-kernel-image", "threads", "grid", "shared-memory", "out-
 STATIC_RUNTIME = "a statically linked CUDA runtime"
 # These ask for the driver's private tables as they load or compile, and carry on without them.
 _NEEDS_NO_TABLES = re.compile(r"lib(nvrtc|nvJitLink)[.-]")
+# A process does not repeat these, so they apply to all that it does later.
+_WRITTEN_ONCE = "made-up|not-simulated|private-table"
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,14 @@ class Summary:
         return hardware.MODELS[self.gpu.capability]
 
 
-def read(log: Path, gpu: Gpu, count: int) -> Summary:
+def read(log: Path, gpu: Gpu, count: int, since: int = 0, running: int | None = None) -> Summary:
     reader = _Reader(Summary(gpu, count))
+    data = log.read_bytes()
+    lasting = re.findall(rf"^{running}\t-?\d+\t(?:{_WRITTEN_ONCE})\t.*$".encode(), data[:since], re.MULTILINE)
     # What follows the last newline is a line that a running or killed process has not finished.
-    for line in log.read_text(errors="replace").split("\n")[:-1]:
+    for line in (*lasting, *data[since:].split(b"\n")[:-1]):
         try:
-            process, rank, kind, *fields = line.split("\t")
+            process, rank, kind, *fields = line.decode(errors="replace").split("\t")
             reader.add(int(process), None if rank == "-1" else int(rank), kind, fields)
         except ValueError:
             reader.add_not_simulated("an event that could not be read from the simulator's log", "")

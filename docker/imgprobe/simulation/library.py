@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +18,7 @@ NAME = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 # The tests add -Werror. A warning that only a later compiler gives must not stop a user.
 FLAGS = ("-std=gnu11", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv")
+_ONE_BUILD_AT_A_TIME = threading.Lock()
 
 
 class NoCompiler(MachineLacks):
@@ -25,6 +27,11 @@ class NoCompiler(MachineLacks):
 
 def build(cache: Path, environment: Mapping[str, str]) -> Path:
     """Return the library's path in `cache`, compiling it first if it is not there."""
+    with _ONE_BUILD_AT_A_TIME:
+        return _build(cache, environment)
+
+
+def _build(cache: Path, environment: Mapping[str, str]) -> Path:
     generated = entry_points.generate()
     digest = hashlib.sha256(repr((generated, FLAGS, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(entry_points.NATIVE.glob("*.[ch]")):

@@ -12,7 +12,9 @@ from pathlib import Path
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.gpus import Gpu
 from imgprobe.simulation import activity, hardware, library
+from imgprobe.system.devices import SIMULATION_VARIABLE
 
+SEARCH_PATHS = ("LD_PRELOAD", "LD_LIBRARY_PATH", "LIBRARY_PATH", "PYTHONPATH")
 _STARTUP = Path(__file__).with_name("startup")
 # Autotuners see made-up times, and extensions are built for the simulated GPU. Nothing of either may be kept.
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "PYTORCH_KERNEL_CACHE_PATH")
@@ -27,9 +29,20 @@ class Simulation:
     environment: dict[str, str]
     """The variables to add to the command's environment."""
 
-    def summary(self) -> activity.Summary:
-        """Read what has happened so far. Call this before the `with` block ends."""
-        return activity.read(self.folder / "events", self.gpu, self.count)
+    @classmethod
+    def of_this_process(cls, gpu: Gpu, count: int) -> Simulation:
+        return cls(gpu, count, Path(os.environ[SIMULATION_VARIABLE]), {})
+
+    def position(self) -> int:
+        """Mark this moment, for `summary`."""
+        return (self.folder / "events").stat().st_size
+
+    def summary(self, since: int = 0, running: int | None = None) -> activity.Summary:
+        """Read what has happened so far. Call this before the `with` block ends.
+
+        `running` is the id of a process that was already running at the position `since`.
+        """
+        return activity.read(self.folder / "events", self.gpu, self.count, since, running)
 
 
 @contextmanager
@@ -58,7 +71,7 @@ def simulate(
         (folder / "messages").mkdir()
         (folder / "devices").write_bytes(b"".join(hardware.describe(gpu, index) for index in range(count)))
         environment = {
-            "IMGTOOL_SIMULATION": str(folder),
+            SIMULATION_VARIABLE: str(folder),
             "CUDA_VISIBLE_DEVICES": ",".join(str(index) for index in range(count)),
             "TRITON_LIBCUDA_PATH": str(preloaded.parent),
         }
@@ -67,13 +80,8 @@ def simulate(
             environment[variable] = str(folder / variable.lower())
         for kind in _REMOTE_CACHES:
             environment[f"TORCHINDUCTOR_{kind}_REMOTE_CACHE"] = "0"
-        first_in_path = {
-            "LD_PRELOAD": preloaded,
-            "LD_LIBRARY_PATH": preloaded.parent,
-            "LIBRARY_PATH": preloaded.parent,
-            "PYTHONPATH": _STARTUP,
-        }
-        for variable, first in first_in_path.items():
+        for variable in SEARCH_PATHS:
+            first = {"LD_PRELOAD": preloaded, "PYTHONPATH": _STARTUP}.get(variable, preloaded.parent)
             environment[variable] = os.pathsep.join(filter(None, (str(first), inherited.get(variable))))
         yield Simulation(gpu, count, folder, environment)
 

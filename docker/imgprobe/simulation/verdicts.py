@@ -12,7 +12,7 @@ from imgprobe.simulation import text
 from imgprobe.simulation.activity import Fault, FaultKind, Summary, Uncaught
 
 LEVEL: Level = "simulated"
-_CONFIRM = "Run the command on a real GPU to find out."
+_CONFIRM = "Run it on a real GPU to find out."
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL)
 # 124 is the status that `timeout` gives.
 _STOPPED = (124, -signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT)
@@ -20,6 +20,7 @@ _STOPPED = (124, -signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGINT, 128 + si
 _CRASHED_RANK = re.compile(r"(?:ChildFailedError|ProcessExitedException).*\b(SIG(?:SEGV|BUS|ILL|FPE|ABRT|KILL))\b")
 _FAILED_COMPILE = re.compile(r"Compil\w+Error|PTXASError|Error building extension|NVRTC_ERROR_COMPILATION|nvrtc: error")
 _DRIVER_FILES = re.compile(r"nvidia-smi|/dev/nvidia|/proc/driver/nvidia")
+_TOO_FEW_GPUS = re.compile(r"invalid device (ordinal|id)|Duplicate GPU detected", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,22 @@ _RULES: dict[FaultKind, _Rule] = {
 }
 
 
-def judge(summary: Summary, status: int, subject: str, name: str = "run", error: str | None = None) -> list[Finding]:
-    """Give the verdict `simulate.NAME`, and `simulate.not-simulated` if a part of the command was left out.
+def judge(
+    summary: Summary, status: int, subject: str, error: str = "", last_line: str = "", actor: str = "The command"
+) -> list[Finding]:
+    """Give the verdict `simulate.run`, and `simulate.not-simulated` if a part of the command was left out.
 
     `status` is the command's exit status, with a signal in either subprocess's form or a shell's.
     `error` is the text of the exception that ended it, if it was caught and so not seen by the simulator.
+    `last_line` is what it printed as it failed, and `actor` is what the messages call it.
     """
     exception = summary.exceptions[0] if summary.exceptions else None
     if error and not exception:
         exception = Uncaught(error, "", None, summary.made_up_value_read)
-    verdict, message, remedy = _verdict(summary, status, exception if status else None)
+    verdict, message, remedy = _verdict(summary, status, exception if status else None, last_line)
+    message = message.replace("The command", actor, 1)
     arch = summary.gpu.arch
-    found = [Finding(f"simulate.{name}", verdict, arch, LEVEL, subject, message, remedy, _evidence(summary, status))]
+    found = [Finding("simulate.run", verdict, arch, LEVEL, subject, message, remedy, _evidence(summary, status))]
     if summary.not_simulated:
         parts = "; ".join(text.describe_not_simulated(entry) for entry in summary.not_simulated)
         message = f"These were not simulated, so nothing is known of them: {parts}."
@@ -74,12 +79,14 @@ def judge(summary: Summary, status: int, subject: str, name: str = "run", error:
     return found
 
 
-def _verdict(summary: Summary, status: int, exception: Uncaught | None) -> tuple[Status, str, str | None]:
+def _verdict(
+    summary: Summary, status: int, exception: Uncaught | None, last_line: str
+) -> tuple[Status, str, str | None]:
     for fault in summary.faults:
         if _is_fatal(fault, status, exception):
             return _of_fault(_latest_like(fault, summary), summary, exception)
     if status:
-        return _of_failure(summary, status, exception)
+        return _of_failure(summary, status, exception, last_line)
     for fault in summary.faults:
         if not _RULES[fault.kind].routine:
             message = f"{text.describe_fault(fault, summary)} The command saw the error and carried on."
@@ -124,9 +131,9 @@ def _of_fault(fault: Fault, summary: Summary, exception: Uncaught | None) -> tup
     return "fail", message, _remedy(fault, summary)
 
 
-def _of_failure(summary: Summary, status: int, exception: Uncaught | None) -> tuple[Status, str, str]:
+def _of_failure(summary: Summary, status: int, exception: Uncaught | None, last_line: str) -> tuple[Status, str, str]:
     """Judge a failure that no fault of the GPU explains."""
-    said = exception.text if exception else ""
+    said = exception.text if exception else last_line
     crashed_rank = _CRASHED_RANK.search(said)
     crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
     if crash:
@@ -141,11 +148,16 @@ def _of_failure(summary: Summary, status: int, exception: Uncaught | None) -> tu
     if exception:
         place = text.describe_place(exception.python_line, exception.rank)
         message = f"The command failed with {_shorten(said).rstrip('.')}. {place}".rstrip()
+    elif last_line:
+        message += f" It last printed: {last_line.rstrip('.')}."
     if _FAILED_COMPILE.search(said):
         remedy = f"Fix the compiler's error, or use a release of that package that supports {summary.gpu.sm}."
         if summary.compiler_error:
             message += f" The compiler said: {summary.compiler_error}"
         return "fail", message, remedy
+    if _TOO_FEW_GPUS.search(said):
+        remedy = "Give the number of GPUs to simulate, with --gpus for `run` or --ranks for `verify`."
+        return "warn", f"{message} It may need more than the {summary.count} GPU(s) that were simulated.", remedy
     if summary.not_simulated or _DRIVER_FILES.search(said):
         return "warn", f"{message} The cause may be something that is not simulated.", _CONFIRM
     if exception.after_made_up_value if exception else summary.made_up_value_read:

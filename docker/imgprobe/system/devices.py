@@ -12,6 +12,7 @@ from pathlib import Path
 from imgprobe.system import child
 
 _NVML_NOT_SUPPORTED = 3
+SIMULATION_VARIABLE = "IMGTOOL_SIMULATION"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,14 @@ class Devices:
     """The newest CUDA that the loaded libcuda offers."""
 
 
+def is_simulated() -> bool:
+    """Whether the GPU that this process sees is the simulator's."""
+    return bool(os.environ.get(SIMULATION_VARIABLE))
+
+
 def detect() -> Devices:
+    if is_simulated():
+        return Devices(why_none="the GPU here is a simulated one")
     try:
         found = child.ask(sys.executable, "imgprobe.system.devices")
     except child.ChildFailed as error:

@@ -16,6 +16,8 @@ from imgtool.launchers import bootstrap
 
 # This is a volume, so that it can be filled even where the root is read-only.
 FOLDER = "/.imgtool"
+# torchrun waits for ever if the host's name does not resolve, and the container has no network.
+HOSTNAME = "localhost"
 
 
 class NotStarted(ToolError):
@@ -58,7 +60,7 @@ def send(
 
     try:
         status, stdout = daemon.run(
-            image, command, on_stderr, environment=environment, user=user, host=host, volumes=volumes
+            image, command, on_stderr, environment=environment, user=user, host=host, volumes=volumes, hostname=HOSTNAME
         )
     except ContainerRefused as error:
         raise NotStarted.of(image, error) from error

@@ -31,8 +31,7 @@ def run_in_container(daemon: Daemon, image: Image, request: SimulationRequest) -
             environment={"NVIDIA_VISIBLE_DEVICES": "void"},
             host={"shm_size": "8g"},
             volumes={container_requests.FOLDER: resources.probe_sources()},
-            # torchrun waits for ever if the host's name does not resolve, and the container has no network.
-            hostname="localhost",
+            hostname=container_requests.HOSTNAME,
             on_stdout=on_stdout,
         )
     except ContainerRefused as error:

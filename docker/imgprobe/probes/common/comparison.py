@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness.steps import StepFailed
+from imgprobe.system import devices
 
 
 def gpu_device(gpu: Gpu, index: int = 0) -> str:
@@ -22,9 +24,12 @@ def gpu_device(gpu: Gpu, index: int = 0) -> str:
 
 def compare(what: str, actual: Any, expected: Any, tolerance: float) -> float:
     """The largest error, relative to the largest expected value. Raises if that is over the tolerance."""
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     if actual.shape != expected.shape:
         raise StepFailed(f"{what} gave the shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    if devices.is_simulated():
+        # No kernel ran, so there are no values to compare, and the `simulate` probe reports no error.
+        return math.nan
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     error = float((actual - expected).abs().max() / expected.abs().max())
     if not error <= tolerance:  # true of NaN too
         raise StepFailed(f"{what} differs from the reference by {error:.2g}, where {tolerance:g} is allowed")

@@ -42,6 +42,8 @@ class ImportAttempt:
     """The shared libraries that it tried to load and could not, with the loader's reason."""
     modules: list[str] = field(default_factory=list)
     """The modules that were imported or asked for, down to their second level."""
+    status: int = 1
+    """The process's exit status if it crashed or was stopped, which is negative for a signal."""
 
 
 @dataclass(frozen=True)
@@ -118,11 +120,11 @@ class _ImportProcess:
         log = mask(ProcessLog(self._log).read(most=_LOG_KEPT), os.environ)
         print(log, end="", flush=True)
         if self._hung:
-            return ImportAttempt(f"it hung, and was stopped after {self._deadline.seconds:g} s")
+            return ImportAttempt(f"it hung, and was stopped after {self._deadline.seconds:g} s", status=-signal.SIGTERM)
         if self._status == 0 and self._answer.exists():
             return ImportAttempt(**json.loads(self._answer.read_text()))
         said = child.telling_line(log) or "it printed nothing"
-        return ImportAttempt(f"it aborted ({child.ending(self._status or 0)}): {said}", log)
+        return ImportAttempt(f"it aborted ({child.ending(self._status or 0)}): {said}", log, status=self._status or 1)
 
 
 def _report(modules: Sequence[str], folder: str | None, answer: str) -> NoReturn:

@@ -46,6 +46,7 @@ class PackageImporter:
             evidence: dict[str, Any] = {"venv": self._context.venv.root, "modules": target.job.modules}
             if package := target.package:
                 evidence.update(package=package.name, package_version=package.version, direct=target.direct)
+            evidence["needs_torch"] = self._needs_torch(target)
             id = "imports.package" if package else "imports.module"
             run = partial(self._import, target, pool)
             yield Step(id, None, "ran", f"Importing {target.name}", _REMEDY, run, evidence, target.name)

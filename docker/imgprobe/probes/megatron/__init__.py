@@ -16,7 +16,11 @@ from imgprobe.harness.steps import GPU_REMEDY, Context, Outcome, Step, Unsupport
 from imgprobe.probes.megatron import run_verdicts as verdicts
 from imgprobe.recipes import PRECISIONS, Run, Setting
 from imgprobe.report import curves
+from imgprobe.system import devices
 
+# The second step is the first with an optimizer's state. CUDA graphs are captured after three, and then replayed.
+_FEW_STEPS = 2
+_STEPS_WITH_GRAPHS = 4
 _CPU_REMEDY = (
     "Check the `imports` findings, and that Megatron-Core's dataset helper is built, as it is in the wheel. "
     "The CPU run is known to work with Megatron-Core 0.21; with another release, verify on a GPU."
@@ -44,8 +48,18 @@ def steps(context: Context) -> Iterator[Step]:
 
 def group_steps(context: Context) -> Iterator[Step]:
     gpu, count = context.gpus[0] if context.gpus else None, context.options["ranks"]
-    run = replace(recipes.runs("dense", _setting(context, gpu, ""))[0], id="megatron.data-parallel")
-    yield _step(context, run, lambda: verdicts.in_step(_train(context, run, count), _how(run)))
+    if run := recipes.group_run(context.options["recipe"], _setting(context, gpu, ""), count):
+        yield _step(context, run, partial(_together, context, run, count))
+
+
+def simulated_steps(context: Context) -> Iterator[Step]:
+    """The runs of a real GPU, each made once and for a few steps, since nothing is learned from the values."""
+    options = context.options
+    setting, count = _setting(context, context.gpus[0], options["system"]), options.get("ranks", 1)
+    group = recipes.group_run(options["recipe"], setting, count)
+    for run in [group] if group and count > 1 else recipes.runs(options["recipe"], setting):
+        if options.get("only") in (None, run.id):
+            yield _step(context, run, partial(_briefly, context, run, count))
 
 
 def _step(context: Context, run: Run, perform: Callable[[], Outcome]) -> Step:
@@ -65,7 +79,9 @@ def _how(run: Run) -> str:
 
 def _train(context: Context, run: Run, count: int = 1, env: dict[str, str] | None = None) -> list[verdicts.Result]:
     def describe(losses: Sequence[float]) -> str:
-        return f"step {len(losses)} of {recipes.STEPS}, loss {losses[-1]:.2f} {curves.curve(curves.finite(losses))}"
+        if devices.is_simulated():
+            return f"step {len(losses)} of {run.steps}"
+        return f"step {len(losses)} of {run.steps}, loss {losses[-1]:.2f} {curves.curve(curves.finite(losses))}"
 
     if run.precision != "bf16" and not run.te:
         raise Unsupported(f"{PRECISIONS[run.precision].title} needs Transformer Engine, which is not installed.")
@@ -82,6 +98,16 @@ def _once(context: Context, run: Run, in_bf16: list[float]) -> Outcome:
     elif outcome.status == "pass":
         outcome = verdicts.near(outcome, result.losses, in_bf16, PRECISIONS[run.precision])
     return outcome
+
+
+def _together(context: Context, run: Run, count: int) -> Outcome:
+    return verdicts.in_step(_train(context, run, count), _how(run))
+
+
+def _briefly(context: Context, run: Run, count: int) -> Outcome:
+    steps = _STEPS_WITH_GRAPHS if "cuda_graph_impl" in run.options else _FEW_STEPS
+    result = _train(context, replace(run, steps=steps), count)[0]
+    return Outcome("", evidence={"left_out": result.left_out, "graphed_layers": result.graphed_layers, "ranks": count})
 
 
 def _repeat(context: Context, run: Run) -> Outcome:

@@ -25,7 +25,7 @@ from imgprobe.probes.common import process_group
 from imgprobe.probes.megatron import model_setup
 from imgprobe.probes.megatron.model_setup import VOCABULARY, need
 from imgprobe.probes.megatron.run_verdicts import Result
-from imgprobe.recipes import STEPS, Run
+from imgprobe.recipes import Run
 
 # At three times this the experts' loss is chaotic: simulated FP8 strays from BF16 by 19%, where here it is 0.4%.
 _LEARNING_RATE = 1e-3
@@ -37,7 +37,7 @@ def train(run: Run, device: str, place: RankContext) -> Result:
     place.mark("building the model")
     config = model_setup.configure(run)
     model, optimizer, left_out = prepare(run, config, device, place)
-    batches = _batches(run, device, place)
+    batches = _batches(run, device)
     losses: list[float] = []
     weights, seconds, graphed = [], [], 0
 
@@ -46,7 +46,7 @@ def train(run: Run, device: str, place: RankContext) -> Result:
         finalize_model_grads(*args, **kwargs)
 
     config.finalize_model_grads_func = exchange_gradients
-    for step in range(STEPS):
+    for step in range(run.steps):
         if "cuda_graph_impl" in run.options and step == config.cuda_graph_warmup_steps:
             place.mark("capturing CUDA graphs")
             graphed = _capture(graph_helper(run, config, model, optimizer))
@@ -89,14 +89,17 @@ def prepare(run: Run, config: Any, device: str, place: RankContext) -> tuple[Any
     if graphs:
         # Capture fails if anything that it touches waits on the default stream.
         torch.cuda.set_stream(torch.cuda.Stream())
-    parallel_state.initialize_model_parallel()
+    parallel_state.initialize_model_parallel(
+        config.tensor_model_parallel_size, expert_model_parallel_size=config.expert_model_parallel_size
+    )
+    replicas = parallel_state.get_data_parallel_world_size()
     # Capturing CUDA graphs asks it how many micro batches a step has.
     num_microbatches_calculator.init_num_microbatches_calculator(
         rank=place.rank,
         rampup_batch_size=None,
-        global_batch_size=run.micro_batch * place.count,
+        global_batch_size=run.micro_batch * replicas,
         micro_batch_size=run.micro_batch,
-        data_parallel_size=place.count,
+        data_parallel_size=replicas,
     )
     torch.manual_seed(run.seed)
     tensor_parallel.model_parallel_cuda_manual_seed(run.seed, te_rng_tracker=config.use_te_rng_tracker)
@@ -129,12 +132,17 @@ def _capture(helper: Any) -> int:
 def _digest(model: Any, optimizer: Any) -> str:
     """The optimizer's FP32 copies show a difference many steps before it reaches a BF16 weight."""
     digest = hashlib.sha256()
-    for weight in (*model.parameters(), *optimizer.get_parameters()):
+    weights = [*model.parameters(), *optimizer.get_parameters()]
+    if model.config.expert_model_parallel_size > 1:
+        # Each rank has its own experts, and Megatron marks their weights like this.
+        shared = [weight for weight in model.parameters() if getattr(weight, "allreduce", True)]
+        weights = [*shared, *(getattr(weight, "main_param", weight) for weight in shared)]
+    for weight in weights:
         digest.update(weight.detach().cpu().float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
-def _batches(run: Run, device: str, place: RankContext) -> Iterator[dict[str, Any]]:
+def _batches(run: Run, device: str) -> Iterator[dict[str, Any]]:
     config = GPTDatasetConfig(
         random_seed=run.seed,
         sequence_length=run.sequence,
@@ -143,9 +151,10 @@ def _batches(run: Run, device: str, place: RankContext) -> Iterator[dict[str, An
         eod_mask_loss=False,
         tokenizer=_TOKENIZER,
     )
-    size = STEPS * run.micro_batch * place.count
+    replica, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    size = run.steps * run.micro_batch * replicas
     dataset = BlendedMegatronDatasetBuilder(MockGPTDataset, [size, None, None], lambda: True, config).build()[0]
-    loader = torch.utils.data.DataLoader(dataset, run.micro_batch, sampler=range(place.rank, size, place.count))
+    loader = torch.utils.data.DataLoader(dataset, run.micro_batch, sampler=range(replica, size, replicas))
     return iter([{name: tensor.to(device) for name, tensor in batch.items()} for batch in loader])
 
 

@@ -1,0 +1,112 @@
+"""Decides what runs on the simulator for each absent target, once the steps that need no GPU have ended."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from imgprobe import probe_list, recipes
+from imgprobe.findings import Finding
+from imgprobe.gpus import Gpu
+from imgprobe.harness.runner import Task
+from imgprobe.recipes import Setting
+from imgprobe.simulation.hardware import MAX_DEVICES
+from imgprobe.system.venvs import Venv
+
+# torchrun, accelerate and deepspeed take the number of processes like this.
+_PROCESS_COUNT = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes|num[-_]gpus)[= ]+(\d+)")
+# A GPU step cannot work after one of these has failed, and would only report the same fault again.
+_NEEDS = {
+    "triton": ("imports.torch", "imports.triton", "toolchain.cc", "triton."),
+    "te": ("imports.torch", "imports.triton", "toolchain.cc", "triton.", "imports.transformer-engine", "te."),
+}
+_NEEDS["megatron"] = (*_NEEDS["te"], "imports.megatron-core", "toolchain.torch-compile", "megatron.")
+
+
+@dataclass(frozen=True)
+class GpuPackage:
+    name: str
+    modules: list[str]
+    direct: bool
+    needs_torch: bool
+    folder: str | None
+    """A folder to search for its modules too."""
+
+
+@dataclass
+class SimulatedSchedule:
+    gpus: Sequence[Gpu]
+    venvs: Sequence[Venv]
+    recipes: Sequence[str]
+    """The recipes that were asked for. With none, only the dense recipe's BF16 run is simulated."""
+    ranks: int | None
+    folder: str
+    commands: list[tuple[Venv, dict[str, Any]]] = field(default_factory=list)
+    """Where each of the project's GPU commands runs, and the options that the `commands` probe takes for it."""
+
+    def tasks(self, earlier: Sequence[Finding]) -> tuple[list[Task], list[Finding]]:
+        """Returns the tasks, with the slowest first, and a skip for each part that is left out."""
+        slow: list[Task] = []
+        quick: list[Task] = []
+        skipped = []
+        for gpu in self.gpus:
+            slow += (self._command(gpu, venv, options) for venv, options in self.commands)
+            for venv in self.venvs:
+                usable = []
+                for probe in (probe_list.TRITON, probe_list.TE, probe_list.MEGATRON):
+                    if not (venv.has("torch") and probe.library and venv.has(probe.library)):
+                        continue
+                    if failed := _failed_needs(probe.name, venv, gpu, earlier):
+                        message = f"It was not simulated, because {failed} failed."
+                        skipped.append(
+                            Finding(f"simulate.{probe.gpu_id}", "skip", gpu.arch, "read", venv.root, message)
+                        )
+                    else:
+                        usable.append(probe)
+                if probe_list.MEGATRON in usable:
+                    slow += self._training(gpu, venv)
+                parts = [(probe.module, "gpu_steps") for probe in usable if probe is not probe_list.MEGATRON]
+                packages = [asdict(package) for package in self._gpu_packages(venv, earlier)]
+                if parts or packages:
+                    quick.append(_simulated_task(gpu, venv, "", 1, parts, packages=packages))
+        return slow + quick, skipped
+
+    def _command(self, gpu: Gpu, venv: Venv, options: dict[str, Any]) -> Task:
+        named = _PROCESS_COUNT.search(" ".join(options["run"]))
+        count = min(max(int(named[1]) if named else 1, self.ranks or 1), MAX_DEVICES)
+        return _simulated_task(gpu, venv, options["name"], count, [(probe_list.COMMANDS.module, "steps")], **options)
+
+    def _training(self, gpu: Gpu, venv: Venv) -> Iterator[Task]:
+        parts = [(probe_list.MEGATRON.module, "simulated_steps")]
+        system = recipes.systems(gpu)[0]
+        for name in self.recipes or ["dense"]:
+            only = None if self.recipes else probe_list.MEGATRON.gpu_id
+            yield _simulated_task(gpu, venv, name, 1, parts, recipe=name, system=system, only=only)
+            if self.recipes and recipes.group_run(name, Setting(gpu, system), 2):
+                yield _simulated_task(gpu, venv, f"{name} ranks", 2, parts, recipe=name, system=system, ranks=2)
+
+    def _gpu_packages(self, venv: Venv, earlier: Sequence[Finding]) -> Iterator[GpuPackage]:
+        for finding in earlier:
+            seen = finding.details
+            if finding.id not in ("imports.package", "imports.module") or seen.venv != venv.root:
+                continue
+            is_named = finding.id == "imports.module"
+            direct = seen.direct or is_named
+            if seen.needs_driver or (finding.status == "pass" and (direct or seen.needs_torch)):
+                folder = self.folder if is_named else None
+                yield GpuPackage(finding.subject, seen.modules, direct, seen.needs_torch, folder)
+
+
+def _failed_needs(probe: str, venv: Venv, gpu: Gpu, earlier: Sequence[Finding]) -> str:
+    about = [f for f in earlier if f.subject == venv.root and f.arch in (None, gpu.arch)]
+    return ", ".join(dict.fromkeys(f.id for f in about if f.status == "fail" and f.id.startswith(_NEEDS[probe])))
+
+
+def _simulated_task(
+    gpu: Gpu, venv: Venv, part: str, count: int, parts: Sequence[tuple[str, str]], **options: Any
+) -> Task:
+    probe = probe_list.SIMULATE
+    options.update(parts=parts, simulated_gpus=count)
+    return Task(probe.name, probe.module, "steps", venv, (gpu,), {"TRITON_INTERPRET": "0"}, options, part, count)
