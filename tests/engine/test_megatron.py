@@ -14,6 +14,7 @@ import pytest
 
 import helpers
 from helpers import ALL, CHECKOUT, file_lock, imgtool
+from imgtool.launchers import container_requests
 
 pytestmark = [pytest.mark.engine, pytest.mark.full]
 
@@ -65,6 +66,7 @@ def test_all_that_a_cpu_can_prove_is_proven_as_a_stranger_with_a_read_only_root(
     assert losses[-1] < losses[0] / 2
     for id in ("triton.run", "te.run", "megatron.train"):
         assert {f["arch"] for f in result.findings(id, status="skip") if "needs such a GPU" in f["message"]} == TARGETS
+        assert {f["arch"] for f in result.findings(f"simulate.{id}", status="pass", level="simulated")} == TARGETS
     assert not result.findings(level="ran-on-gpu")
     # The stack has NCCL, and the image has no InfiniBand library.
     assert [f["evidence"]["missing"] for f in result.findings(status="warn")] == [["libibverbs.so.1"]]
@@ -105,13 +107,6 @@ print(json.dumps(errors))
     errors = json.loads(python(built[0], code, "--env=TRITON_INTERPRET=1"))
     assert len(errors) == 6
     assert 0 < errors["matmul"] < 1e-3
-
-
-def test_the_calls_that_only_a_gpu_reaches_fit_the_installed_signatures(built):
-    checked = json.loads(python(built[0], beside_this("gpu_signatures.py")))
-    assert not checked["wrong"]
-    assert {"torch.cuda.set_stream", "torch.distributed.init_process_group", "te.LayerNorm"} <= set(checked["right"])
-    assert checked["a wrong call is noticed"]
 
 
 def test_the_comparison_with_a_reference_can_fail(built):
@@ -163,7 +158,13 @@ def test_every_recipe_passes_with_no_gpu_and_none_claims_one(built, tmp_path):
     assert not result.findings(level="ran-on-gpu")
     trained = {f["id"] for f in result.findings(status="pass", level="ran-on-cpu") if "losses" in f["evidence"]}
     repeated = {f"megatron.deterministic-{model}" for model in ("moe", "latent", "gdn")}
-    assert trained == {"megatron.train", "megatron.moe-bf16", "megatron.data-parallel", *repeated}
+    assert trained == {
+        "megatron.train",
+        "megatron.moe-bf16",
+        "megatron.data-parallel",
+        "megatron.expert-parallel",
+        *repeated,
+    }
     for id in repeated:
         first, second, other_seed = result.finding(id, arch=None)["evidence"]["weights"]
         assert first == second != other_seed
@@ -197,8 +198,8 @@ print(findings.to_json(verify.verify(request, None, devices, Watcher())))
     assert {f["id"] for f in result.findings() if f["status"] != "fail"} == {"node.gpus", "node.driver"}
     failed = result.findings(status="fail", arch="9.0", level="ran-on-gpu")
     assert " ".join(f["id"].partition(".")[2] for f in failed) == (
-        "all-reduce compute compute train dense-fp8 moe-bf16 moe-fp8 "
-        "deterministic-moe deterministic-latent deterministic-gdn data-parallel"
+        "all-reduce compute compute train dense-fp8 data-parallel moe-bf16 moe-fp8 "
+        "expert-parallel deterministic-moe deterministic-latent deterministic-gdn"
     )
     assert all("NVIDIA driver" in f["message"] for f in failed), result
 
@@ -260,26 +261,66 @@ def test_a_release_that_lacks_an_option_is_a_skip_with_the_reason_and_a_damaged_
         assert "no option moe_router_force_load_balancing" in result.finding(id, arch=arch, status="skip")["message"]
 
 
-def test_every_gpu_precision_and_recipe_builds_its_model_with_tes_layers(built):
-    found = json.loads(python(built[0], beside_this("gpu_rehearsal.py")))
-    assert not {name: each["error"] for name, each in found.items() if "error" in each}
-    assert {name.split()[0] for name in found} == {"A100", "H100", "B200", "GB200", "B300", "GB300"}
-    recipes = {"fp8": "Float8CurrentScaling", "mxfp8": "MXFP8BlockScaling", "nvfp4": "NVFP4BlockScaling"}
-    for name, each in found.items():
-        precision = name.split()[1].rpartition("-")[2]
-        assert each["recipe"] == recipes.get(precision), name
-        assert "TEDotProductAttention" in each["layers"], name
-        assert ("MambaMixer" in each["layers"]) == ("Mamba" in name), name
-        assert precision != "nvfp4" or not any(width % 128 for width in each["widths"]), name
-    assert found["B300 megatron.dense-nvfp4"]["digest"] == found["B300 megatron.train"]["digest"]
-    assert "MLASelfAttention" in found["B300 megatron.deterministic-latent"]["layers"]
-    assert "GatedDeltaNet" in found["B300 megatron.deterministic-gdn"]["layers"]
-    graphs = {name: (each.get("graphed"), each.get("graph_input")) for name, each in found.items()}
-    assert graphs["B300 megatron.moe-nvfp4 with Mamba"] == (4, [512, 4, 128])
-    assert graphs["GB200 megatron.moe-mxfp8"] == (2, [512, 2, 128])
-    assert graphs["H100 megatron.moe-bf16 with Mamba"] == (2, [512, 1, 128])
-    assert graphs["H100 megatron.moe-fp8 with Mamba"] == (1, [512, 1, 128])
-    assert graphs["H100 megatron.moe-fp8"] == (None, None)
+def simulated(image, function, ranks=1):
+    source = shlex.quote(beside_this("simulated_megatron.py"))
+    script = f"export PYTHONPATH=$PYTHONPATH:{container_requests.FOLDER}; printf %s {source} >/tmp/job.py"
+    launcher = f"torchrun --nproc-per-node {ranks}" if ranks > 1 else "python"
+    command = ["sh", "-ec", f"{script}; {launcher} /tmp/job.py {function}"]
+    result = imgtool("run", "--simulate=b300", f"--gpus={ranks}", image, "--", *command)
+    assert result.status == 0, result
+    return json.loads(result.stdout.splitlines()[-1]), result.stderr
+
+
+@without_a_gpu
+def test_every_recipe_and_precision_runs_on_each_simulated_gpu(built):
+    result = imgtool("verify", built[0], "--probe=simulate", "--recipe=all", "--json")
+    assert result.status == 0, result
+    runs = {
+        (f["id"].removeprefix("simulate.megatron."), f["arch"]): f
+        for f in result.findings()
+        if "options" in f["evidence"]
+    }
+    common = ["train", "dense-fp8", "data-parallel", "moe-bf16", "expert-parallel"]
+    common += [f"deterministic-{model}" for model in ("moe", "latent", "gdn")]
+    blackwell = [*common, "dense-mxfp8", "dense-nvfp4", "moe-mxfp8", "moe-nvfp4"]
+    expected = {"9.0": [*common, "moe-fp8"], "10.0": blackwell, "10.3": blackwell}
+    assert runs.keys() == {(name, arch) for arch, names in expected.items() for name in names}
+    assert {(f["status"], f["level"]) for f in runs.values()} == {("pass", "simulated")}, result
+    for (name, arch), finding in runs.items():
+        evidence = finding["evidence"]
+        assert evidence["kernels"]["transformer-engine-cu13"] > 0
+        assert "losses" not in evidence
+        captures = name.startswith("moe-") and (name, arch) != ("moe-fp8", "9.0")
+        assert (evidence["graphed_layers"], evidence["graphs"] > 0) == (2 * captures, captures), name
+        assert len(evidence["peaks"]) == (2 if name.endswith("parallel") else 1)
+    # Each low precision has kernels of its own.
+    counts = [runs[name, "10.3"]["evidence"]["kernels"]["transformer-engine-cu13"] for name in ("train", "dense-nvfp4")]
+    assert counts[0] < counts[1]
+
+
+@without_a_gpu
+def test_a_library_that_refuses_the_gpu_fails_only_its_simulation(built):
+    refusal = (
+        "import torch; assert not torch.cuda.is_available() or torch.cuda.get_device_capability() < (10, 3), 'too new'"
+    )
+    damage = f"echo {shlex.quote(refusal)} >>{SITE}/megatron/core/__init__.py"
+    result = after(built[0], damage, "simulate", "10.3")
+    assert ("simulate.megatron.train", "10.3") in result.failures()
+    assert "too new" in result.finding("simulate.megatron.train")["message"]
+    assert result.finding("simulate.te.run")["status"] == "pass"
+
+
+def test_tensor_parallelism_runs_under_torchrun_on_two_simulated_gpus(built):
+    steps, summary = simulated(built[0], "tensor_parallel", ranks=2)
+    assert steps == 2
+    assert "rank 1, GPU 1" in summary
+
+
+def test_the_mamba_layers_are_built_for_nvfp4_and_cuda_graphs(built):
+    model, _ = simulated(built[0], "mamba_layers")
+    assert {"MambaMixer", "TEDotProductAttention"} <= set(model["layers"])
+    assert not any(width % 128 for width in model["widths"])
+    assert model["graphed"] == 4
 
 
 def test_megatrons_own_validator_accepts_the_determinism_settings(built):

@@ -95,6 +95,12 @@ def test_a_bare_cubin_loads_where_it_would(toolkit, site, tmp_path, capfd, sm, e
     assert capfd.readouterr().out.split() == errors
 
 
+def test_the_error_codes_are_those_of_a_real_h100(toolkit, tmp_path, capfd):
+    nvcc(toolkit, PROGRAMS / "faults.cu", "sm_90", *SHARED_RUNTIME, "-o", tmp_path / "faults")
+    run_command([str(tmp_path / "faults")], BY_ARCH["9.0"])
+    assert capfd.readouterr().out == (PROGRAMS / "faults-on-h100.txt").read_text()
+
+
 def test_the_offsets_of_device_properties_are_the_headers(toolkit):
     checks = "".join(
         f'_Static_assert(offsetof(struct cudaDeviceProp, {field.name}) == {field.offset_13}, "{field.name}");\n'

@@ -62,7 +62,7 @@ static int require_code(const Kernel *kernel) {
 /* Only a launch through the runtime can fail unseen. An error of a query or of the driver counts as read. */
 static int returned_directly(int error) {
     if (error) record("error-read", "%d", error);
-    return error == INVALID_CONFIGURATION ? INVALID_VALUE : error;
+    return error;
 }
 
 static int dynamic_shared_limit(const Kernel *kernel) {
@@ -89,11 +89,11 @@ static int check_shape(const Kernel *kernel, Launch launch) {
     if (!fits(block, MAX_BLOCK_X) || block.x * block.y * block.z > (unsigned)most) {
         snprintf(detail, sizeof detail, "Its block is %u x %u x %u threads, and the limit is %d in all.", block.x,
                  block.y, block.z, most);
-        return fault(kernel, "threads", detail, INVALID_CONFIGURATION);
+        return fault(kernel, "threads", detail, INVALID_VALUE);
     }
     if (!fits(grid, MAX_GRID_X)) {
         snprintf(detail, sizeof detail, "Its grid is %u x %u x %u blocks.", grid.x, grid.y, grid.z);
-        return fault(kernel, "grid", detail, INVALID_CONFIGURATION);
+        return fault(kernel, "grid", detail, INVALID_VALUE);
     }
     int limit = dynamic_shared_limit(kernel);
     return launch.shared > (size_t)limit ? too_much_shared(kernel, launch.shared, limit) : SUCCESS;
@@ -148,8 +148,7 @@ ALIAS(cudaLaunchCooperativeKernel, cudaLaunchKernel);
 /* Only code that CUDA 13 compiled calls this, and its runtime passes on the driver's error for a bad shape. */
 API int __cudaLaunchKernel(const void *kernel, Dim grid, Dim block, UNUSED void **values, size_t shared,
                            Stream *stream) {
-    int error = launch_kernel(kernel, (Launch){grid, block, shared, stream});
-    return runtime_result(error == INVALID_CONFIGURATION ? INVALID_VALUE : error);
+    return runtime_result(launch_kernel(kernel, (Launch){grid, block, shared, stream}));
 }
 
 API int cudaLaunchKernelExC(const Launch *launch, const void *kernel) {
