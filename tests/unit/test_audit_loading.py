@@ -175,6 +175,8 @@ def test_cuda_libraries_that_are_opened_by_name(image):
     image.env["LD_LIBRARY_PATH"] = f"{SITE}/nvidia/cu13/lib"
     opens("libcudart.so.12")
     assert "the venv has libcudart.so.13" in image.findings()[0].message
+    opens("libcudart.so.")
+    assert image.faults() == {}
     opens("libcudart.so.12", "libcudart.so.13")
     assert image.faults() == {}
     image.library("/usr/lib/libcudart.so.12")

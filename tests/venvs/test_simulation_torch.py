@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -90,10 +91,14 @@ def test_llama_8b_needs_more_than_an_h100_and_less_for_each_rank_under_fsdp(pyth
     assert max(peak.bytes for peak in sharded.peaks) < alone.peaks[0].bytes
 
 
-def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python, venv, uv, monkeypatch):
+def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python, venv, uv, monkeypatch, tmp_path):
     uv("pip", "install", "--python", venv, "cuda-toolkit[nvcc,cccl,crt,nvvm]", "deepspeed==0.15.4", "ninja")
     (toolkit,) = venv.glob("lib/*/site-packages/nvidia/cu13")
     monkeypatch.setenv("CUDA_HOME", str(toolkit))
+    # Optimising the extension's host code would take minutes.
+    (tmp_path / "g++").write_text(f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -O0 -g0\n')
+    (tmp_path / "g++").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "g++"))
     finding, _ = python("10.0", PROGRAMS / "fused_adam.py")
     assert finding.status == "fail"
     assert "compute_1." in finding.message

@@ -110,7 +110,8 @@ def _cuda_libraries(library: Library, linker: Linker, tree: Tree) -> Finding | N
             remedy = "Remove the other CUDA's runtime, or take its folder off LD_LIBRARY_PATH and out of ld.so.conf."
             evidence = {"package": package, "found": list(runtimes.values())}
             return Finding(_ID, "warn", None, "read", library.path, message, remedy, evidence)
-        versioned = all(not name.endswith(".so") for name in names)
+        # A name that ends in a dot is given its version as the program runs.
+        versioned = all(name[-1].isdigit() for name in names)
         present = linker.versions_of(stem)
         if not found and versioned and present and set(present).isdisjoint(names):
             message = f"{library.title} opens {' or '.join(names)} as it runs, and the venv has {', '.join(present)}."
