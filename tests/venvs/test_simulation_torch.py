@@ -23,6 +23,17 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
     total = x.sum(){inside}
 assert x[x > 1].tolist() == [2, 3]
 """
+REPLAY = """
+import torch
+scores = torch.zeros(4, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    best = scores.argmax()
+for chosen in (2, 3):
+    scores[chosen] = chosen
+    graph.replay()
+    assert best.item() == chosen
+"""
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +61,11 @@ def test_item_fails_during_capture_only(python):
     assert "being captured" in finding.message
     finding, summary = python("10.3", "-c", CAPTURE.format(inside=""))
     assert (finding.status, summary.graphs, summary.made_up_value_read) == ("pass", 1, False)
+
+
+def test_a_replayed_graph_computes_from_its_new_inputs(python):
+    finding, summary = python("10.3", "-c", REPLAY)
+    assert (finding.status, summary.graphs) == ("pass", 1)
 
 
 @pytest.mark.parametrize(("size", "status"), [(8, "fail"), (2**24, "warn")])

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import native
+from . import graphs, native
 
 # With 16 bytes an element, this is the most that the native library copies.
 _MOST_ELEMENTS = 2**20
@@ -166,13 +166,28 @@ def _compute(function: Any, args: Any, kwargs: dict[str, Any], result: Any, devi
     return True
 
 
+def _record(function: Any, args: Any, kwargs: dict[str, Any], result: Any, new: list[Any], device: Any) -> None:
+    """Leave the operation for the graph's replays. Its results count as made up, since their inputs may then be."""
+    args, result, new = _on_host(args), _on_host(result), _on_host(new)
+    kwargs = {name: _on_host(value) for name, value in kwargs.items()}
+
+    def compute_or_clear() -> None:
+        if not _compute(function, args, kwargs, result, device):
+            _clear(new)
+
+    graphs.record(compute_or_clear)
+
+
 def _run(function: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
     operator = _describe(function)
     result = _call_on_device(function, args, kwargs)
     returned = _on_device(result)
     if not inputs and not returned:
         return result
+    is_capturing = torch.cuda.is_current_stream_capturing()
     if operator.name in _ALLOCATIONS:
+        if is_capturing:
+            graphs.record(functools.partial(_clear, _on_host(returned)))
         _clear(returned)
         _stamp(returned, True)
         return result
@@ -184,7 +199,6 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) ->
     if operator.name in _OVERWRITES or operator.name in _USE_ONLY_THE_SHAPE:
         sources = _on_device(args[1:])
     is_real = all(map(_is_real, sources))
-    is_capturing = torch.cuda.is_current_stream_capturing()
     if not outputs and not is_capturing:
         _note_read(sources)
     largest = max(tensor.numel() for tensor in (*inputs, *returned))
@@ -192,8 +206,12 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) ->
     limit = _MOST_MADE_UP_FLOATS if only_made_up_floats else _MOST_ELEMENTS
     if operator.name == "_local_scalar_dense":
         return result
-    computed = largest <= limit and not is_capturing
-    computed = computed and _compute(function, args, kwargs, result, (inputs or returned)[0].device)
+    device = (inputs or returned)[0].device
+    if is_capturing and largest <= limit:
+        _record(function, args, kwargs, result, new, device)
+    elif is_capturing:
+        graphs.record(functools.partial(_clear, _on_host(new)))
+    computed = largest <= limit and not is_capturing and _compute(function, args, kwargs, result, device)
     if not computed:
         _clear(new)
         if not outputs and not is_capturing:
@@ -315,6 +333,7 @@ def _follow_into_threads() -> None:
 def install() -> None:
     if torch.version.cuda:
         _MODE.__enter__()
+        graphs.install()
         _print_from_host()
         _follow_into_threads()
 
