@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -21,6 +22,17 @@ x = torch.arange(4, device="cuda")
 with torch.cuda.graph(torch.cuda.CUDAGraph()):
     total = x.sum(){inside}
 assert x[x > 1].tolist() == [2, 3]
+"""
+REPLAY = """
+import torch
+scores = torch.zeros(4, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    best = scores.argmax()
+for chosen in (2, 3):
+    scores[chosen] = chosen
+    graph.replay()
+    assert best.item() == chosen
 """
 
 
@@ -49,6 +61,11 @@ def test_item_fails_during_capture_only(python):
     assert "being captured" in finding.message
     finding, summary = python("10.3", "-c", CAPTURE.format(inside=""))
     assert (finding.status, summary.graphs, summary.made_up_value_read) == ("pass", 1, False)
+
+
+def test_a_replayed_graph_computes_from_its_new_inputs(python):
+    finding, summary = python("10.3", "-c", REPLAY)
+    assert (finding.status, summary.graphs) == ("pass", 1)
 
 
 @pytest.mark.parametrize(("size", "status"), [(8, "fail"), (2**24, "warn")])
@@ -88,6 +105,26 @@ def test_llama_8b_needs_more_than_an_h100_and_less_for_each_rank_under_fsdp(pyth
     finding, sharded = python("10.3", *TWO_RANKS, PROGRAMS / "llama.py", count=2)
     assert (finding.status, [peak.rank for peak in sharded.peaks]) == ("pass", [0, 1])
     assert max(peak.bytes for peak in sharded.peaks) < alone.peaks[0].bytes
+
+
+def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python, venv, uv, monkeypatch, tmp_path):
+    uv("pip", "install", "--python", venv, "cuda-toolkit[nvcc,cccl,crt,nvvm]", "deepspeed==0.15.4", "ninja")
+    (toolkit,) = venv.glob("lib/*/site-packages/nvidia/cu13")
+    monkeypatch.setenv("CUDA_HOME", str(toolkit))
+    # Optimising the extension's host code would take minutes.
+    (tmp_path / "g++").write_text(f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -O0 -g0\n')
+    (tmp_path / "g++").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "g++"))
+    finding, _ = python("10.0", PROGRAMS / "fused_adam.py")
+    assert finding.status == "fail"
+    assert "compute_1." in finding.message
+    # NVIDIA's wheels lack the folder and the name by which an extension links to the runtime.
+    (toolkit / "lib64").mkdir()
+    (toolkit / "lib64/libcudart.so").symlink_to(toolkit / "lib/libcudart.so.13")
+    uv("pip", "install", "--python", venv, "--upgrade-package=deepspeed", "deepspeed")
+    finding, summary = python("10.0", PROGRAMS / "fused_adam.py")
+    assert finding.status == "pass", finding
+    assert any("multi_tensor_apply" in name for names in summary.kernels.values() for name in names)
 
 
 def test_small_operations_have_real_values(python):
