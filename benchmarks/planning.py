@@ -29,6 +29,9 @@ def project(folder, count):
     pattern = r'\{ path = "(p(\d+)-[^"]*)"[^}]*\}'
     text = re.sub(pattern, lambda m: entry.format(m[1], "0" * 64, 2 ** (12 + int(m[2]) % 18)), text)
     (folder / "uv.lock").write_text(text.replace('registry = "wheels"', 'registry = "https://index.example"'))
+    # With the folder of wheels still named there, uv would call that lock stale.
+    pyproject = folder / "pyproject.toml"
+    pyproject.write_text(pyproject.read_text().partition("[tool.uv]")[0])
     return folder
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from helpers import lock, serving, tiny_wheel, write_files
+from helpers import imgtool, lock, serving, tiny_wheel, write_files
 from imgprobe.errors import BadInput
 from imgtool.locks import freshness, lock_comparison
 from imgtool.locks.lockfile import Lockfile
@@ -112,7 +112,9 @@ def test_uv_is_believed_where_it_cannot_resolve_offline_but_a_mirror_is_no_chang
 
 def test_where_uv_cannot_answer_the_user_is_told_and_the_comparison_still_refuses(folder):
     shutil.rmtree(folder / "members/one")
-    assert "one is not checked out" in freshness.require_fresh(Lockfile(folder))
+    result = imgtool("check", "--json", cwd=write_files(folder, {"imgtool.toml": 'arch = "9.0"'}), check=True)
+    assert "one is not checked out" in result.stderr
+    assert "uv could not say" in result.finding("check.project")["message"]
     with pytest.raises(BadInput, match="now needs a==2"):
         freshness.require_fresh(edited(folder, "a==1;", "a==2;"))
 

@@ -40,6 +40,8 @@ def load_config(
     wanted = arch.parse(config.arch)
     project = lookup.load(options.folder, config, origin, options.ca_bundle)
     note(f"{prefix}Using {project.choice}, for {wanted}.")
+    if project.lock_doubt:
+        note(f"{prefix}{project.lock_doubt}")
     if config.implied_platforms and platforms.ARM64 not in platforms_of(config):
         note(f"Systems with those GPUs have Arm CPUs, and this is not for {platforms.ARM64.docker}. See --platform.")
     return project, wanted

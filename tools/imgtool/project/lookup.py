@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class Project:
     """The config came from this file."""
     base: BasePackages | None = None
     """A project with no uv.lock is installed around these."""
+    lock_doubt: str | None = None
+    """If uv could not say whether the lock is up to date, this tells the user why."""
 
     @property
     def finding(self) -> Finding:
@@ -50,7 +52,8 @@ class Project:
         description = f"the project {self.name}, as locked in {lock}"
         if isinstance(self.lock, UnlockedProject) and not self.lock.is_locked:
             description = f"the project {self.name}, as uv resolves {' and '.join(map(str, self.lock.named_files))} now"
-        return identity.checked("project", self.name, description, config, lock=lock, folder=folder)
+        found = identity.checked("project", self.name, description, config, lock=lock, folder=folder)
+        return replace(found, message=f"{found.message} {self.lock_doubt}") if self.lock_doubt else found
 
     @property
     def uv_settings(self) -> Mapping[str, Any]:
@@ -62,8 +65,8 @@ def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | Non
     if config.stack is None and _is_unlocked(folder, config, origin is not None):
         return _load_unlocked(folder, config, origin, ca_bundle)
     lock = own_lock(folder, origin is not None) if config.stack is None else None
+    doubt = freshness.require_fresh(lock) if lock else None
     if lock:
-        freshness.require_fresh(lock)
         pyproject = config_file.read_toml(folder / "pyproject.toml")
         access = indexes.access(ca_bundle, folder)
         name = str(canonicalize_name(pyproject.get("project", {}).get("name") or "project"))
@@ -73,7 +76,7 @@ def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | Non
         config, stack, access = config.model_copy(update={"stack": name}), stacks.find(name), indexes.access(ca_bundle)
         lock, pyproject = stacks.PinnedLockfile(stack, access), config_file.read_toml(stack / "pyproject.toml")
         choice = f"the built-in stack {name}" + (f", with {origin}" if origin else "")
-    return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin)
+    return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin, lock_doubt=doubt)
 
 
 def _is_unlocked(folder: Path, config: Config, has_config: bool) -> bool:
