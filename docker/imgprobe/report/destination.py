@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +19,8 @@ _FILES = {
     "junit.xml": formats.junit,
     "report.md": formats.markdown,
 }
+# It maps the files that a run wrote to their digests. A log grows, and so has none.
+_RECORD = "logs/.imgprobe"
 
 
 class Reporting:
@@ -26,7 +31,7 @@ class Reporting:
         self._folder = folder
         if folder:
             _prepare(folder)
-        self.watcher = Terminal(folder / "logs" if folder else None, quiet)
+        self.watcher = _RecordedLogs(folder, quiet) if folder else Terminal(None, quiet)
 
     def conclude(self, found: Sequence[Finding], as_json: bool) -> int:
         if self._before is not None:
@@ -35,23 +40,79 @@ class Reporting:
         if self._folder:
             try:
                 for name, write in _FILES.items():
-                    (self._folder / name).write_text(write(found), encoding="utf-8")
+                    _write(self._folder, name, write(found).encode())
             except OSError as error:
                 cause = f"The report cannot be written to {self._folder}: {error.strerror}."
                 raise MachineLacks(cause, "Check that its disk has room.") from error
         return status
 
 
+class _RecordedLogs(Terminal):
+    def __init__(self, folder: Path, quiet: bool) -> None:
+        super().__init__(folder / "logs", quiet)
+        self._folder = folder
+        self._names: set[str] = set()
+
+    def log(self, name: str, text: str) -> None:
+        with self._lock:
+            if name not in self._names:
+                self._names.add(name)
+                _record(self._folder, f"logs/{name}", None)
+        super().log(name, text)
+
+
+def own_files(folder: Path) -> set[str]:
+    """Return the paths, from the folder, of the files that a run wrote there and that nobody has changed."""
+    if not (folder / _RECORD).is_file():
+        return set()
+    record = _read_record(folder)
+    candidates = [*_FILES, *(f"logs/{path.name}" for path in (folder / "logs").glob("*.log"))]
+    present = [name for name in candidates if (folder / name).is_file()]
+    if record is None:
+        return {_RECORD, *present}
+    recorded = (name for name in present if name in record)
+    return {_RECORD, *(name for name in recorded if record[name] in (None, _digest_of(folder, name)))}
+
+
+def _digest_of(folder: Path, name: str) -> str | None:
+    return hashlib.sha256((folder / name).read_bytes()).hexdigest() if name in _FILES else None
+
+
+def _read_record(folder: Path) -> dict[str, str | None] | None:
+    """Return None for the empty record of release 0.1.0."""
+    try:
+        text = (folder / _RECORD).read_text()
+        return dict(json.loads(text)) if text else None
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _record(folder: Path, name: str, digest: str | None) -> None:
+    (folder / _RECORD).write_text(json.dumps({**(_read_record(folder) or {}), name: digest}))
+
+
+def _write(folder: Path, name: str, content: bytes) -> None:
+    # With no digest at first, a file that a full disk cuts short is still known as imgprobe's.
+    _record(folder, name, None)
+    (folder / name).write_bytes(content)
+    _record(folder, name, _digest_of(folder, name))
+
+
 def _prepare(folder: Path) -> None:
     """An earlier report goes first, or it could be taken for that of a run which never finished."""
     try:
-        earlier = (folder / "logs" / ".imgprobe").exists()
-        if not earlier and any((folder / "logs").glob("*.log")):
+        own = own_files(folder)
+        if not own and any((folder / "logs").glob("*.log")):
             raise BadInput(f"{folder / 'logs'} contains other logs.", "Give --report a folder of its own.")
+        if foreign := [name for name in _FILES if name not in own and os.path.lexists(folder / name)]:
+            raise BadInput(
+                f"A report would replace files in {folder} that are not as imgtool wrote them: {', '.join(foreign)}.",
+                "Give --report a folder of its own, or move those files.",
+            )
         (folder / "logs").mkdir(parents=True, exist_ok=True)
-        (folder / "logs" / ".imgprobe").touch()
-        for path in (*(folder / name for name in _FILES), *(folder / "logs").glob("*.log")):
-            path.unlink(missing_ok=True)
+        for name in own - {_RECORD}:
+            (folder / name).unlink()
+        (folder / _RECORD).write_text("{}")
     except OSError as error:
         raise BadInput(
             f"A report cannot be written to {folder}: {error.strerror}.", "Give --report a writable folder."

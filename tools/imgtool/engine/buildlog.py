@@ -2,11 +2,14 @@
 
 import re
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from imgtool.engine.buildcache import MARKER
 
 _TAIL = 25
+# buildx itself writes this much of a line: a step's number, and then a time, a stage or a state.
+_OWN_START = re.compile(r"#\d+ (\d+\.\d+ |\[[\w./ -]+ \d+/\d+\] |(DONE [\d.]+s|CACHED|CANCELED)$|ERROR: )?")
 
 
 @dataclass
@@ -38,6 +41,15 @@ class Progress:
     steps: dict[int, BuildStep] = field(default_factory=dict)
     other: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
     """These lines belong to no step."""
+    redact: Callable[[str], str] = str
+    """Lines are read and kept as they came, since a secret may be as short as `1`. This masks whatever is shown."""
+
+    def masked_line(self, line: str) -> str:
+        start = match.end() if (match := _OWN_START.match(line)) else 0
+        return line[:start] + self.redact(line[start:])
+
+    def shown_title(self, step: BuildStep) -> str:
+        return short_title(self.masked_line(f"#0 {step.title}").removeprefix("#0 "))
 
     def feed(self, line: str) -> BuildStep | None:
         """Take one line, and return the step if it began or ended."""

@@ -16,7 +16,7 @@ from imgtool.config.platforms import Platform
 from imgtool.engine import bakefile, compatibility, docker_command
 from imgtool.engine.bakefile import BakeTarget
 from imgtool.engine.builders import Builder
-from imgtool.engine.buildlog import BuildStep, Progress, short_title
+from imgtool.engine.buildlog import BuildStep, Progress
 
 # A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
 # then fails on it, and no prune removes it while the engine runs.
@@ -70,16 +70,17 @@ def _stage_of(step: BuildStep | None) -> str:
 class BuildFailed(Exception):
     def __init__(self, progress: Progress, targets: Sequence[str]) -> None:
         step = progress.failed
-        self.step = short_title(step.title) if step else "buildx"
-        self.tail = "\n".join([*step.tail, step.error] if step else progress.other)
-        hints = (hint for pattern, hint in _HINTS if re.search(pattern, self.tail))
+        self.step = progress.shown_title(step) if step else "buildx"
+        self.unmasked_tail = "\n".join([*step.tail, step.error] if step else progress.other)
+        self.tail = progress.redact(self.unmasked_tail)
+        hints = (hint for pattern, hint in _HINTS if re.search(pattern, self.unmasked_tail))
         self.remedy = next(
             hints, "Fix the error at the end of this step's log, and build again. Steps that finished are cached."
         )
         named = [name for name in targets if len(targets) == 1 or (step and step.scope[:1] == [name])]
         self.target = named[0] if named else None
         """This target failed, if the log says which. bake cancels the others."""
-        self.damaged_stage = _stage_of(step) if re.search(_LOST, self.tail) else None
+        self.damaged_stage = _stage_of(step) if re.search(_LOST, self.unmasked_tail) else None
         """This stage met a damaged cache record. Running it again makes a newer record, which BuildKit prefers."""
 
 

@@ -11,6 +11,8 @@ from imgtool.plan.model import Plan
 _GB = 10**9
 # A wheel is held unpacked in its stage, in its layer and in the image, and compressed once more.
 _PER_DOWNLOADED_BYTE = 7
+# A file of the project is held in the context, in its layer and in the image, and compressed once more.
+_PER_PROJECT_BYTE = 4
 _SYSTEM = 2 * _GB
 
 
@@ -23,15 +25,16 @@ def _built_before(daemon: Daemon, plan: Plan) -> bool:
     return daemon.has_image_with([labels.SCHEMA, f"{labels.TITLE}={plan.name}"])
 
 
-def check(daemon: Daemon, plans: Sequence[Plan], least_gb: float | None) -> None:
+def check(daemon: Daemon, plans: Sequence[Plan], least_gb: float | None, project_bytes: int = 0) -> None:
     if not (known := daemon.free_space()):
         return
     folder, free = known
     if least_gb is None:
-        needed = needed_bytes(plans)
+        of_project = _PER_PROJECT_BYTE * project_bytes
+        needed = of_project + needed_bytes(plans)
         # An earlier image of a project probably shares most of its layers with this one. Asking takes a while.
         if needed > free:
-            needed = needed_bytes(plan for plan in plans if not _built_before(daemon, plan))
+            needed = of_project + needed_bytes(plan for plan in plans if not _built_before(daemon, plan))
         least_gb = needed / _GB
     if free < least_gb * _GB:
         raise MachineLacks(

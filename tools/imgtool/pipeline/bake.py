@@ -1,6 +1,7 @@
 """Runs buildx bake with its progress shown, and runs it again where that can help."""
 
 import contextlib
+import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 
 _LOGS_KEPT = 20
+_OWN_LOG = re.compile(r"\d{8}-\d{6}-\w{8}\.log")
 
 
 class Bakeable(Protocol):
@@ -58,11 +60,12 @@ def bake(images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: C
     with tempfile.TemporaryDirectory(prefix="imgtool-") as scratch, log.open("w", 1, "utf-8") as file:
         runs = [[_target(image, Path(scratch)) for image in images]]
         while runs:
-            targets, progress = runs.pop(0), Progress()
+            targets, progress = runs.pop(0), Progress(redact=redact)
             try:
-                made = _bake_once(buildx, builder, targets, progress, file, redact)
+                made = _bake_once(buildx, builder, targets, progress, file)
             except BuildFailed as failure:
-                if "failed to push" in failure.tail and tries.wait_for_another(failure.tail, "The push failed"):
+                said = failure.unmasked_tail
+                if "failed to push" in said and tries.wait_for_another(said, "The push failed"):
                     runs.insert(0, targets)
                 elif (stage := failure.damaged_stage) and stage not in targets[0].options.afresh:
                     note(f"A cancelled build damaged BuildKit's cache, so running the stage {stage} again.")
@@ -124,12 +127,11 @@ def _bake_once(
     targets: Sequence[BakeTarget],
     progress: Progress,
     log: TextIO,
-    redact: Callable[[str], str],
 ) -> dict[str, list[str]]:
     with github.fold(f"Build {', '.join(target.name for target in targets)}"), build_progress.watch(progress) as show:
 
-        def on_line(raw: str) -> None:
-            print(line := redact(raw), file=log)
+        def on_line(line: str) -> None:
+            print(progress.masked_line(line), file=log)
             if step := progress.feed(line):
                 show(step)
 
@@ -147,12 +149,13 @@ def _cache_warnings(progress: Progress, tag: str) -> list[Finding]:
     if not errors:
         return []
     remedy = "Check --cache-to, and `docker login`. The image itself is not affected."
-    return [Finding("check.cache", "warn", None, "read", tag, f"A cache was not written: {errors[0]}", remedy)]
+    message = f"A cache was not written: {progress.redact(errors[0])}"
+    return [Finding("check.cache", "warn", None, "read", tag, message, remedy)]
 
 
 def _new_log() -> Path:
     folder = resources.cache_folder("logs")
-    for old in sorted(folder.glob("*.log"))[:-_LOGS_KEPT]:
+    for old in sorted(path for path in folder.iterdir() if _OWN_LOG.fullmatch(path.name))[:-_LOGS_KEPT]:
         old.unlink(missing_ok=True)
     prefix = time.strftime("%Y%m%d-%H%M%S-")
     with tempfile.NamedTemporaryFile(dir=folder, prefix=prefix, suffix=".log", delete=False) as file:

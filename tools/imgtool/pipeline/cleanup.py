@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from imgtool import resources
 from imgtool.engine.daemon import Daemon, connect
 from imgtool.image import references
-from imgtool.project import history
+from imgtool.project import context, history
 
 # A younger container may belong to a run that is going on.
 _ABANDONED_AFTER = 3600
@@ -32,7 +32,10 @@ def prune(tagged_too: bool, keep_cache: bool, dry_run: bool) -> int:
             freed = sum(sizes.values()) if dry_run else daemon.remove_build_cache(sizes)
             print(f"{verb} {freed / 10**9:.1f} GB of build cache.")
     if not dry_run and not keep_cache:
-        shutil.rmtree(resources.cache_folder("contexts"))
+        for folder in resources.cache_folder("contexts").iterdir():
+            # The cache folder may be one that has the user's files too.
+            if not folder.is_symlink() and any(folder.glob(f"*/{context.LISTING}")):
+                shutil.rmtree(folder)
     return 0
 
 

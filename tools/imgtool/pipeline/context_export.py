@@ -8,7 +8,7 @@ from imgtool.console import note
 from imgtool.engine import bakefile
 from imgtool.pipeline import build_context, project_options
 from imgtool.pipeline.project_options import ProjectOptions
-from imgtool.project import context
+from imgtool.project import context, dockerignore, size_limit
 from imgtool.project.resolve import resolve
 
 
@@ -17,6 +17,11 @@ def render(flags: ProjectOptions, output: Path, network: str | None) -> int:
     platform = project_options.platforms_of(project.config)[0]
     cross = project_options.is_foreign(platform)
     plan, files, absent = build_context.context_of(project, wanted, resolve(project, platform), cross)
+    for finding in size_limit.check(project.folder, files):
+        note(f"{finding.message} {finding.remedy}")
+    if (output / dockerignore.NAME).exists():
+        # Docker prefers this file. The folder's own is for the user's files, and would hide parts of the context.
+        files[f"Dockerfile{dockerignore.NAME}"] = (b"", False)
     context.write(files, output)
     if absent:
         note(f"The context cannot be built until these are checked out, and it is rendered again: {', '.join(absent)}.")

@@ -10,6 +10,7 @@ from imgtool.image import references, registry
 from imgtool.pipeline.build_record import Build, by_builder
 from imgtool.pipeline.cells import Cell
 from imgtool.plan import layers
+from imgtool.project import context, size_limit
 from imgtool.publish.push import GB, LARGE_LAYER_REMEDY
 
 
@@ -53,7 +54,16 @@ def oversized_layers(build: Build) -> list[Finding]:
     return found
 
 
+def large_files(build: Build) -> list[Finding]:
+    found = size_limit.check(build.cell.project.folder, build.files)
+    for finding in found:
+        # The report comes only after the time has been spent.
+        note(f"{finding.message} {finding.remedy}")
+    return found
+
+
 def require_disk_space(builds: Sequence[Build], min_free_gb: float | None) -> None:
     for group in by_builder(builds):
         plans = [build.plan for build in group if build.builder.in_engine]
-        disk.check(group[0].daemon, plans, min_free_gb)
+        files = {item for build in group if build.builder.in_engine for item in build.files.values()}
+        disk.check(group[0].daemon, plans, min_free_gb, context.size(files))

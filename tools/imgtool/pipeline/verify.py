@@ -1,9 +1,6 @@
 """Verifies an existing image or venv, here or through a launcher."""
 
 import os
-import shutil
-import tempfile
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +12,6 @@ from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
-from imgtool import resources
 from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import config_file, waivers
@@ -23,10 +19,10 @@ from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.launchers.launcher import JobToSubmit, Launcher
 from imgtool.launchers.local import LocalLauncher
+from imgtool.pipeline import kept_reports
 from imgtool.plan.make import commands_json
 from imgtool.project import declarations, history
 
-_REPORTS_KEPT = 20
 _LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
 
 
@@ -50,7 +46,7 @@ def verify(
     # A Kubernetes Job runs later, so it leaves no report here.
     kept = report
     if kept is None and where.launcher != "kubernetes":
-        kept = _new_report_folder()
+        kept = kept_reports.new_folder(baseline)
     reporting = Reporting(kept, baseline)
     with reporting.watcher as watcher:
         if where.launcher in ("srun", "apptainer", "kubernetes"):
@@ -118,18 +114,6 @@ def _completed(request: Request, where: LaunchOptions, folder: Path, config: Con
     if names := [secret.env for secret in config.secrets.values() if secret.env]:
         os.environ[masking.EXTRA] = ",".join([*names, os.environ.get(masking.EXTRA, "")])
     return request
-
-
-def _new_report_folder() -> Path | None:
-    """Return None if the home folder is read-only, which is no reason not to verify."""
-    try:
-        parent = resources.cache_folder("reports")
-        for old in sorted(parent.iterdir())[: 1 - _REPORTS_KEPT]:
-            shutil.rmtree(old, ignore_errors=True)
-        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
-    except OSError as error:
-        note(f"No logs are kept, since --report was not given and the cache cannot be written to: {error}")
-        return None
 
 
 def _in_image(

@@ -1,45 +1,118 @@
 """Writes a build context to a folder, and never over anything that imgtool did not put there."""
 
+import contextlib
+import errno
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from imgprobe.errors import BadInput
+from imgprobe.errors import BadInput, MachineLacks
 
 LISTING = ".imgtool-files"
+_FOLDER = "folder"
+# The Dockerfile copies the context's other top folders whole, and from this one only the files that it names.
+_SHARED_FOLDER = "tools"
+_NANOSECONDS = 10**9
 
 # Content and whether it is executable; or a file, link or folder to copy as it is; or None for an empty folder.
 Item = tuple[bytes, bool] | Path | None
 
 
+def listed(folder: Path) -> dict[str, str | None]:
+    """Return what imgtool wrote here, with each file's digest. Release 0.1.0 and an interrupted run leave none."""
+    try:
+        listing = json.loads((folder / LISTING).read_bytes())
+        digests = listing if isinstance(listing, dict) else dict.fromkeys(listing)
+        return {name: digest for name, digest in digests.items() if not {"", ".", ".."} & set(name.split("/"))}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def size(items: Iterable[Item]) -> int:
+    """Return the bytes of the files that are copied from this machine."""
+    return sum(item.lstat().st_size for item in items if isinstance(item, Path))
+
+
 def write(items: Mapping[str, Item], folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file.", "Pass a folder to -o.")
-    listing = folder / LISTING
     try:
-        earlier = set(json.loads(listing.read_text())) if listing.is_file() else set()
-    except ValueError:
-        earlier = set()
-    for name in items.keys() - earlier:
-        if os.path.lexists(folder / name) and not (earlier and (folder / name).is_dir()):
-            raise BadInput(f"{folder / name} exists, and imgtool did not write it.", "Give -o a new or empty folder.")
+        _write(items, folder)
+    except OSError as error:
+        cause = f"The build context cannot be written: {error.filename or folder}: {error.strerror}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise MachineLacks(cause, "Free some disk, or name large files in .dockerignore.") from error
+        raise BadInput(cause, "Check its permissions. A file of the project can go in .dockerignore.") from error
 
+
+def _write(items: Mapping[str, Item], folder: Path) -> None:
+    earlier, parents = listed(folder), folders_of(items)
+    _refuse_foreign_files(items, parents, earlier, folder)
+    _refuse_hand_edits(earlier, folder)
     folder.mkdir(parents=True, exist_ok=True)
     # Listed before they are written, so that an interrupted run can be repeated.
-    listing.write_text(json.dumps(sorted({*earlier, *items}), indent=0))
-    for name in sorted(earlier, reverse=True):
-        _remove(folder, name)
-    # Modes are copied into the image, where any user must be able to read, whatever this one's umask.
-    for parent in sorted({parent for name in items for parent in Path(name).parents[:-1]}):
+    _list(dict.fromkeys([*earlier, *items]), folder)
+    _remove(earlier, folder)
+    needed, free = size(items.values()), shutil.disk_usage(folder).free
+    if needed > free:
+        raise MachineLacks(
+            f"The build context needs {needed / 10**9:.1f} GB in {folder}, and {free / 10**9:.1f} GB is free.",
+            "Name large files in .dockerignore, or choose another disk with TMPDIR or with render's -o.",
+        )
+    for parent in sorted(parents):
         _put(None, folder / parent)
-    for name, item in items.items():
-        _put(item, folder / name)
-    listing.write_text(json.dumps(sorted(items), indent=0))
+    _list({name: _put(item, folder / name) for name, item in items.items()}, folder)
 
 
-def _put(item: Item, path: Path) -> None:
+def _list(digests: Mapping[str, str | None], folder: Path) -> None:
+    (folder / LISTING).write_text(json.dumps(digests, indent=0, sort_keys=True))
+
+
+def folders_of(names: Iterable[str]) -> set[str]:
+    """Return every folder above these paths."""
+    found: set[str] = set()
+    for name in names:
+        while (name := name.rpartition("/")[0]) and name not in found:
+            found.add(name)
+    return found
+
+
+def _refuse_foreign_files(
+    items: Mapping[str, Item], parents: set[str], earlier: Mapping[str, str | None], folder: Path
+) -> None:
+    known = {*earlier, *folders_of(earlier)}
+    for name in sorted({*items, *parents} - known):
+        path = folder / name
+        is_usable_folder = path.is_dir() and not path.is_symlink() and ("/" in name or name == _SHARED_FOLDER)
+        if os.path.lexists(path) and not is_usable_folder:
+            raise BadInput(f"{path} exists, and imgtool did not write it.", "Give -o a new or empty folder.")
+
+
+def _refuse_hand_edits(earlier: Mapping[str, str | None], folder: Path) -> None:
+    edited = [name for name, digest in earlier.items() if digest and _digest(folder / name) not in (digest, None)]
+    edited += sorted(name for name in folders_of(earlier) if (folder / name).is_symlink())
+    if edited:
+        more = f" and {len(edited) - 5} more" if len(edited) > 5 else ""
+        raise BadInput(
+            f"These files in {folder} were edited since imgtool wrote them: {', '.join(edited[:5])}{more}.",
+            "Move the edits into the project or its config and delete those files, or give -o another folder.",
+        )
+
+
+def _digest(path: Path) -> str | None:
+    if path.is_symlink():
+        return f"link to {os.readlink(path)}"
+    if not path.is_file():
+        return _FOLDER if path.exists() else None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _put(item: Item, path: Path) -> str | None:
+    """Modes are copied into the image, where any user must be able to read, whatever this one's umask."""
     if isinstance(item, Path) and item.is_symlink():
         path.symlink_to(os.readlink(item))
     elif isinstance(item, tuple):
@@ -49,18 +122,30 @@ def _put(item: Item, path: Path) -> None:
         path.mkdir(exist_ok=True)
         path.chmod(0o755)
     else:
-        # With its time kept, BuildKit need not read it again.
-        shutil.copy2(item, path)
-        path.chmod(0o755 if item.stat().st_mode & 0o100 else 0o644)
+        return _copy(item, path)
+    return _digest(path)
 
 
-def _remove(folder: Path, name: str) -> None:
-    if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
-        return
-    for path in (folder / part for part in (Path(name), *Path(name).parents[:-1])):
+def _copy(source: Path, path: Path) -> str:
+    digest, status = hashlib.sha256(), source.stat()
+    with source.open("rb") as original, path.open("wb") as copy:
+        while chunk := original.read(2**20):
+            digest.update(chunk)
+            copy.write(chunk)
+    path.chmod(0o755 if status.st_mode & 0o100 else 0o644)
+    # BuildKit does not read a file again whose size and time it has seen. So the time's fraction of a second, which no
+    # layer keeps, is taken from the content.
+    time = status.st_mtime_ns // _NANOSECONDS * _NANOSECONDS + int.from_bytes(digest.digest()) % _NANOSECONDS
+    os.utime(path, ns=(time, time))
+    return digest.hexdigest()
+
+
+def _remove(earlier: Mapping[str, str | None], folder: Path) -> None:
+    for name in sorted({*earlier, *folders_of(earlier)}, reverse=True):
+        path = folder / name
         if path.is_dir() and not path.is_symlink():
-            if any(path.iterdir()):
-                return
-            path.rmdir()
-        elif path == folder / name:
+            # A folder stays if it has a file of the user's.
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        elif name in earlier:
             path.unlink(missing_ok=True)

@@ -3,27 +3,33 @@
 import os
 import posixpath
 import re
-import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import tomlkit
-from docker.utils.build import exclude_paths
 
 from imgprobe.errors import BadInput
+from imgtool import resources
 from imgtool.config import config_file, secrets
+from imgtool.locks import indexes
 from imgtool.plan.inputs import REBUILD_VARIABLE
 from imgtool.plan.model import Plan, SourceBuild
 from imgtool.plan.sources import in_image
-from imgtool.project import context
+from imgtool.project import context, git_checkout, size_limit
 from imgtool.project.context import Item
+from imgtool.project.file_tree import FileTree
 from imgtool.project.lookup import Project
 
-# These come before the project's .dockerignore, which can take any back with `!`. They contain credentials, or were
-# made for this machine and would hide what the image builds.
-_IGNORED = [".git", ".venv", ".env", ".netrc", "__pycache__", "*.egg-info", "*.cpython-*.so", ".*_cache"]
+# Each names a file or folder of credentials, which CI often puts inside the checkout.
+_CREDENTIAL_VARIABLES = (
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "DOCKER_CONFIG",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_TOKEN_PATH",
+    "KUBECONFIG",
+    "UV_CREDENTIALS_DIR",
+)
 _UV_FILES = ("/pyproject.toml", "/uv.toml", "/uv.lock")
 _PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit_core.buildapi")
 # Their settings that run a package's own code, or put its files into an editable wheel.
@@ -40,25 +46,35 @@ class ProjectFiles:
         self._packages = {os.path.relpath(self._root / folder, self._root) for folder in local if folder}
 
     @cached_property
-    def _names(self) -> list[str]:
-        outside = sorted(folder for folder in self._packages if folder.startswith(".."))
-        names = [posixpath.normpath(f"{top}/{name}") for top in (".", *outside) for name in _listed(self._root / top)]
-        secret = {secrets.file_of(self._project.folder, each) for each in self._project.config.secrets.values()}
-        hidden = {os.path.relpath(path.resolve(), self._root) for path in secret if path}
-        # A context that was rendered into the project is no part of it.
-        rendered = tuple(n.removesuffix(context.LISTING) for n in names if n.endswith(f"/{context.LISTING}"))
-        return sorted({name for name in names if name not in hidden and not f"{name}/".startswith(rendered)})
+    def names(self) -> list[str]:
+        """The project's files, links and folders, and those of local packages outside it."""
+        outside = {folder for folder in self._packages if folder.startswith("..")}
+        withheld = self._withheld()
+        names = FileTree(self._root, withheld, self._packages - outside).names
+        for top in outside:
+            names |= {f"{top}/{name}" for name in FileTree(self._root / top, withheld).names}
+        return sorted(names)
+
+    def _withheld(self) -> set[str]:
+        """Return the paths that no .dockerignore can take back."""
+        paths = [
+            *(secrets.file_of(self._project.folder, each) for each in self._project.config.secrets.values()),
+            *map(os.environ.get, _CREDENTIAL_VARIABLES),
+            indexes.netrc_path(),
+            resources.cache_folder(),
+        ]
+        return {os.path.realpath(path) for path in paths if path}
 
     def of_package(self, folder: str) -> list[str]:
         """Return the package's files, without those of packages inside it, whose edits should not rebuild it."""
         inner = [other for other in self._packages if other != folder and _within(other, folder)]
-        return [name for name in self._names if _within(name, folder) and not any(_within(name, x) for x in inner)]
+        return [name for name in self.names if _within(name, folder) and not any(_within(name, x) for x in inner)]
 
     def files(self, plan: Plan) -> dict[str, Item]:
         """Return all that the plan takes from this machine, by its name in the context."""
         files: dict[str, Item] = {}
         if plan.workdir:
-            files.update(self._copies(self._names, "project", plan))
+            files.update(self._copies(self.names, "project", plan))
             for folder in self._packages & {build.package.folder for build in plan.builds}:
                 name = f"project{in_image(plan.home, folder)}/pyproject.toml"
                 files[name] = (_with_cache_key(self._root / folder / "pyproject.toml"), False)
@@ -76,7 +92,8 @@ class ProjectFiles:
 
     def _copies(self, names: Iterable[str], top: str, plan: Plan) -> Iterator[tuple[str, Item]]:
         # The context mirrors the image's paths, so that none of the user's text has to stand in a COPY.
-        return ((top + in_image(plan.home, name), self._root / name) for name in names)
+        to_packages = {*self._packages, *context.folders_of(self._packages)}
+        return ((top + in_image(plan.home, name), None if name in to_packages else self._root / name) for name in names)
 
     def _sources(self, build: SourceBuild, plan: Plan) -> Iterator[tuple[str, Item]]:
         package, top = build.package, f"sources/{build.name}"
@@ -86,9 +103,9 @@ class ProjectFiles:
             yield f"{top}{in_image(plan.home, package.folder)}", None
             names_alone = package.editable and _reads_only_file_names(self._root / package.folder, names)
             for name, item in self._copies(names, top, plan):
-                yield name, (b"", False) if names_alone and name.endswith(".py") else item
+                yield name, (b"", False) if names_alone and _is_module_or_large(name, item) else item
         elif package.git and build.archive and build.archive.local:
-            yield f"{top}/source", (_git_archive(package.git.url, package.git.commit), False)
+            yield f"{top}/source", (git_checkout.archive(package.git.url, package.git.commit), False)
         elif build.archive and build.archive.local:
             yield f"{top}/source", _existing(build.archive.local)
 
@@ -96,7 +113,7 @@ class ProjectFiles:
         """Return the local packages that have nothing to build from."""
         folders = sorted({build.package.folder for build in plan.builds if build.package.folder})
         markers = ("pyproject.toml", "setup.py")
-        return [f for f in folders if not any(posixpath.normpath(f"{f}/{m}") in self._names for m in markers)]
+        return [f for f in folders if not any(posixpath.normpath(f"{f}/{m}") in self.names for m in markers)]
 
 
 def _within(name: str, folder: str) -> bool:
@@ -119,18 +136,8 @@ def _reads_only_file_names(folder: Path, names: Sequence[str]) -> bool:
     )
 
 
-def _listed(folder: Path) -> Iterator[str]:
-    if not folder.is_dir():
-        return
-    patterns = [f"**/{name}" for name in _IGNORED]
-    if (folder / ".dockerignore").is_file():
-        lines = (line.strip() for line in config_file.read_text(folder / ".dockerignore").splitlines())
-        patterns += [line for line in lines if line and not line.startswith("#")]
-    # The SDK always keeps the Dockerfile, so it is told of one that does not exist.
-    for name in exclude_paths(str(folder), patterns, dockerfile=".imgtool-none"):
-        path = folder / name
-        if path.is_symlink() or path.is_file() or path.is_dir():
-            yield name
+def _is_module_or_large(name: str, item: Item) -> bool:
+    return isinstance(item, Path) and (name.endswith(".py") or item.lstat().st_size > size_limit.LARGE_FILE)
 
 
 def _with_cache_key(pyproject: Path) -> bytes:
@@ -156,17 +163,6 @@ def _existing(path: str) -> Path:
     if not os.path.isfile(path):
         raise BadInput(f"The lock names {path}, which does not exist.", "Restore that file, or run `uv lock`.")
     return Path(path).resolve()
-
-
-def _git_archive(url: str, commit: str) -> bytes:
-    repository = unquote(urlsplit(url).path)
-    done = subprocess.run(["git", "-C", repository, "archive", "--prefix=source/", commit], capture_output=True)
-    if done.returncode:
-        raise BadInput(
-            f"git cannot read {commit} from {repository}: {done.stderr.decode().strip()}",
-            "Fetch that commit into the repository, or run `uv lock`.",
-        )
-    return done.stdout
 
 
 def templates(project: Project) -> dict[str, str]:

@@ -1,0 +1,184 @@
+"""Which files of a project go into a build, and that imgtool loses none of the user's."""
+
+import io
+import os
+import shutil
+import sys
+import tarfile
+
+import pytest
+
+from helpers import git_commit, imgtool, run, write_files
+from imgprobe.errors import BadInput
+from imgtool.engine.buildlog import Progress
+from imgtool.engine.buildx import BuildFailed
+from imgtool.locks import authorities
+from imgtool.locks.indexes import Access
+from imgtool.project import context, file_tree, git_checkout, size_limit
+from imgtool.project.file_tree import FileTree
+
+
+def files_of(folder, *arguments):
+    return {name for name in FileTree(folder, *arguments).names if (folder / name).is_file()} - {".dockerignore"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "also"),
+    [
+        ("", []),
+        ("*\n!src", []),
+        ("*\n!src/**\n!**/*.json", []),
+        ("!src/app/.env", ["src/app/.env"]),
+        ("!**/.env*", ["src/app/.env", ".env.local"]),
+        ("!.git/HEAD", [".git/HEAD"]),
+        ("!.git", [".git/HEAD", ".git/config"]),
+        ("!.git\n.git/config", [".git/HEAD"]),
+        ("!**/*.so", ["src/a.cpython-313.so"]),
+    ],
+)
+def test_only_a_line_that_spells_out_a_default_takes_it_back(tmp_path, lines, also):
+    hidden = ["src/app/.env", ".env.local", ".git/HEAD", ".git/config", ".venv/a.json", "src/a.cpython-313.so"]
+    kept = ["src/app/main.py", "src/.env.example"]
+    write_files(tmp_path, {**dict.fromkeys(hidden + kept, ""), ".dockerignore": lines})
+    assert files_of(tmp_path) == {*kept, *also}
+
+
+@pytest.mark.parametrize("line", ["[z-a]", "[a", "[]", "[^]", "[a-]", "!", "a\\"])
+def test_a_bad_pattern_is_refused_with_its_line(tmp_path, line):
+    with pytest.raises(BadInput, match=r"Line 2 of .*\.dockerignore"):
+        FileTree(write_files(tmp_path, {".dockerignore": f"fine\n{line}"}))
+
+
+def test_too_many_files_or_too_deep_a_folder_is_refused_unless_ignored(tmp_path, monkeypatch):
+    write_files(tmp_path, {"d/" * 110 + "x": "", **{f"data/{number}": "" for number in range(300)}})
+    with pytest.raises(BadInput, match=r"100 deep.*\.dockerignore"):
+        FileTree(tmp_path)
+    monkeypatch.setattr(file_tree, "MOST_FILES", 200)
+    with pytest.raises(BadInput, match=r"200 files.* in data.*\.dockerignore"):
+        FileTree(write_files(tmp_path, {".dockerignore": "d"}))
+    assert not files_of(write_files(tmp_path, {".dockerignore": "d\ndata\n!**/*.json"}))
+
+
+def test_a_link_to_a_package_is_followed_and_no_other(tmp_path):
+    write_files(tmp_path, {"shared/lib/a.py": "", "shared/other/b.py": "", "project/main.py": ""})
+    for name, target in {"one": "../shared/lib", "libs": "../shared", "link": "../shared"}.items():
+        (tmp_path / "project" / name).symlink_to(target)
+    names = FileTree(tmp_path / "project", set(), {"one", "libs/lib"}).names
+    assert names == {"main.py", "link", "one", "one/a.py", "libs", "libs/lib", "libs/lib/a.py"}
+
+
+def test_large_files_get_a_warning_and_too_many_bytes_are_refused(tmp_path):
+    def check(*sizes):
+        for number, size in enumerate(sizes):
+            os.truncate(write_files(tmp_path, {f"runs/{number}.pt": ""}) / f"runs/{number}.pt", size)
+        return size_limit.check(tmp_path, {f"project/{x}": tmp_path / f"runs/{x}.pt" for x in range(len(sizes))})
+
+    assert check(10**6) == []
+    (warning,) = check(1, 3 * 10**8)
+    assert "runs/1.pt (300 MB)" in warning.message
+    assert ".dockerignore" in warning.remedy
+    assert "runs/ (1.5 GB)" in check(*[5 * 10**7] * 30)[0].message
+    with pytest.raises(BadInput, match=r"limit is 50.0 GB.*runs/0.pt.*\.dockerignore"):
+        check(200 * 10**9)
+
+
+@pytest.mark.parametrize("output", [".", "docker", "out/context"])
+def test_a_rendered_context_is_left_out_and_the_files_beside_it_are_not(tmp_path, output):
+    write_files(tmp_path, {"docker/entry.sh": "", "tools/own.py": ""})
+    before = FileTree(tmp_path).names
+    context.write({"Dockerfile": (b"", False), "tools/fetch": (b"", True), "project/empty": None}, tmp_path / output)
+    assert FileTree(tmp_path).names == before
+
+
+def test_a_context_is_not_written_over_hand_edits_or_into_the_users_folder(tmp_path):
+    items = {"Dockerfile": (b"1", False), "project/a": (b"1", False)}
+    context.write(items, tmp_path / "out")
+    write_files(tmp_path, {"out/Dockerfile": "mine", "other/project/own": ""})
+    with pytest.raises(BadInput, match=r"edited.*Dockerfile"):
+        context.write(items, tmp_path / "out")
+    assert (tmp_path / "out/Dockerfile").read_text() == "mine"
+    (tmp_path / "out/Dockerfile").unlink()
+    context.write(items, tmp_path / "out")
+    with pytest.raises(BadInput, match="did not write"):
+        context.write(items, tmp_path / "other")
+
+
+def test_a_context_of_the_first_release_is_replaced(tmp_path):
+    write_files(tmp_path, {"out/a/old": "", "mine": "", f"out/{context.LISTING}": '["a/old", "../mine"]'})
+    context.write({"Dockerfile": (b"", False)}, tmp_path / "out")
+    assert {path.name for path in tmp_path.rglob("*")} == {"out", "mine", "Dockerfile", context.LISTING}
+
+
+def test_a_local_repository_is_packed_as_it_is_checked_out(tmp_path):
+    files = {".gitattributes": "data export-ignore\nv export-subst", "data": "x", "v": "$Format:%H$"}
+    commit = run("git", "-C", git_commit(write_files(tmp_path, files)), "rev-parse", "HEAD").stdout.strip()
+    packed = git_checkout.archive(tmp_path.as_uri(), commit)
+    with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
+        found = {
+            each.name.removeprefix("source/"): tar.extractfile(each).read().decode() for each in tar if each.isfile()
+        }
+    assert found == files
+    assert git_checkout.archive(tmp_path.as_uri(), commit) == packed
+    with pytest.raises(BadInput, match="git cannot read"):
+        git_checkout.archive(tmp_path.as_uri(), "0" * 40)
+
+
+def test_a_ca_bundle_adds_to_the_machines_authorities(tmp_path, monkeypatch):
+    def pem(kind, text):
+        return f"-----BEGIN {kind}-----\n{text}\n-----END {kind}-----\n"
+
+    own = pem("CERTIFICATE", "mirror") + pem("PRIVATE KEY", "private")
+    write_files(tmp_path, {"own": own, "machine": pem("CERTIFICATE", "machine"), "empty": ""})
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "machine"))
+    text = authorities.extended(tmp_path / "own").read_text()
+    assert text.startswith(pem("CERTIFICATE", "mirror") + pem("CERTIFICATE", "machine"))
+    assert text.count("BEGIN CERTIFICATE") > 50
+    assert "PRIVATE KEY" not in text
+    with pytest.raises(BadInput, match="no PEM certificate"):
+        authorities.extended(tmp_path / "empty")
+
+
+def test_a_short_password_is_masked_and_does_not_garble_the_build_log():
+    progress = Progress(redact=Access(other_secrets=("hunter2",), logins={"host": ("me", "1")}).redact)
+    lines = ["#11 [a1 image 1/2] RUN echo hunter2", "#11 1.10 hunter2: 401 Unauthorized", "#11 ERROR: exit code: 2"]
+    for line in lines:
+        progress.feed(line)
+    assert list(map(progress.masked_line, lines))[:2] == [
+        "#11 [a1 image 1/2] RUN echo ****",
+        "#11 1.10 ****: 40**** Unauthorized",
+    ]
+    failure = BuildFailed(progress, ["a1", "b"])
+    assert (failure.target, failure.step) == ("a1", "[a1 image 1/2] RUN echo ****")
+    assert "credentials" in failure.remedy
+    assert "hunter2" not in failure.tail
+
+
+def verify(folder, *flags):
+    write_files(folder, {"imgtool.toml": "commands.a.run = 'echo ran'"})
+    command = ["verify", "--venv", sys.prefix, "--arch=9.0", "--probe=commands", "-C", folder, *flags]
+    return imgtool(*command, env={"IMGTOOL_CACHE_DIR": folder / "cache"})
+
+
+def test_a_report_replaces_only_its_own_files_and_stays_out_of_the_image(tmp_path):
+    out = write_files(tmp_path / "out", {"report.md": "mine"})
+    verify(tmp_path, "--report", out).refused(2, "report.md")
+    assert [path.read_text() for path in out.iterdir()] == ["mine"]
+    (out / "report.md").unlink()
+    assert verify(tmp_path, "--report", out).status == 0
+    write_files(out, {"logs/train.log": "mine"})
+    assert verify(tmp_path, "--report", out).status == 0
+    assert files_of(out) == {"logs/train.log"}
+    write_files(out, {"junit.xml": "mine"})
+    verify(tmp_path, "--report", out).refused(2, "junit.xml")
+    assert (out / "report.json").exists()
+
+
+def test_of_the_kept_reports_neither_the_baseline_nor_the_users_own_is_removed(tmp_path):
+    reports = write_files(tmp_path / "cache/reports", {"2001/notes.md": "mine"})
+    assert verify(tmp_path, "--report", reports / "20010101-000000-abcdefgh").status == 0
+    for number in range(1, 22):
+        copy = reports / f"20010101-0000{number:02}-abcdefgh"
+        shutil.copytree(reports / "20010101-000000-abcdefgh", copy)
+    assert verify(tmp_path, "--baseline", reports / "20010101-000000-abcdefgh/report.json").status == 0
+    left = sorted(path.name[:15] for path in reports.iterdir())
+    assert left[:3] == ["2001", "20010101-000000", "20010101-000003"]
