@@ -95,6 +95,19 @@ def install(requirements: list[str]) -> None:
         subprocess.run(["uv", "pip", "install", *options, "--python", sys.executable, "--", *wanted], check=True)
 
 
+def is_bare_checkout() -> bool:
+    """Return whether the source is neither an sdist, which lists its files, nor in a git repository."""
+    here = Path.cwd()
+    return not (here / "PKG-INFO").exists() and not any((each / ".git").exists() for each in (here, *here.parents))
+
+
+def track_with_git() -> None:
+    """setuptools-scm packs the data files that git tracks, and these sources came without their repository."""
+    git = ["git", "-c", "user.name=imgtool", "-c", "user.email=imgtool@localhost"]
+    for arguments in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=Sources"]):
+        subprocess.run([*git, *arguments], stdout=subprocess.DEVNULL, check=True)
+
+
 def files() -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.is_file()}
 
@@ -120,6 +133,8 @@ def main() -> None:
 
     os.chdir(args.folder)
     set_environment(args.threads)
+    if "SETUPTOOLS_SCM_PRETEND_VERSION" in os.environ and not args.editable and is_bare_checkout():
+        track_with_git()
     before, system = files(), build_system()
     backend = BuildBackendHookCaller(".", system.get("build-backend", LEGACY_BACKEND), system.get("backend-path"))
     if args.editable:

@@ -93,13 +93,14 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 FROM packages AS compilers
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ccache git make openssh-client # imgtool-step
-ENV PATH="/tools:$PATH"
+    /tools/apt-install ccache git make openssh-client patch # imgtool-step
+# A base image's constraints are for its own packages, and would contradict the lock.
+ENV PATH="/tools:$PATH" UV_CONSTRAINT="" UV_BUILD_CONSTRAINT="" UV_OVERRIDE="" UV_EXCLUDE="" PIP_CONSTRAINT=""
 COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-07a4f040
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/builder-07a4f040,target=/locks \
@@ -132,7 +133,7 @@ RUN --mount=type=bind,from=compile-transformer-engine-torch,source=/wheel,target
     /opt/imgtool/python /tools/install_wheels.py --built /wheel --machine=aarch64 '--origin={}' /opt/venv # imgtool-step
 
 FROM packages AS image
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /

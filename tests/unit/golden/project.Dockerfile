@@ -50,13 +50,14 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 FROM packages AS compilers
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
-    /tools/apt-install ccache git make openssh-client # imgtool-step
-ENV PATH="/tools:$PATH"
+    /tools/apt-install ccache git make openssh-client patch # imgtool-step
+# A base image's constraints are for its own packages, and would contradict the lock.
+ENV PATH="/tools:$PATH" UV_CONSTRAINT="" UV_BUILD_CONSTRAINT="" UV_OVERRIDE="" UV_EXCLUDE="" PIP_CONSTRAINT=""
 COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-e6e25154
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 FROM compilers AS source-deep-ep
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
@@ -114,8 +115,8 @@ FROM scratch AS editable
 COPY --from=built-demo /imgtool-layer/ /imgtool-layer/
 
 FROM packages AS image
-RUN uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
-    && uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
+RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
+    && uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 COPY --link --from=wheel-triton-3.5.1 /imgtool-layer/ /
@@ -126,7 +127,7 @@ RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py /opt/venv/lib/python3.13/site-packages \
         /opt/venvs/new/lib/python3.13/site-packages # imgtool-step
 
-ENV PATH="/opt/venv/bin:/usr/local/cuda/bin:$PATH"
+ENV PATH="/opt/venv/bin:/usr/local/cuda/bin:/opt/imgtool/bin:$PATH"
 ARG IMGTOOL_NEWLINE
 ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
     NVTE_CUDA_ARCHS="90;100" \
@@ -160,7 +161,8 @@ WORKDIR "/opt/project"
 # No step above reads these, so a change to one runs none of them again.
 COPY --link declarations/ /
 COPY --link --from=editable /imgtool-layer/ /
-COPY --link project/ /
+RUN --mount=type=bind,source=tools/give-to-user,target=/tools/give-to-user --mount=type=bind,source=project,target=/.imgtool-project \
+    /tools/give-to-user 1000:1000 --copy=/.imgtool-project --venv=/opt/venv --venv=/opt/venvs/new /opt/project # imgtool-step
 
 LABEL org.opencontainers.image.title="demo" \
       org.opencontainers.image.description="GPU training image for sm_90, sm_100, sm_103" \

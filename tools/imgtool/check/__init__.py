@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
+from imgtool.check import config_keys
 from imgtool.check.case import Case
 from imgtool.check.rules import RULES
 from imgtool.config.schema import Config
-from imgtool.plan import toolkits
+from imgtool.plan import project_home, toolkits
 from imgtool.plan.inputs import Resolved
 
 
 def check(config: Config, gpus: Sequence[Gpu], resolved: Resolved, driver: Version | None = None) -> list[Finding]:
     toolkit = toolkits.provider(resolved.venvs, config.toolkit)
-    return [
+    if config.source:
+        # This raises if the project's files would hide a venv or a part of the system.
+        project_home.choose(config, resolved.venvs, "/")
+    return [*config_keys.judge(config, resolved)] + [
         Finding(
             verdict.id or f"check.{rule.__name__.replace('_', '-')}",
             verdict.status,

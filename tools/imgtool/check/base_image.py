@@ -12,7 +12,7 @@ _BARE_SYSTEM = re.compile(r"((docker\.io/)?library/|docker\.io/)?(debian|ubuntu|
 
 def has_no_torch(config: Config) -> bool:
     """Return whether that is certain before a build. A setup script or an apt package could install torch."""
-    may_install = config.setup or any("torch" in package for package in config.apt)
+    may_install = config.setup or config.steps.system or any("torch" in package for package in config.apt)
     return bool(_BARE_SYSTEM.fullmatch(config.base)) and not may_install
 
 

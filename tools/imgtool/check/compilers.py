@@ -68,8 +68,9 @@ def _use(case: Case, package: Package) -> NvccUse:
 
 def _has_toolkit(case: Case, package: Package) -> bool:
     """Return whether the stage that builds the package gets a whole toolkit from the lock."""
-    group = _use(case, package).build_group
-    visible = case.venv if group is None else replace(case.venv, packages=group)
+    use = _use(case, package)
+    packages = (*use.shared_group, *case.venv.packages) if use.build_group is None else use.build_group
+    visible = replace(case.venv, packages=packages)
     return case.config.toolkit != "base" and toolkits.folder(visible) is not None
 
 
@@ -99,7 +100,7 @@ def nvcc(case: Case) -> Iterator[Verdict]:
         if need == "unknown":
             message = f"The lock does not say whether nvcc is needed to build {named}, and has no whole CUDA toolkit."
             yield Verdict("skip", None, message, remedy, evidence)
-        elif system_cuda.is_possible(case.config):
+        elif system_cuda.is_possible_in_compiles(case.config):
             message = f"Building {named} compiles CUDA sources, so it must find nvcc in the base image."
             yield Verdict("skip", None, message, remedy, evidence)
         elif need == "required":

@@ -16,5 +16,12 @@ def is_possible(config: Config) -> bool:
         name not in _WITHOUT_CUDA
         or config.toolkit == "base"
         or config.templates is not None
+        or bool(config.steps.system)
+        or any(step.keep for step in config.steps.build)
         or any(_CUDA_IN_APT.search(package) for package in config.apt)
     )
+
+
+def is_possible_in_compiles(config: Config) -> bool:
+    changes = {"base": config.build_base or config.base, "apt": [*config.apt, *config.build_apt]}
+    return bool(config.steps.build) or is_possible(config.model_copy(update=changes))

@@ -14,7 +14,15 @@ from imgtool.config.schema import Config, Matrix, Selection
 from imgtool.image import references
 
 # Each axis with the key that it sets, in the order of a cell's name.
-AXES = {"stack": "stack", "base": "base", "python": "python", "ptxas": "ptxas", "arch": "arch", "platform": "platforms"}
+AXES = {
+    "stack": "stack",
+    "base": "base",
+    "python": "python",
+    "ptxas": "ptxas",
+    "arch": "arch",
+    "platform": "platforms",
+    "venvs": "venvs",
+}
 # What bake allows in a target's name, and Docker at the start of a tag.
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}"
 
@@ -113,6 +121,8 @@ def _label(axis: str, config: Config) -> str:
     if axis == "platform":
         named = config.platforms or [each.docker for each in config.implied_platforms]
         return "-".join(each.removeprefix("linux/") for each in named)
+    if axis == "venvs":
+        return re.sub(r"[^A-Za-z0-9_]+", "-", "-".join(config.venvs))
     if axis == "python":
         return "py" + config.python.replace(".", "") if config.python else ""
     text = (getattr(config, axis) or "").partition("@")[0].rpartition("/")[2]
@@ -129,6 +139,9 @@ def _arch_label(entry: arch.Entry) -> str:
 
 
 def _value(axis: str, written: object, label: str | None = None) -> _Value:
+    if axis == "venvs":
+        names = tuple(map(str, written if isinstance(written, list) else [written]))
+        return _Value(label or re.sub(r"[^A-Za-z0-9_]+", "-", "-".join(names)), written, names)
     config = _checked(AXES[axis], written, f"`matrix.{axis}`")
     # b300 and gb300 are the same target on different CPUs.
     cpus = "".join(f"-{each.name}" for each in config.implied_platforms)
@@ -163,8 +176,22 @@ def _exclusion(selection: Selection, axes: Mapping[str, Sequence[_Value]]) -> di
     return row
 
 
+def _with_venvs(config: Config, written: object) -> Config:
+    """Keep only the named venvs, in that order."""
+    names = list(map(str, written if isinstance(written, list) else [written]))
+    if not names:
+        raise BadInput("`matrix.venvs` has a value with no venvs.", "Name at least one of the [venvs.NAME] tables.")
+    for name in names:
+        if name not in config.venvs:
+            remedy = f"{did_you_mean(name, config.venvs)}Each name needs a [venvs.NAME] table."
+            raise BadInput(f"`matrix.venvs` names {name}, which is not a venv of the config.", remedy)
+    return config.model_copy(update={"venvs": {name: config.venvs[name] for name in names}})
+
+
 def _cell(config: Config, row: Mapping[str, _Value], name: str | None, pattern: str | None) -> MatrixCell:
-    own = config.overridden({AXES[axis]: value.written for axis, value in row.items()})
+    own = config.overridden({AXES[axis]: value.written for axis, value in row.items() if axis != "venvs"})
+    if "venvs" in row:
+        own = _with_venvs(own, row["venvs"].written)
     name = name or "-".join(value.label for value in row.values())
     if not re.fullmatch(_NAME, name):
         raise BadInput(f"{name!r} cannot name a cell.", "Use at most 100 letters, digits, - and _.")

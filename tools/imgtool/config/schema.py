@@ -1,32 +1,40 @@
 """The config file's keys. They are a stored format: add to them, and never change one's meaning."""
 
-import posixpath
-import re
+# pydantic copies mutable defaults.
+# ruff: noqa: RUF012
+
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from imgprobe import arch, waivers
 from imgprobe.assembler.selection import Mode
 from imgprobe.errors import BadInput
 from imgtool.config import platforms
+from imgtool.config.field_types import (
+    PART,
+    AptPackage,
+    Folders,
+    ImagePath,
+    Labels,
+    Line,
+    ProjectPath,
+    Table,
+    Tag,
+    Value,
+    Variable,
+    Words,
+    integer_as_text,
+    like,
+)
+from imgtool.config.field_types import REFERENCE as REFERENCE
+from imgtool.config.field_types import Base as Base
+from imgtool.config.field_types import Name as Name
 from imgtool.config.platforms import Platform
+from imgtool.config.steps import Steps
 
-# Docker's grammar of references: an optional registry, a path, an optional tag.
-_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-_REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/"
-REFERENCE = rf"(?=.{{1,400}}$)(?:{_REGISTRY})?{_PART}(?:/{_PART})*(?::[A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}})?"
 _PYTHON = r"3\.1[0-9](\.[0-9]{1,2})?"
-
-
-def _like(pattern: str, what: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r} is not {what}")
-        return text
-
-    return AfterValidator(check)
 
 
 def _canonical(parse: Callable[[Any], object]) -> Callable[[Any], object]:
@@ -48,31 +56,7 @@ def _platforms(value: object) -> list[str]:
     return [platform.docker for platform in platforms.parse(text)]
 
 
-def _text(value: object) -> object:
-    """Accept an integer as text. A float is left to fail validation, because 3.10 has already become 3.1."""
-    return str(value) if type(value) is int else value
-
-
-Tag = Annotated[str, _like(REFERENCE, "an image name such as team/train:v1")]
-Base = Annotated[str, _like(REFERENCE + "(?:@sha256:[0-9a-f]{64})?", "an image name such as debian:13-slim")]
-Name = Annotated[str, _like(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a name of letters, digits and . _ -")]
-Variable = Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
-Value = Annotated[str, BeforeValidator(_text), _like(r"[^\0\r]*", "free of carriage returns and NULs")]
-Line = Annotated[str, _like(r"[^\0\r\n]+", "one line of text")]
-ImagePath = Annotated[
-    str,
-    _like(r"/[^\0\r\n:/.][^\0\r\n:]*", "an absolute path with no colon or line break"),
-    AfterValidator(posixpath.normpath),
-]
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, alias_generator=lambda name: name.replace("_", "-")
-    )
-
-
-class VenvConfig(_Table):
+class VenvConfig(Table):
     path: ImagePath | None = Field(
         default=None, description="Default: /opt/venv for the first, /opt/venvs/NAME for the rest."
     )
@@ -117,12 +101,12 @@ class VenvConfig(_Table):
         return tuple(flags)
 
 
-class ArchVariable(_Table):
+class ArchVariable(Table):
     each: Line = Field(description="One target's text, in which {arch} is 10.3, {number} 103 and {family} 100.")
     join: Value = Field(default=";", description="What stands between the targets.")
 
 
-class PackageConfig(_Table):
+class PackageConfig(Table):
     env: dict[Variable, Value] = {}
     arch_variables: dict[Variable, ArchVariable] = {}
     requires: list[Line] = Field(default=[], description="Build requirements beyond those that the package declares.")
@@ -132,9 +116,11 @@ class PackageConfig(_Table):
     compiles: bool | None = Field(
         default=None, description="For a local folder. Default: whether it holds compiled sources."
     )
+    files: list[ProjectPath] = Field(default=[], description="The project's files that its build reads.")
+    patches: list[ProjectPath] = Field(default=[], description="Patches to apply to its source, with patch -p1.")
 
 
-class Secret(_Table):
+class Secret(Table):
     env: Variable | None = None
     file: Line | None = None
 
@@ -149,7 +135,7 @@ def _words(value: object) -> object:
     return ["/bin/sh", "-ec", value] if isinstance(value, str) and value.strip() else value
 
 
-class Command(_Table):
+class Command(Table):
     run: Annotated[
         list[Value], Field(min_length=1), BeforeValidator(_words, json_schema_input_type=str | list[str])
     ] = Field(description="A program and its arguments, or a shell script. It passes if it exits with 0.")
@@ -157,18 +143,18 @@ class Command(_Table):
     env: dict[Variable, Value] = {}
 
 
-class Imports(_Table):
-    also: list[Annotated[str, _like(r"[^\W\d]\w*(\.\w+)*", "a module's name, such as vllm.engine")]] = Field(
+class Imports(Table):
+    also: list[Annotated[str, like(r"[^\W\d]\w*(\.\w+)*", "a module's name, such as vllm.engine")]] = Field(
         default=[], description="Further modules that must import."
     )
-    skip: list[Annotated[str, _like(r"[\w.*-]+", "the name of a module or a package")]] = Field(
+    skip: list[Annotated[str, like(r"[\w.*-]+", "the name of a module or a package")]] = Field(
         default=[], description="Modules or packages not to import. * matches anything."
     )
 
 
-class Waiver(_Table):
+class Waiver(Table):
     id: Line = Field(description="A finding's id, such as check.nvrtc.")
-    reason: Annotated[str, _like(r"(?s).*\S.*", "a reason")]
+    reason: Annotated[str, like(r"(?s).*\S.*", "a reason")]
     arch: Annotated[str | None, BeforeValidator(_canonical(_arch), json_schema_input_type=str | list[str])] = None
     subject: Line | None = Field(default=None, description="The venv, file or package. * matches anything.")
 
@@ -181,7 +167,7 @@ _AxisValue = str | int | float | list[str | int | float]
 _Axis = Annotated[list[_AxisValue] | dict[str, _AxisValue], Field(min_length=1)]
 
 
-class Selection(_Table):
+class Selection(Table):
     """A value for some of the axes, or the name that an axis gives to one."""
 
     stack: _AxisValue | None = None
@@ -190,6 +176,7 @@ class Selection(_Table):
     ptxas: _AxisValue | None = None
     arch: _AxisValue | None = None
     platform: _AxisValue | None = None
+    venvs: _AxisValue | None = None
 
 
 class Inclusion(Selection):
@@ -197,7 +184,7 @@ class Inclusion(Selection):
     tag: Line | None = None
 
 
-class Matrix(_Table):
+class Matrix(Table):
     """Each axis is a list of values, or a table of them by the names that they give to cells."""
 
     stack: _Axis | None = None
@@ -206,15 +193,16 @@ class Matrix(_Table):
     ptxas: _Axis | None = None
     arch: _Axis | None = None
     platform: _Axis | None = None
+    venvs: _Axis | None = Field(default=None, description="Each value lists the [venvs] that a cell has.")
     tag: Line | None = Field(default=None, description="A pattern, which may hold {name}, {project} and any {axis}.")
     exclude: list[Selection] = []
     include: list[Inclusion] = []
 
 
-class Config(_Table):
+class Config(Table):
     """imgtool.toml, or [tool.imgtool] in pyproject.toml."""
 
-    name: Annotated[str, _like(_PART, "a lower-case name")] | None = Field(
+    name: Annotated[str, like(PART, "a lower-case name")] | None = Field(
         default=None, description="Default: the project's."
     )
     stack: str | None = Field(default=None, description="A built-in stack to build instead of the project's uv.lock.")
@@ -228,20 +216,30 @@ class Config(_Table):
         description="linux/amd64, linux/arm64 or both. Default: the GPUs', or this machine's.",
     )
     base: Base = Field(default="debian:13-slim", description="An image that has apt.")
+    build_base: Base | None = Field(default=None, description="The image that compiles run on. Default: `base`.")
     tag: Tag | None = None
-    python: Annotated[str, _like(_PYTHON, "a Python of 3.10 or later, written like '3.12'")] | None = None
+    python: Annotated[str, like(_PYTHON, "a Python of 3.10 or later, written like '3.12'")] | None = None
     toolkit: Literal["auto", "wheels", "base"] = Field(default="auto", description="Where /usr/local/cuda comes from.")
     ptxas: Mode = Field(default="auto", description="How Triton's ptxas is chosen.")
     compression: Literal["zstd", "gzip"] = "zstd"
-    apt: list[Annotated[str, _like(r"[a-z0-9][a-zA-Z0-9+.:~=/-]*", "an apt package")]] = []
+    apt: list[AptPackage] = []
+    build_apt: list[AptPackage] = Field(default=[], description="apt packages that only compiles have.")
+    build_group: Name | None = Field(default=None, description="A dependency group that is added to every compile.")
     env: dict[Variable, Value] = Field(default={}, description="Variables of the image. Values are never expanded.")
+    env_prepend: dict[Variable, Folders] = Field(default={}, description="Folders to put first in search paths.")
+    labels: Labels = {}
+    entrypoint: Words | None = None
+    cmd: Words | None = Field(default=None, description="Default: bash, or nothing if there is an entrypoint.")
     build_env: dict[Variable, Value] = Field(default={}, description="Variables of every source build.")
-    user: Annotated[str, BeforeValidator(_text), _like(r"\w[\w.-]*(:\w[\w.-]*)?", "USER or USER:GROUP")] | None = None
+    user: (
+        Annotated[str, BeforeValidator(integer_as_text), like(r"\w[\w.-]*(:\w[\w.-]*)?", "USER or USER:GROUP")] | None
+    ) = None
     source: ImagePath | Literal[False] | None = Field(
         default=None,
         description="Where the project's files go, or false. Default: /opt/project, and false for a stack.",
     )
     setup: list[Line] = Field(default=[], description="Scripts to run as root once the venvs exist.")
+    steps: Steps = Field(default=Steps(), description="Your own scripts and commands.")
     secrets: dict[Name, Secret] = Field(
         default={}, description="Mounted at /run/secrets/NAME for scripts and source builds."
     )

@@ -20,7 +20,8 @@ _BEFORE_THE_MARKER = re.compile(
 )
 # Anyone's Dockerfile may have these, so they count only where they build on a record of imgtool's, or it on them.
 _PLAIN = re.compile(
-    r"\] (LINK )?(COPY (--link )?(--from=(native-uv|uv|source-)\S* |root/ |project/ |sources/|tools/)|WORKDIR )"
+    r"\] (LINK )?(COPY (--link )?(--from=(native-uv|uv|source-|build-steps|project-uv)\S* "
+    r"|root/ |project/ |declarations/ |package-files/|sources/|tools/)|WORKDIR )"
     r"|from exec /bin/sh -c (online |unpack /archive/|cd /src && /tools/|ln -s .* /builder$)"
 )
 

@@ -6,5 +6,7 @@ LOCK = "imgtool.lock-sha256"
 TITLE = "org.opencontainers.image.title"
 DESCRIPTION = "org.opencontainers.image.description"
 BASE = "org.opencontainers.image.base.name"
+REVISION = "org.opencontainers.image.revision"
+DIRTY = "imgtool.uncommitted-changes"
 
 SCHEMA_VERSION = "1"

@@ -14,7 +14,7 @@ from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan
-from imgtool.project import declarations, hints, source
+from imgtool.project import build_inputs, declarations, hints, source, step_files
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.render import render
@@ -64,11 +64,13 @@ def context_of(
     """Return the plan, the files of its context, and the local packages that have nothing to build from."""
 
     files = source.ProjectFiles(project)
-    plan = make_plan(project.config, wanted, hints.inputs(project, resolved, files), cross)
+    inputs = build_inputs.completed(hints.inputs(project, resolved, files), project)
+    plan = make_plan(project.config, wanted, inputs, cross)
     waived = any(waiver.id == base_image.ID for waiver in project.config.waive)
     plan = replace(
         plan,
         declarations=declarations.of_project(project, resolved),
         base_torch=() if waived else declarations.venvs_that_need_base_torch(project, resolved),
     )
-    return plan, {**render(plan, source.templates(project)), **files.files(plan)}, files.absent(plan)
+    own = {**step_files.of_plan(project, files, plan), **files.files(plan)}
+    return plan, {**render(plan, source.templates(project)), **own}, files.absent(plan)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from imgprobe import arch
 from imgprobe.arch import ArchSet
-from imgtool.config import config_file, platforms
+from imgtool.config import config_file, matrix, platforms
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import Config
 from imgtool.console import note
@@ -40,6 +40,11 @@ def load_config(
     wanted = arch.parse(config.arch)
     project = lookup.load(options.folder, config, origin, options.ca_bundle)
     note(f"{prefix}Using {project.choice}, for {wanted}.")
+    if "base" in options.from_environment and config.base == options.settings["base"]:
+        written, _ = config_file.find(options.folder)
+        varied = written.matrix is not None and "base" in matrix.varied(written.matrix)
+        if "base" in written.model_fields_set and written.base != config.base and not varied:
+            note(f"{prefix}IMGTOOL_BASE replaces the config's base, {written.base}, with {config.base}.")
     if config.implied_platforms and platforms.ARM64 not in platforms_of(config):
         note(f"Systems with those GPUs have Arm CPUs, and this is not for {platforms.ARM64.docker}. See --platform.")
     return project, wanted

@@ -25,6 +25,8 @@ class NvccUse:
     need: NvccNeed = "unknown"
     build_group: tuple[Package, ...] | None = None
     """The build sees these packages, from the dependency group build-NAME, in place of the venv."""
+    shared_group: tuple[Package, ...] = ()
+    """Otherwise it also sees these, from the config's build-group."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ class BuildHints:
     env: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     compiles: bool = True
+    match_runtime: tuple[str, ...] = ()
+    """The build must have the venv's own version of each of these requirements."""
+    git_version: str | None = None
+
+
+@dataclass(frozen=True)
+class Revision:
+    commit: str
+    dirty: bool
+    """Tracked files have changed since that commit."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +85,6 @@ class Inputs:
     """The project is in this folder on this machine."""
     index: str | None = None
     """Build requirements come from this package index. None means uv's default."""
+    revision: Revision | None = None
+    uv_pin: str | None = None
+    """The image needs a uv of these versions in place of imgtool's own."""

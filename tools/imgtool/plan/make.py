@@ -8,16 +8,17 @@ from imgprobe.errors import BadInput
 from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.config.schema import Config
 from imgtool.image import labels
-from imgtool.plan import layers, pins, sources, toolkits, variables
+from imgtool.plan import layers, pins, project_home, sources, toolkits, variables
 from imgtool.plan.inputs import Inputs
-from imgtool.plan.model import Pairs, Plan, PlannedVenv
+from imgtool.plan.model import LAUNCHERS, Pairs, Plan, PlannedStep, PlannedVenv
 
-DEFAULT_SOURCE = "/opt/project"
+DEFAULT_SOURCE = project_home.DEFAULT
 
 
 def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False) -> Plan:
     resolved = inputs.resolved
-    workdir = _workdir(config)
+    source = project_home.choose(config, resolved.venvs, inputs.folder)
+    workdir = source if _has_source(config) else None
     venvs = tuple(_installable(venv, bool(workdir)) for venv in resolved.venvs)
     cut = layers.cut(venvs)
     home = toolkits.provider(venvs, config.toolkit)
@@ -30,6 +31,10 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
     env["VIRTUAL_ENV"] = venvs[0].path
     if workdir and not config.stack:
         env.update(_for_uv(config, venvs[0], resolved.has_uv_lock))
+    path = [f"{venvs[0].path}/bin", f"{DEFAULT_HOME}/bin"]
+    if "UV_FROZEN" in env and "UV_FROZEN" not in config.env:
+        path.append(LAUNCHERS)
+    folders = [".", *project_home.outside_folders(venvs)] if workdir else []
 
     return Plan(
         name=resolved.name,
@@ -44,37 +49,61 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         spare=inputs.spare if spare else None,
         venvs=venvs,
         layers=cut,
-        builds=sources.Planner(config, inputs, arch, cut, workdir or DEFAULT_SOURCE).builds(venvs),
+        builds=sources.Planner(config, inputs, arch, cut, source).builds(venvs),
         toolkit=toolkits.folder(home) if home else None,
         needs_base_toolkit=needs_base_toolkit,
-        path=(f"{venvs[0].path}/bin", f"{DEFAULT_HOME}/bin"),
+        path=tuple(path),
         env=tuple({**env, **config.env}.items()),
         setup=tuple(config.setup),
         secrets=tuple(config.secrets),
         ssh=config.ssh,
         ptxas_mode=config.ptxas,
         waivers=tuple(config.waive),
-        home=workdir or DEFAULT_SOURCE,
+        home=source,
         workdir=workdir,
         user=config.user,
         commands=commands_json(config) if config.commands else None,
         records=resolved.records,
-        labels=(
-            (labels.TITLE, resolved.name),
-            (labels.DESCRIPTION, f"GPU training image for {', '.join(gpu.sm for gpu in arch.gpus)}"),
-            (labels.BASE, config.base),
-            (labels.SCHEMA, labels.SCHEMA_VERSION),
-            (labels.ARCH, str(arch)),
-            (labels.LOCK, resolved.lock_sha256),
-        ),
+        labels=_labels(config, arch, inputs),
+        build_base=config.build_base,
+        build_apt=tuple(sorted(set(config.build_apt))),
+        system_steps=tuple(PlannedStep("system", *each) for each in enumerate(config.steps.system)),
+        build_steps=tuple(PlannedStep("build", *each) for each in enumerate(config.steps.build)),
+        final_steps=tuple(PlannedStep("final", *each) for each in enumerate(config.steps.final)),
+        kept=tuple(path for step in config.steps.build for path in step.keep),
+        env_prepend=tuple((name, ":".join(folders)) for name, folders in config.env_prepend.items() if folders),
+        entrypoint=tuple(config.entrypoint or ()),
+        cmd=_cmd(config),
+        project_folders=tuple(project_home.in_image(source, each) for each in folders),
+        uv_pin=inputs.uv_pin if workdir else None,
+        index=inputs.index,
     )
 
 
-def _workdir(config: Config) -> str | None:
-    """Return where the project's files go in the image, or None if they stay out of it."""
-    if config.source is not None:
-        return config.source or None
-    return None if config.stack else DEFAULT_SOURCE
+def _has_source(config: Config) -> bool:
+    """Return whether the project's files go into the image."""
+    return not config.stack if config.source is None else bool(config.source)
+
+
+def _cmd(config: Config) -> tuple[str, ...]:
+    if config.cmd is not None:
+        return tuple(config.cmd)
+    return () if config.entrypoint else ("bash",)
+
+
+def _labels(config: Config, arch: ArchSet, inputs: Inputs) -> Pairs:
+    own = {
+        labels.TITLE: inputs.resolved.name,
+        labels.DESCRIPTION: f"GPU training image for {', '.join(gpu.sm for gpu in arch.gpus)}",
+        labels.BASE: config.base,
+        labels.SCHEMA: labels.SCHEMA_VERSION,
+        labels.ARCH: str(arch),
+        labels.LOCK: inputs.resolved.lock_sha256,
+    }
+    if inputs.revision:
+        own[labels.REVISION] = inputs.revision.commit
+        own[labels.DIRTY] = "true" if inputs.revision.dirty else "false"
+    return tuple({**own, **config.labels}.items())
 
 
 def commands_json(config: Config) -> str:

@@ -5,18 +5,21 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from imgprobe.arch import ArchSet
 from imgprobe.assembler.selection import Mode
 from imgprobe.declarations import Declarations
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import Waiver
+from imgtool.config.steps import Step
 from imgtool.plan.packages import File, Git, Package
 
 Pairs = tuple[tuple[str, str], ...]
 # A Dockerfile has no way to write a line break in a value, so one is passed in as this build argument.
 NEWLINE = "IMGTOOL_NEWLINE"
+# This folder comes before the real uv on PATH, and has docker/runtime/uv-launcher under that name.
+LAUNCHERS = "/opt/imgtool/bin"
 _MOST_BUILT_LAYERS = 8
 
 
@@ -111,6 +114,24 @@ class SourceBuild:
     """These JSON files, by name, go into the installed package's metadata to say where it came from."""
     venvs: tuple[PlannedVenv, ...]
     """The built wheel is installed into each of these."""
+    files: tuple[str, ...] = ()
+    """The build also reads the project's files that these patterns match."""
+    patches: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    place: Literal["system", "build", "final"]
+    index: int
+    config: Step
+
+    @property
+    def name(self) -> str:
+        return f"{self.place}-{self.index}"
+
+    @property
+    def key(self) -> str:
+        return f"steps.{self.place}[{self.index}]"
 
 
 @dataclass(frozen=True)
@@ -154,6 +175,21 @@ class Plan:
     """The venvs at these paths must get torch from the base image."""
     records: Mapping[str, str] = field(default_factory=dict)
     """The image stores each of these texts in /etc/imgtool, under its name."""
+    build_base: str | None = None
+    build_apt: tuple[str, ...] = ()
+    system_steps: tuple[PlannedStep, ...] = ()
+    build_steps: tuple[PlannedStep, ...] = ()
+    final_steps: tuple[PlannedStep, ...] = ()
+    kept: tuple[str, ...] = ()
+    """The image copies these paths from what the build steps made."""
+    env_prepend: Pairs = ()
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ("bash",)
+    project_folders: tuple[str, ...] = ()
+    """The image has the project's files in these folders: `workdir`, and those of packages outside it."""
+    uv_pin: str | None = None
+    """The image gets a uv of these versions from `index`, in place of imgtool's own."""
+    index: str | None = None
 
     @property
     def names_a_user(self) -> bool:
@@ -202,4 +238,6 @@ class Plan:
         files = [*self.installers.values(), self.spare, *(file for package in packages for file in package.files)]
         others = [package.git.url for package in packages if package.git]
         others += [url for build in self.builds for name, url in build.env if name == "UV_DEFAULT_INDEX"]
+        if self.uv_pin and self.index:
+            others.append(self.index)
         return frozenset([*(file.url for file in files if file), *others])

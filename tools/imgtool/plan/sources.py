@@ -7,6 +7,7 @@ wheel is ever taken from it.
 
 import hashlib
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,17 +20,24 @@ from imgprobe.arch import ArchSet
 from imgtool.config.schema import Config, PackageConfig
 from imgtool.plan import toolkits, variables
 from imgtool.plan.build_settings import RECIPES, Recipe
-from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs
+from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccUse
 from imgtool.plan.layers import stage_name
 from imgtool.plan.model import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet
 from imgtool.plan.packages import File, Package
+from imgtool.plan.project_home import in_image as in_image
 
+PRETEND_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
 # What a compile sees: locked packages, and whether the base image's too.
 _Needs = tuple[tuple[Package, ...], bool]
 
 
-def in_image(home: str, folder: str) -> str:
-    return posixpath.normpath(posixpath.join(home, folder))
+def own_config(config: Config, name: str) -> PackageConfig:
+    named = (own for written, own in config.packages.items() if canonicalize_name(written) == name)
+    return next(named, PackageConfig())
+
+
+def _name_in(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,14 @@ class Planner:
         return self.inputs.hints.get(package.name, BuildHints())
 
     def _own(self, package: Package) -> PackageConfig:
-        named = (own for name, own in self.config.packages.items() if canonicalize_name(name) == package.name)
-        return next(named, PackageConfig())
+        return own_config(self.config, package.name)
+
+    def _shared_group(self, package: Package) -> tuple[Package, ...]:
+        """Return the packages of the config's build-group, if they serve this build."""
+        if not self._compiles(package) or self._hints(package).pinned is not None:
+            return ()
+        group = self.inputs.resolved.nvcc_uses.get(package.name, NvccUse()).shared_group
+        return tuple(each for each in group if each.name != package.name)
 
     def _compiles(self, package: Package) -> bool:
         stated = self._own(package).compiles
@@ -71,12 +85,15 @@ class Planner:
         hints = self._hints(package)
         if hints.pinned is not None:
             return hints.pinned
-        if not self._compiles(package):
-            return ()
-        roots = ["torch", "ninja", *(toolkits.PARTS if toolkits.folder(venv) else ())]
-        if hints.sees_dependencies or package.name in RECIPES:
-            roots += venv.requires.get(package.name, ())
-        return tuple(each for each in venv.with_requirements(roots) if each.wheels)
+        shared = self._shared_group(package)
+        roots = [*map(_name_in, hints.match_runtime), *(each.name for each in shared)]
+        if self._compiles(package):
+            roots += ["torch", "ninja", *(toolkits.PARTS if toolkits.folder(venv) else ())]
+            if hints.sees_dependencies or package.name in RECIPES:
+                roots += venv.requires.get(package.name, ())
+        # Where the venv and the group both have a package, the build is for the venv's.
+        needs = [*venv.with_requirements(roots), *(each for each in shared if each.name not in venv.versions)]
+        return tuple(each for each in needs if each.wheels)
 
     def _builder(self, needs: tuple[Package, ...], venv: PlannedVenv) -> CompileStage:
         in_layers = {
@@ -94,6 +111,11 @@ class Planner:
         hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())
         folder = in_image(self.home, package.folder) if package.folder else in_image("/src", package.subdirectory or "")
         requires = [*hints.requires, *own.requires]
+        # A pin keeps the package's own build requirements from replacing what the lock chose.
+        matched = set(map(_name_in, hints.match_runtime))
+        pinned = [each for each in venvs[0].packages if each.name in matched]
+        pinned += [each for each in self._shared_group(package) if not each.wheels]
+        requires += [f"{each.name}=={each.version}" for each in pinned if each.index]
         if self._compiles(package) and hints.pinned is None:
             # torch's extension builds run one file at a time, and without ccache, unless they find ninja.
             requires.insert(0, "ninja")
@@ -115,6 +137,8 @@ class Planner:
             nvcc_threads=own.threads or recipe.threads,
             origin=self._origin(package),
             venvs=tuple(venvs),
+            files=tuple(own.files),
+            patches=tuple(own.patches),
         )
 
     def _env(self, package: Package, recipe: Recipe, own: PackageConfig) -> Pairs:
@@ -123,9 +147,15 @@ class Planner:
             env.update(variables.for_arch(self.arch))
             if package.name == "transformer-engine" and () < versions.parse(package.version) < (2, 9):
                 env["NVTE_CUDA_ARCHS"] = variables.for_older_te(self.arch)
-        if package.version and not package.index:
-            # An archive of a commit, or a folder without .git, cannot work its version out.
-            env[f"SETUPTOOLS_SCM_PRETEND_VERSION_FOR_{package.name.upper().replace('-', '_')}"] = package.version
+        # An archive of a commit, or a folder without .git, cannot work its version out.
+        from_git = self._hints(package).git_version
+        if package.git and package.git.url.startswith("file:"):
+            from_git = package.version
+        if (version := package.version or from_git) and not package.index:
+            env[f"{PRETEND_VERSION}_FOR_{package.name.upper().replace('-', '_')}"] = version
+        if from_git:
+            # hatch-vcs does not tell setuptools-scm the package's name.
+            env[PRETEND_VERSION] = from_git
         env.update({**recipe.env, **self.config.build_env, **self._hints(package).env, **own.env})
         env.update({name: variables.spell(variable, self.arch) for name, variable in own.arch_variables.items()})
         return tuple(env.items())

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from imgprobe.errors import BadInput
+from imgprobe.suggestions import did_you_mean
 from imgtool.config.schema import PackageConfig
 from imgtool.locks import uv
 from imgtool.plan.build_settings import CUDA_BUILDS
@@ -30,10 +32,24 @@ _NVCC_WHEEL = re.compile(r"nvidia[-_]cuda[-_]nvcc|cuda[-_]toolkit")
 
 def find(project: Project, venvs: Sequence[PlannedVenv], target: Target) -> dict[str, NvccUse]:
     built = {package.name: package for venv in venvs for package in venv.packages if not package.wheels}
+    shared = _shared_group(project, target)
     return {
-        name: NvccUse(_need(project, package), hints.build_group(project, package, target))
+        name: NvccUse(_need(project, package), hints.build_group(project, package, target), shared)
         for name, package in built.items()
     }
+
+
+def _shared_group(project: Project, target: Target) -> tuple[Package, ...]:
+    """Return the packages of the config's build-group."""
+    group, known = project.config.build_group, project.pyproject.get("dependency-groups", {})
+    if group is None:
+        return ()
+    if canonicalize_name(group) not in map(canonicalize_name, known):
+        raise BadInput(
+            f"`build-group` names {group}, which is not a dependency group of the project.",
+            f"{did_you_mean(group, known)}Add it to [dependency-groups] in pyproject.toml, and run `uv lock`.",
+        )
+    return project.lock.select((f"--only-group={group}",), target)[0]
 
 
 def _need(project: Project, package: Package) -> NvccNeed:

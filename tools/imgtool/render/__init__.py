@@ -10,7 +10,7 @@ from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool import resources
 from imgtool.plan import packages
-from imgtool.plan.model import Plan, PlannedVenv
+from imgtool.plan.model import LAUNCHERS, Plan, PlannedVenv
 from imgtool.plan.packages import File
 from imgtool.plan.patch_layer import PatchPlan
 from imgtool.render import build_frontend, command_lines, quoting
@@ -29,7 +29,10 @@ class ContextFile(NamedTuple):
 
 def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, ContextFile]:
     """Return the files by their paths. `overrides` are the project's own templates, by name."""
-    files = {"Dockerfile": ContextFile(_text("Dockerfile.j2", overrides or {}, plan=command_lines.for_templates(plan)))}
+    dockerfile = _text("Dockerfile.j2", overrides or {}, plan=command_lines.for_templates(plan))
+    if overrides:
+        _require_new_keys(plan, dockerfile.decode())
+    files = {"Dockerfile": ContextFile(dockerfile)}
     for path in filter(lambda each: each.is_file(), resources.RUNTIME.iterdir()):
         name = f"root{_IN_IMAGE[path.name]}" if path.name in _IN_IMAGE else f"tools/{path.name}"
         files[name] = ContextFile(path.read_bytes(), executable=not path.suffix)
@@ -41,7 +44,11 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     for venv in plan.venvs:
         in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
     if plan.commands:
-        in_image[manifest.COMMANDS_PATH] = plan.commands.encode()
+        # Above `setup`, editing a command runs nothing again. A project's own older template copies only root/.
+        top = "declarations" if b" declarations/ /" in dockerfile else "root"
+        files[f"{top}{manifest.COMMANDS_PATH}"] = ContextFile(plan.commands.encode())
+    if LAUNCHERS in plan.path:
+        files[f"declarations{LAUNCHERS}/uv"] = files["tools/uv-launcher"]
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
     files[f"declarations{declarations.PATH}"] = ContextFile(declarations.to_json(plan.declarations).encode())
     for name, text in plan.records.items():
@@ -50,6 +57,26 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
         if venv.system_site_packages and "torch" not in venv.versions:
             files[f"root{venv.path}/bin/torchrun"] = ContextFile(_TORCHRUN, executable=True)
     return dict(sorted(files.items()))
+
+
+def _require_new_keys(plan: Plan, dockerfile: str) -> None:
+    """A project's copy of an older template would leave these settings out without a word."""
+    marks = {step.key: f"steps/{step.name}" for step in (*plan.system_steps, *plan.final_steps)}
+    for build in plan.builds:
+        if build.files or build.patches:
+            marks[f"packages.{build.package.name}"] = f"package-files/{build.name}"
+        if plan.build_base:
+            marks["build-base"] = plan.build_base
+    marks.update({"steps.build": "steps/build-0"} if plan.kept else {})
+    marks.update({"env-prepend": quoting.prepended(plan.env_prepend)} if plan.env_prepend else {})
+    marks.update({"entrypoint": quoting.exec_form(plan.entrypoint)} if plan.entrypoint else {})
+    marks.update({"cmd": quoting.exec_form(plan.cmd)} if plan.cmd not in ((), ("bash",)) else {})
+    for key, mark in marks.items():
+        if mark not in dockerfile:
+            raise BadInput(
+                f"The project's templates leave out `{key}`.",
+                'Copy the built-in templates again, or include them as "imgtool/NAME".',
+            )
 
 
 def render_patch(patch: PatchPlan) -> dict[str, ContextFile]:
@@ -81,6 +108,7 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
         exec_form=quoting.exec_form,
         literal=quoting.literal,
         instruction=quoting.instruction,
+        prepended=quoting.prepended,
         search_path=quoting.search_path,
         create_venv=_create_venv,
         download=_download,
@@ -104,7 +132,8 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
 def _create_venv(venv: PlannedVenv) -> str:
     options = ["--system-site-packages"] if venv.system_site_packages else []
     words = quoting.shell_words([*options, venv.path])
-    return f'uv venv --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
+    # The base image may have a venv of its own at this path.
+    return f'uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
 
 
 def _download(file: File) -> str:

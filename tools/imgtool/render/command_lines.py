@@ -63,6 +63,17 @@ class TemplatePlan(Plan):
         return (*options, *(venv.site_packages for venv in self.venvs))
 
     @property
+    def uv_arguments(self) -> tuple[str, ...]:
+        """These arguments tell `uv pip install` which uv the project asks for."""
+        options = [f"--default-index={self.index}"] if self.index else []
+        return (*options, f"uv{self.uv_pin}")
+
+    @property
+    def owner_arguments(self) -> tuple[str, ...]:
+        """These arguments tell give-to-user what the image's user may write to."""
+        return (*(f"--venv={venv.path}" for venv in self.venvs), *self.project_folders)
+
+    @property
     def patch_arguments(self) -> tuple[str, ...]:
         words = [f"--arch={self.arch}", f"--ptxas-mode={self.ptxas_mode}", "--all"]
         words += [f"--venv={venv.path}" for venv in self.venvs]

@@ -50,6 +50,12 @@ def search_path(folders: Iterable[str]) -> str:
     return f'ENV PATH="{_escaped(_one_line(":".join(folders)))}:$PATH"'
 
 
+def prepended(pairs: Pairs) -> str:
+    """Return an ENV that puts each value before the old one. An empty entry would mean the working folder."""
+    values = [f'{name}="{_escaped(_one_line(value))}${{{name}:+:${name}}}"' for name, value in pairs]
+    return "ENV " + " \\\n    ".join(values)
+
+
 def _escaped(text: str) -> str:
     return re.sub(r'([\\"$])', r"\\\1", text)
 

@@ -1,0 +1,78 @@
+"""What git says about a project. A build has no .git folder, so these are worked out on this machine."""
+
+import re
+import subprocess
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from imgprobe.errors import BadInput
+from imgtool.config import config_file
+from imgtool.plan.inputs import Revision
+
+# The other options write files, or name code of the project's.
+_OPTIONS = ("version_scheme", "local_scheme", "tag_regex", "fallback_version", "normalize", "parentdir_prefix_version")
+_PLUGINS = re.compile(r"(?i)setuptools[-_.]scm|hatch[-_.]vcs|flit[-_.]scm|use_scm_version")
+
+
+def revision(folder: Path) -> Revision | None:
+    """Return the commit that the folder is at, or None if git does not track it."""
+    if not _git(folder, "ls-tree", "--name-only", "HEAD"):
+        return None
+    changed = _git(folder, "status", "--porcelain", "--untracked-files=no", "--", ".")
+    return Revision(_git(folder, "rev-parse", "HEAD"), dirty=bool(changed))
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """Return git's answer, which is empty if it has none or is not installed."""
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        return ""
+    return "" if done.returncode else done.stdout.strip()
+
+
+def version(folder: Path, name: str) -> str | None:
+    """Return the version that setuptools-scm or hatch-vcs gives the package, or None if it takes none from git."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    setup = (folder / "setup.py").read_text(errors="replace") if (folder / "setup.py").is_file() else ""
+    if not _PLUGINS.search(f"{pyproject.get('build-system', {}).get('requires')} {setup}"):
+        return None
+
+    # It takes a while to import, and few projects need it.
+    import setuptools_scm
+
+    settings = _settings(pyproject.get("tool", {}))
+    options = {key: settings[key] for key in _OPTIONS if key in settings}
+    describe = settings.get("scm", {}).get("git", {}).get("describe_command") or settings.get("git_describe_command")
+    if describe and (describe.split() if isinstance(describe, str) else describe)[:2] == ["git", "describe"]:
+        options["git_describe_command"] = describe
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found: str = setuptools_scm.get_version(
+                root=folder / settings.get("root", "."),
+                fallback_root=folder,
+                search_parent_directories=bool(settings.get("search_parent_directories")),
+                dist_name=name,
+                **options,
+            )
+    except LookupError:
+        # The package may have a way of its own to do without git. If it has none, its build says so.
+        return None
+    except (ValueError, TypeError, ImportError, AssertionError, subprocess.SubprocessError) as error:
+        raise BadInput(
+            f"The version of {name} cannot be worked out from git: {error}.",
+            f"Set SETUPTOOLS_SCM_PRETEND_VERSION under [packages.{name}.env] in the config.",
+        ) from error
+    return found
+
+
+def _settings(tools: Mapping[str, Any]) -> Mapping[str, Any]:
+    hatch = tools.get("hatch", {}).get("version", {})
+    if hatch.get("source") != "vcs":
+        return dict(tools.get("setuptools_scm", {}))
+    renamed = {"tag_regex": hatch.get("tag-pattern"), "fallback_version": hatch.get("fallback-version")}
+    return {**hatch.get("raw-options", {}), **{key: value for key, value in renamed.items() if value}}
