@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import CHECKOUT, inside, inspect, lock, uv
+from helpers import CHECKOUT, inside, inspect, lock, run, steps_that_ran, uv
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.usefixtures("frees_its_disk")]
 
@@ -18,8 +18,11 @@ $dump -lelf "$(python -c 'import saxpy; print(saxpy.__file__)')"
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return lock(shutil.copytree(CHECKOUT / "examples/project", tmp_path_factory.mktemp("example") / "project"))
+def original(base, tmp_path_factory):
+    folder = shutil.copytree(CHECKOUT / "examples/project", tmp_path_factory.mktemp("example") / "project")
+    config = folder / "imgtool.toml"
+    config.write_text(config.read_text().replace('# build-base = "debian:13"', f'build-base = "{base}"'))
+    return lock(folder)
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +58,17 @@ def test_the_project_runs_in_both_venvs_as_a_stranger(built):
     assert result.stdout.splitlines() == [
         f"dense with Triton {version}, and saxpy compiled for 900,1000,1030" for version in ("3.9.0", "3.5.1")
     ], result
+
+
+def test_the_steps_the_patch_and_the_entrypoint_take_effect(built):
+    script = (
+        "id -un; umask; site-info; python -c 'import saxpy; print(saxpy.__doc__)'; test -s /opt/build-info/compiler"
+    )
+    result = inside(built[0], script + "; ls src/trainer/__pycache__/__main__.*; ! command -v pkgconf")
+    assert result.status == 0, result
+    assert result.stdout.splitlines()[:4] == ["trainer", "0002", "cluster = example", "Patched for this project."]
+    assert run("docker", "run", "--rm", "--network=none", built[0]).stdout.startswith("dense with Triton 3.9.0")
+    assert inspect(built[0])["Config"]["Labels"]["com.example.team"] == "training"
 
 
 @pytest.mark.parametrize("user", ["0", "12345"])
@@ -95,6 +109,7 @@ def test_only_a_change_to_its_own_source_recompiles_the_extension(built, copy, b
     (copy / "src/trainer/new.py").write_text(f"# {uuid.uuid4()}")
     tag, result = build(copy, "--no-verify")
     assert compiled_stages(result) == {"trainer"}
+    assert not [title for title in steps_that_ran(result) if re.search("steps/(system|build)-", title)]
     assert inside(tag, "python -c 'import six, trainer.new'").status == 0
 
     with (copy / "packages/saxpy/kernel.cu").open("a") as source:

@@ -1,8 +1,8 @@
+#include "../../include/quote.h"
+
 __global__ void saxpy(int n, float a, const float *x, float *y) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) y[i] += a * x[i];
 }
 
-#define QUOTE(...) #__VA_ARGS__
-#define TEXT(...) QUOTE(__VA_ARGS__)
 extern "C" const char *saxpy_architectures() { return TEXT(__CUDA_ARCH_LIST__); }

@@ -1,0 +1,3 @@
+#!/bin/sh -e
+umask 002
+exec "$@"

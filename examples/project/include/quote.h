@@ -1,0 +1,2 @@
+#define QUOTE(...) #__VA_ARGS__
+#define TEXT(...) QUOTE(__VA_ARGS__)
