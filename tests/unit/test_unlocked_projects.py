@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import tomllib
 
 import pytest
@@ -131,6 +132,16 @@ def test_a_lock_with_extras_gives_only_those_that_the_venv_names(folder):
     lock = "lock-version = '1.0'\nextras = ['x']\n" + entry % "helper-1-py3-none-any.whl"
     assert recorded(write_files(folder, {"pylock.toml": lock})) == {}
     assert recorded(write_files(folder, {"imgtool.toml": "[venvs.default]\nextras = ['x']"})) == {"helper": "1"}
+
+
+def test_a_source_package_that_needs_torch_to_list_its_requirements_is_read_from_its_pkg_info(folder):
+    metadata = "Metadata-Version: 2.1\nName: kernels\nVersion: 1\nRequires-Dist: helper\n"
+    files = {"pyproject.toml": OWN, "backend.py": "import torch", "PKG-INFO": metadata}
+    write_files(folder.parent / "kernels-1", files)
+    shutil.make_archive(folder / "wheels/kernels-1", "gztar", folder.parent, "kernels-1")
+    write_files(folder, {"requirements.txt": LOCAL + "kernels", "pyproject.toml": "[tool.ruff]"})
+    assert recorded(folder) == {"helper": "2", "kernels": "1"}
+    assert (folder / "pyproject.toml").read_text() == "[tool.ruff]"
 
 
 def test_a_base_with_torch_is_installed_around(folder):

@@ -80,7 +80,7 @@ def test_a_project_that_removes_torch_needs_a_base_that_has_it(tmp_path, removal
     tiny_wheel(tmp_path / "wheels", "torch")
     tiny_wheel(tmp_path / "wheels", "layers", requires=["torch"])
     uv_project(tmp_path, "layers", extra=LOCAL + removal)
-    imgtool("init", cwd=tmp_path).refused(2, "no torch", "--base")
+    imgtool("init", "--base=ubuntu:24.04", cwd=tmp_path).refused(2, "no torch", "--base")
     assert imgtool("check", "--arch=9.0", "--json", cwd=tmp_path, env=NO_BASE).failures() == {("check.base", None)}
     imgtool("init", "--base=example.com/pytorch:1", cwd=tmp_path, check=True)
     assert imgtool("check", "--json", cwd=tmp_path, env=NO_BASE).finding("check.base")["status"] == "skip"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
@@ -59,6 +60,18 @@ def resolve(
     """Ask uv for the packages, keeping to the `preferred` pins where it can. Raises UvFailed."""
     builds = inputs.in_files.has_local_packages or bool(inputs.lines)
     builds = builds or any(each.endswith("pyproject.toml") for each in inputs.arguments)
+    metadata: list[dict[str, object]] = []
+
+    def run(*arguments: str) -> str:
+        while True:
+            try:
+                return uv.run_in_copy(folder, *arguments, env=env, builds=builds, metadata=metadata)
+            except uv.UvFailed as error:
+                published = _published_metadata(folder, str(error))
+                if not published or published in metadata:
+                    raise
+                metadata.append(published)
+
     with tempfile.TemporaryDirectory() as scratch:
         for name, lines in (("own", inputs.lines), ("excluded", inputs.excluded), ("chosen", preferred)):
             Path(scratch, f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
@@ -67,10 +80,10 @@ def resolve(
 
         # Only the requirements format says what requires what, and only the pylock format lists the files.
         as_text = [f"--output-file={scratch}/chosen.txt", "--format=requirements.txt", "--emit-index-annotation"]
-        listing = uv.run_in_copy(folder, *command, *as_text, "--annotation-style=split", env=env, builds=builds)
+        listing = run(*command, *as_text, "--annotation-style=split")
         Path(scratch, "pins.txt").write_text("\n".join(re.findall(r"(?m)^[\w.-]+==\S+", listing)))
         as_lock = [f"--constraints={scratch}/pins.txt", "--format=pylock.toml"]
-        entries = tomllib.loads(uv.run_in_copy(folder, *command, *as_lock, env=env, builds=builds)).get("packages", [])
+        entries = tomllib.loads(run(*command, *as_lock)).get("packages", [])
 
     comments = dict(_comments(listing))
     packages, requires, direct = [], dict[str, set[str]](), set[str]()
@@ -93,6 +106,25 @@ def resolve(
     direct |= local | {name for parent in local for name in requires.get(parent, ())}
     graph = {name: frozenset(names) for name, names in requires.items()}
     return Resolution(tuple(packages), graph, frozenset(direct), "", unpinned, inputs.excluded, inputs.digest)
+
+
+def _published_metadata(folder: Path, error: str) -> dict[str, object] | None:
+    """Return the requirements in the PKG-INFO of a source archive that uv could not build here.
+
+    The setup.py of a package such as flash-attn needs torch and nvcc even to list its requirements.
+    """
+    failed = re.search(r"Failed to (?:download and )?build `([\w.-]+)==([^`]+)`", error)
+    if not failed:
+        return None
+    name, version = failed.groups()
+    cache = folder / uv.run(folder, "cache", "dir").strip()
+    for index in ("pypi", "index/*"):
+        for path in cache.glob(f"sdists-v*/{index}/{name}/{version}/*/src/PKG-INFO"):
+            fields, _ = parse_email(path.read_bytes())
+            if required := fields.get("requires_dist"):
+                extras = fields.get("provides_extra", [])
+                return {"name": name, "version": version, "requires-dist": required, "provides-extras": extras}
+    return None
 
 
 def _options(inputs: PipInputs, target: Target) -> list[str]:

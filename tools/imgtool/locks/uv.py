@@ -49,9 +49,17 @@ def run(folder: Path, *arguments: str, env: Mapping[str, str | None] | None = No
     return run_in_copy(folder, *arguments, env=env, builds=False)
 
 
-def run_in_copy(folder: Path, *arguments: str, env: Mapping[str, str | None] | None, builds: bool) -> str:
+def run_in_copy(
+    folder: Path,
+    *arguments: str,
+    env: Mapping[str, str | None] | None,
+    builds: bool,
+    metadata: Sequence[Mapping[str, object]] = (),
+) -> str:
     """Run uv in a working copy of the folder, which does not have the project's `required-version`."""
     with working_copy.of(folder, builds) as copy:
+        if metadata:
+            working_copy.state_metadata(copy, metadata)
         try:
             return working_copy.original(_run(copy, arguments, env), copy, folder)
         except UvFailed as error:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import tomlkit
@@ -38,6 +38,17 @@ def original(text: str, copy: Path, folder: Path) -> str:
     """Return uv's output with each path in the copy replaced by the project's own."""
     top = copy.parents[len(folder.resolve().parents) - 1] if folder.resolve().parents else copy
     return text.replace(str(top), "")
+
+
+def state_metadata(copy: Path, entries: Sequence[Mapping[str, object]]) -> None:
+    """Add to uv's `dependency-metadata`, for which uv has no flag."""
+    path = copy / ("uv.toml" if (copy / "uv.toml").is_file() else "pyproject.toml")
+    document = config_file.read_toml(path)
+    settings = document if path.name == "uv.toml" else document.setdefault("tool", {}).setdefault("uv", {})
+    settings["dependency-metadata"] = [*settings.get("dependency-metadata", ()), *entries]
+    # The file may be a link to the project's own.
+    path.unlink(missing_ok=True)
+    path.write_text(tomlkit.dumps(document), encoding="utf-8")
 
 
 def _fill(folder: Path, copy: Path, levels: int) -> None:

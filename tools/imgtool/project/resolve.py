@@ -20,7 +20,7 @@ from imgtool.locks.unlocked import UnlockedProject, WrongPython
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.plan.target import Target
-from imgtool.project import advisory_files, cuda_sources, python_version, torch_requirements
+from imgtool.project import advisory_files, cuda_sources, python_version, torch_requirements, variants
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"
@@ -29,14 +29,7 @@ _PYTHONS = ("3.13", "3.12", "3.14", "3.11", "3.10")
 
 
 def inferred_venvs(project: Project) -> dict[str, VenvConfig]:
-    """Return the default venv, and one for each extra or group of the project that conflicts with another."""
-    venvs = {"default": VenvConfig()}
-    root = canonicalize_name(project.pyproject.get("project", {}).get("name", ""))
-    items = [item for conflict in project.lock.data.get("conflicts", ()) for item in conflict]
-    for kind in ("extra", "group"):
-        for name in sorted({item[kind] for item in items if kind in item and item.get("package") == root}):
-            venvs[f"{name}-{kind}" if name in venvs else name] = VenvConfig.model_validate({f"{kind}s": [name]})
-    return venvs
+    return variants.venvs(project.pyproject, project.lock.data.get("conflicts", ()))
 
 
 def venv_configs(project: Project) -> dict[str, VenvConfig]:

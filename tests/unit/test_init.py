@@ -1,0 +1,168 @@
+"""`imgtool init` moves a Dockerfile's instructions into a config, and lists those that it cannot."""
+
+import tomllib
+
+import pytest
+
+from helpers import imgtool, tiny_wheel, uv_project, write_files
+from imgtool.migration import dockerfile, placement
+from imgtool.project import variants
+
+LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
+NO_BASE = {"IMGTOOL_BASE": None}
+DOCKERFILE = """\
+ARG CUDA=13.0.1
+FROM example.com/cuda:${CUDA}-devel AS builder
+ENV MAX_JOBS=4
+RUN apt-get update && apt-get install -y --no-install-recommends autoconf git && rm -rf /var/lib/apt/lists/*
+RUN git clone https://git.example/ucx && make -C ucx install
+WORKDIR /app
+COPY . .
+RUN --mount=type=cache,target=/root/.cache uv sync --locked --extra gpu --no-dev
+
+FROM example.com/cuda:${CUDA}-base
+ARG NCCL=2.30
+RUN bash -ex <<"EOF"
+apt-get update
+apt-get install -y \\
+    git jq=1.7
+EOF
+COPY docker/nccl.sh /tmp/
+RUN bash /tmp/nccl.sh ${NCCL} && rm /tmp/nccl.sh
+RUN useradd -m app
+COPY --from=builder /app /app
+COPY docker/start.sh /start.sh
+ENV PATH="/app/.venv/bin:/opt/ucx/bin:$PATH" GREETING="two words" HF_TOKEN=hunter2
+ENV LD_LIBRARY_PATH=/opt/ucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+ENV TORCH_CUDA_ARCH_LIST="9.0;10.0" CACHE=$HOME/cache
+LABEL team=rl
+EXPOSE 8000
+USER app
+WORKDIR /app
+ENTRYPOINT ["/start.sh"]
+CMD python -m train
+"""
+SCRIPTS = {"docker/nccl.sh": "echo $1", "docker/start.sh": 'exec "$@"'}
+
+
+def drafted(folder, text, files=(), encoding="utf-8"):
+    write_files(folder, dict(files))
+    (folder / "Dockerfile").write_bytes(text.encode(encoding))
+    stages = dockerfile.stages(folder / "Dockerfile", {})
+    return placement.Placement(folder, folder / "Dockerfile", stages, ["dev"]).draft(placement.default_target(stages))
+
+
+def test_a_two_stage_dockerfile_becomes_a_config_that_renders(tmp_path):
+    tiny_wheel(tmp_path / "wheels", "triton", "3.6.0")
+    tables = '[project.optional-dependencies]\ngpu = ["triton"]\n[dependency-groups]\ndev = []\n'
+    write_files(uv_project(tmp_path, extra=tables + LOCAL), {"Dockerfile": DOCKERFILE, **SCRIPTS})
+    result = imgtool("init", cwd=tmp_path, check=True)
+    text = (tmp_path / "imgtool.toml").read_text()
+    assert tomllib.loads(text) == {
+        "arch": ["9.0", "10.0"],
+        "base": "example.com/cuda:13.0.1-base",
+        "build-base": "example.com/cuda:13.0.1-devel",
+        "python": "3.13",
+        "source": "/app",
+        "user": "app",
+        "entrypoint": ["/start.sh"],
+        "cmd": ["/bin/sh", "-c", "python -m train"],
+        "apt": ["git", "jq=1.7"],
+        "build-apt": ["autoconf"],
+        "build-env": {"MAX_JOBS": "4"},
+        "env": {"GREETING": "two words"},
+        "env-prepend": {"PATH": ["/opt/ucx/bin"], "LD_LIBRARY_PATH": ["/opt/ucx/lib"]},
+        "labels": {"team": "rl"},
+        "steps": {
+            "system": [{"run": "bash docker/nccl.sh 2.30", "files": ["docker/nccl.sh"]}],
+            "final": ["install -D ./docker/start.sh /start.sh"],
+        },
+        "venvs": {"default": {"groups": [], "extras": ["gpu"]}},
+    }
+    listed = [line.strip() for line in result.stderr.splitlines() if line.startswith("  line")]
+    expected = [("5", "[steps] build"), ("22", "`secrets`"), ("24", "`[env]`"), ("26", "`templates`")]
+    for line, (number, key) in zip(listed, expected, strict=True):
+        assert line.startswith(f"line {number},")
+        assert key in line
+        assert f"# TODO: Dockerfile {line}" in text
+    assert "hunter2" not in text + result.stderr
+    imgtool("render", "-o", tmp_path / "out", cwd=tmp_path, env=NO_BASE, check=True)
+
+
+def test_a_dockerfile_reads_the_same_as_windows_saves_it(tmp_path):
+    assert drafted(tmp_path, DOCKERFILE.replace("\n", "\r\n"), SCRIPTS, "utf-8-sig") == drafted(tmp_path, DOCKERFILE)
+
+
+def test_pip_lines_become_requirements_and_other_packages_are_listed(tmp_path):
+    text = """FROM python:3.12-slim
+    COPY deps/gpu.txt /tmp/r.txt
+    RUN pip install -U pip && pip install -r /tmp/r.txt
+    COPY . /src
+    WORKDIR /src
+    RUN python -m pip install -e ".[train]" && pip install --index-url https://me:hunter2@x.example/ apex
+    RUN python prepare.py
+    """
+    draft = drafted(tmp_path, text, {"deps/gpu.txt": ""})
+    assert draft.keys["venvs"] == {"default": {"requirements": ["deps/gpu.txt", "."], "extras": ["train"]}}
+    assert (draft.keys["python"], draft.keys["steps"]) == ("3.12", {"final": ["python prepare.py"]})
+    (left,) = draft.leftovers
+    assert (left.number, "requirements" in left.advice, "hunter2" in left.text) == (6, True, False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'RUN if [ "$(uname -m)" = x86_64 ]; then \\\n apt-get install -y a; pip install b; fi',
+        "RUN apt-get install -y $(cat list.txt) && conda install x",
+        "RUN curl -H 'Authorization: Bearer hunter2' https://x.example -o /x",
+        "ENV PATH=$PATH:/opt/late/bin",
+        "ADD https://x.example/a.tgz /a.tgz",
+        "COPY --from=example.com/tools /bin/x /bin/x",
+    ],
+)
+def test_a_line_that_is_not_understood_is_listed_and_not_guessed_at(tmp_path, line):
+    draft = drafted(tmp_path, f"FROM debian:13\n{line}\n")
+    assert draft.keys == {"base": "debian:13"}
+    assert [each.number for each in draft.leftovers] == [2]
+    assert "hunter2" not in str(draft.leftovers)
+
+
+def test_flags_choose_the_dockerfile_its_stage_and_its_arguments(tmp_path):
+    uv_project(write_files(tmp_path, {"x/image": "ARG B\nFROM $B AS one\nUSER a\nFROM one\nUSER b", "Dockerfile": "#"}))
+    imgtool("init", cwd=tmp_path).refused(2, "no FROM")
+    imgtool("init", "-f", "x/image", "--target=onee", cwd=tmp_path).refused(2, "Did you mean one?")
+    imgtool("init", "-f", "x/image", "--target=one", "--build-arg=B=ubuntu:24.04", cwd=tmp_path, check=True)
+    config = tomllib.loads((tmp_path / "imgtool.toml").read_text())
+    assert (config["base"], config["user"]) == ("ubuntu:24.04", "a")
+
+
+def test_the_base_has_torch_or_nvcc_where_the_lock_needs_one(tmp_path):
+    tiny_wheel(tmp_path / "wheels", "nvidia-cuda-runtime-cu12", "12.8.90")
+    tiny_wheel(tmp_path / "wheels", "torch", "2.9.0", requires=["nvidia-cuda-runtime-cu12"])
+    setup = "from torch.utils.cpp_extension import CUDAExtension\nCUDAExtension('k', ['k.cu'])"
+    write_files(tmp_path, {"k/setup.py": setup, "k/pyproject.toml": '[project]\nname = "k"\nversion = "1"'})
+    for extra, arch, base in [
+        ("", "9.0", "cuda:12.8.1-devel"),
+        ("", "10.3", "cuda:12.9.1-devel"),
+        ('exclude-dependencies = ["torch"]\n', "9.0", "nvidia/pytorch"),
+    ]:
+        uv_project(tmp_path, "torch", "k", extra=LOCAL + extra + 'sources.k.path = "k"')
+        imgtool("init", "--arch", arch, cwd=tmp_path, check=True)
+        assert base in tomllib.loads((tmp_path / "imgtool.toml").read_text())["base"]
+        (tmp_path / "imgtool.toml").unlink()
+
+
+def test_conflicts_give_one_cuda_no_other_hardware_and_keep_the_default_groups():
+    pyproject = {"dependency-groups": {"dev": [], "old": [], "new": []}}
+    conflicts = [
+        [{"extra": name} for name in ("cpu", "tpu", "cu128", "cu130")],
+        [{"group": "old"}, {"group": "new"}],
+        [{"extra": "lean"}, {"group": "dev"}],
+    ]
+    found = {name: (each.extras, each.groups) for name, each in variants.venvs(pyproject, conflicts).items()}
+    assert found == {
+        "default": (["cu130"], None),
+        "lean": (["lean", "cu130"], []),
+        "new": (["cu130"], ["new", "dev"]),
+        "old": (["cu130"], ["old", "dev"]),
+    }

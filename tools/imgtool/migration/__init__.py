@@ -1,0 +1,1 @@
+"""Reads a hand-written Dockerfile into the keys of a config, for `imgtool init`."""

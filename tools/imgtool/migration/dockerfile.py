@@ -1,0 +1,134 @@
+"""Finds a project's Dockerfile, and splits it into stages with the variables that each instruction sees."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from e2b_dockerfile_utils import DockerfileInstruction, ShellLex, parse_dockerfile_ast
+
+from imgprobe.errors import BadInput
+from imgprobe.suggestions import did_you_mean
+from imgtool.config import config_file
+
+# This stands for the value that a search path has in the base image.
+INHERITED = "\x01"
+_NAME = re.compile(r"(Dockerfile|Containerfile)([._-][\w.-]+)?|[\w.-]+\.[Dd]ockerfile")
+_NOT_THE_IMAGE = re.compile(r"lint|docs?\b|example|test|rocm|amd\b|cpu|tpu|xpu|npu|third|3rd|dockerignore|devcontainer")
+_LEVELS = 4
+_LARGEST = 2**20
+
+
+@dataclass(frozen=True)
+class Line:
+    instruction: DockerfileInstruction
+    variables: Mapping[str, str]
+    """These are the ARG and ENV values that are set before it."""
+    workdir: str
+    escape: str
+
+    def expand(self, word: str) -> str | None:
+        """Return the word as Docker reads it, or None if it needs a variable that only the base image knows."""
+        try:
+            kept, emptied = (
+                ShellLex(self.escape, env=self.variables, skip_unset_env=keep).process_word(word)
+                for keep in (True, False)
+            )
+        except ValueError:
+            return None
+        return kept if kept == emptied else None
+
+    def pairs(self) -> Iterator[tuple[str, str | None]]:
+        """Yield the names and values of an ENV or a LABEL."""
+        words = self.instruction.args
+        for name, value in zip(words[::3], words[1::3], strict=True):
+            name = self.expand(name) or name
+            own = Line(self.instruction, {name: INHERITED, **self.variables}, self.workdir, self.escape)
+            yield name, own.expand(value)
+
+    def flag(self, name: str) -> list[str]:
+        values = [each.partition("=")[2] for each in self.instruction.flags if each.startswith(f"--{name}=")]
+        return [self.expand(value) or value for value in values]
+
+
+@dataclass(eq=False)
+class Stage:
+    name: str
+    start: Line
+    base: str | None
+    """This is the image that the stage, or its first ancestor, starts from. It is None if an ARG has no value."""
+    lines: list[Line] = field(default_factory=list)
+    """These begin with the lines of its ancestors."""
+    variables: dict[str, str] = field(default_factory=dict)
+    workdir: str = "/"
+
+
+def find(folder: Path) -> list[Path]:
+    """Return the project's Dockerfiles, with the likeliest one for a training image first."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        depth = len(Path(parent).relative_to(folder).parts)
+        keeps = re.compile(r"docker|container|^\.?ci$|deploy|build|infra", re.IGNORECASE)
+        folders[:] = [each for each in folders if depth < _LEVELS - 1 and (depth or keeps.search(each))]
+        found += [Path(parent, name) for name in files if _NAME.fullmatch(name) and Path(parent, name).is_file()]
+    names = {path: path.relative_to(folder).as_posix().lower() for path in found}
+    suited = [path for path in found if not _NOT_THE_IMAGE.search(names[path])]
+
+    def rank(path: Path) -> tuple[bool, int, bool, str]:
+        for_gpu = re.search(r"cuda|gpu|train", names[path])
+        return not for_gpu, len(path.parts), path.name != "Dockerfile", names[path]
+
+    return sorted(suited, key=rank)
+
+
+def stages(path: Path, build_args: Mapping[str, str]) -> list[Stage]:
+    if path.is_file() and path.stat().st_size > _LARGEST:
+        raise BadInput(f"{path} is larger than 1 MiB.", "Give --dockerfile a Dockerfile.")
+    try:
+        parsed = parse_dockerfile_ast(config_file.read_text(path))
+    except ValueError as error:
+        raise BadInput(f"{path} cannot be parsed: {error}.", "Fix that line, or pass --no-dockerfile.") from None
+    found: list[Stage] = []
+    outer = {"TARGETOS": "linux"}
+    for instruction in parsed.instructions:
+        stage = found[-1] if found and instruction.name != "FROM" else None
+        variables = stage.variables if stage else outer
+        line = Line(instruction, dict(variables), stage.workdir if stage else "/", parsed.escape_token)
+        if instruction.name == "FROM" and instruction.args:
+            found.append(_new_stage(line, found))
+        elif instruction.name == "ARG":
+            for name, has_default, default in (word.partition("=") for word in instruction.args):
+                value = line.expand(default) if has_default else variables.get(name, outer.get(name, ""))
+                # Docker gives the TARGET and BUILD arguments their values.
+                if name in build_args or (value is not None and not re.match(r"(TARGET|BUILD)(ARCH|PLATFORM)", name)):
+                    variables[name] = build_args.get(name, value or "")
+        elif stage and instruction.name == "ENV":
+            variables.update({name: value for name, value in line.pairs() if value is not None})
+        elif stage and instruction.name == "WORKDIR" and instruction.args:
+            stage.workdir = posixpath.normpath(posixpath.join(stage.workdir, line.expand(instruction.args[0]) or "."))
+        if stage:
+            stage.lines.append(line)
+    if not found:
+        raise BadInput(f"{path} has no FROM line.", "Give --dockerfile a Dockerfile, or pass --no-dockerfile.")
+    return found
+
+
+def _new_stage(line: Line, earlier: list[Stage]) -> Stage:
+    words = line.instruction.args
+    name, base = words[2].lower() if len(words) > 2 else str(len(earlier)), line.expand(words[0]) or None
+    if parent := named(earlier, base or ""):
+        return Stage(name, parent.start, parent.base, [*parent.lines], dict(parent.variables), parent.workdir)
+    return Stage(name, line, base)
+
+
+def named(found: list[Stage], name: str) -> Stage | None:
+    return next((stage for number, stage in enumerate(found) if name.lower() in (stage.name, str(number))), None)
+
+
+def target(found: list[Stage], name: str) -> Stage:
+    if stage := named(found, name):
+        return stage
+    names = [each.name for each in found]
+    raise BadInput(f"The Dockerfile has no stage {name}.", f"{did_you_mean(name, names)}It has {', '.join(names)}.")
