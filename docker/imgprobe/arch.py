@@ -10,7 +10,10 @@ from imgprobe.errors import BadInput
 from imgprobe.gpus import GPUS, Gpu
 from imgprobe.suggestions import closest
 
-_BY_NAME = {name.lower(): gpu for gpu in GPUS for name in gpu.names}
+_NAMES = {name.lower().replace(" ", ""): name for gpu in GPUS for name in gpu.names}
+_BY_NAME = {key: gpu for key, name in _NAMES.items() for gpu in GPUS if name in gpu.names}
+# A name such as RTX PRO 6000 is one word, whether its parts are joined by spaces, hyphens or nothing.
+_SEVERAL_PARTS = re.compile("|".join(name.lower().replace(" ", r"[\s_-]*") for name in _NAMES.values() if " " in name))
 _BY_CAPABILITY = {gpu.capability: gpu for gpu in GPUS}
 _NUMBER = re.compile(r"(?:sm|compute)?[_-]?([0-9]{1,2})\.?([0-9])([af]?)")
 _KNOWN = "Known: " + ", ".join(f"{gpu.arch} ({', '.join(gpu.names)})" for gpu in GPUS) + "."
@@ -44,7 +47,13 @@ class ArchSet:
 def words(text: str) -> list[str]:
     """Split a list however it was typed or pasted, including from a TOML or JSON array."""
     text = re.sub(r"\s*\+\s*", "+", unicodedata.normalize("NFKC", text).lower())
+    text = _SEVERAL_PARTS.sub(lambda name: re.sub(r"[\s_-]", "", name[0]), text)
     return [word for word in re.split(r"[\s,;\[\]\"'\ufeff\u200b\u2018\u2019\u201c\u201d]+", text) if word]
+
+
+def system_named(word: str) -> str | None:
+    """Return the GPU's name as NVIDIA spells it, if this one of `words` is a name and not a number."""
+    return _NAMES.get(word.removesuffix("+ptx"))
 
 
 def parse(text: str | None) -> ArchSet:
@@ -75,7 +84,7 @@ def _entry(word: str) -> Entry:
 
 
 def _suggestion(name: str) -> str:
-    spellings = {**{key: key.upper() for key in _BY_NAME}, "hopper": "9.0", "blackwell": "10.0,10.3"}
+    spellings = {**_NAMES, "ada": "8.9", "rubin": "10.7", "hopper": "9.0", "blackwell": "10.0,10.3"}
     if match := _NUMBER.fullmatch(name):
         # `10` is more likely 10.0 than 1.0.
         number = int(match[1] + match[2]) * (10 if int(match[1]) == 1 else 1)

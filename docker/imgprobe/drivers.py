@@ -12,9 +12,6 @@ from imgprobe.versions import Version, show
 
 # Cubins of any release of a CUDA major load on its first driver.
 _FOR_CUDA = {12: 525, 13: 580}
-_FOR_GPU = {100: 570}
-# Inferred from which drivers list these GPUs, so falling short is only a warning.
-_LIKELY_FOR_GPU = {103: 580}
 # PTX is compiled by the driver, so it needs the one that came with its own toolkit.
 _FOR_PTX = {
     (8, 0): 525, (8, 1): 530, (8, 2): 535, (8, 3): 545, (8, 4): 550, (8, 5): 555, (8, 6): 565, (8, 7): 570,
@@ -42,11 +39,11 @@ def judge(cuda_major: int, gpu: Gpu, driver: Version) -> tuple[Status, str, str 
     """Returns the status, message and remedy for running this CUDA on this GPU and driver."""
     if cuda_major > max(_FOR_CUDA):
         return "warn", f"CUDA {cuda_major} is not in imgtool's table of drivers.", "See NVIDIA's release notes."
-    needed = max(_FOR_CUDA.get(cuda_major, 0), _FOR_GPU.get(gpu.capability, 0))
-    likely = _LIKELY_FOR_GPU.get(gpu.capability, 0)
+    needed = max(_FOR_CUDA.get(cuda_major, 0), gpu.first_driver)
+    likely = gpu.likely_driver
     said = f"CUDA {cuda_major} on {gpu.sm} needs driver {needed} or later, and this one is {show(driver)}."
     if driver[0] < needed:
-        older = ", or use a CUDA 12 build of torch" if cuda_major > 12 else ""
+        older = ", or use a CUDA 12 build of torch" if cuda_major > 12 and gpu.first_cuda < (13,) else ""
         return "fail", said, f"Upgrade the driver to {max(needed, likely)}{older}."
     if driver[0] < likely:
         return "warn", f"{said} The GPU itself appears to need {likely}.", f"Use {likely} or later."

@@ -24,7 +24,6 @@ Options = dict[str, Any]
 @dataclass(frozen=True)
 class Precision:
     title: str
-    first_capability: int = 0
     options: Options = field(default_factory=dict)
     te_recipe: str = ""
     """Its class in transformer_engine.common.recipe."""
@@ -34,9 +33,9 @@ class Precision:
 
 PRECISIONS = {
     "bf16": Precision("BF16"),
-    "fp8": Precision("FP8", 90, {"fp8": "hybrid", "fp8_recipe": "tensorwise"}, "Float8CurrentScaling", 0.05),
-    "mxfp8": Precision("MXFP8", 100, {"fp8": "e4m3", "fp8_recipe": "mxfp8"}, "MXFP8BlockScaling", 0.05),
-    "nvfp4": Precision("NVFP4", 100, {"fp4": "e2m1", "fp4_recipe": "nvfp4"}, "NVFP4BlockScaling", 0.1),
+    "fp8": Precision("FP8", {"fp8": "hybrid", "fp8_recipe": "tensorwise"}, "Float8CurrentScaling", 0.05),
+    "mxfp8": Precision("MXFP8", {"fp8": "e4m3", "fp8_recipe": "mxfp8"}, "MXFP8BlockScaling", 0.05),
+    "nvfp4": Precision("NVFP4", {"fp4": "e2m1", "fp4_recipe": "nvfp4"}, "NVFP4BlockScaling", 0.1),
 }
 
 
@@ -218,9 +217,9 @@ def group_run(recipe: str, setting: Setting, ranks: int) -> Run | None:
 
 
 def _dense(setting: Setting) -> Iterator[Run]:
-    for name, precision in PRECISIONS.items():
-        if precision.first_capability <= (setting.gpu.capability if setting.gpu else 0):
-            yield _run("train" if name == "bf16" else f"dense-{name}", _GPT, name, setting)
+    yield _run("train", _GPT, "bf16", setting)
+    for name in setting.gpu.precisions if setting.gpu else ():
+        yield _run(f"dense-{name}", _GPT, name, setting)
 
 
 def _moe(setting: Setting) -> Iterator[Run]:

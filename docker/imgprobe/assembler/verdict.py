@@ -93,8 +93,11 @@ def overridden(slot_name: str, assembler: Assembler) -> Problem | None:
 def _get_one(venv: Venv, triton: Installation, gpu: Gpu) -> str:
     release = triton.release
     upper = "" if not release or release.accepts_cuda13 else ", but before 13"
+    wheel = "nvidia-cuda-nvcc-cu12 has 12.9's" if gpu.first_cuda < (13,) else "nvidia-cuda-nvcc has it"
+    if upper and gpu.first_cuda >= (13,):
+        return f"Use a later Triton. This one refuses the ptxas of CUDA 13, and no earlier one knows {gpu.sm}."
     return triton.upgrade_needed(gpu) or (
         f"Run `imgtool patch --venv {shlex.quote(venv.root)} --arch {gpu.arch} --ptxas FILE` with the ptxas of "
-        f"CUDA {show(gpu.first_cuda)} or later{upper} (the wheel nvidia-cuda-nvcc-cu12 has 12.9's), "
+        f"CUDA {show(gpu.first_cuda)} or later{upper} (the wheel {wheel}), "
         "and unset any TRITON_PTXAS* environment variable that names an older one."
     )

@@ -57,8 +57,8 @@ def remedy(package: str, gpu: Gpu) -> str:
         setting = f"{gpu.family} in NVTE_CUDA_ARCHS (before 2.9, {gpu.capability}a too)"
     else:
         setting = {
-            "flash-attn": f"{gpu.family} in FLASH_ATTN_CUDA_ARCHS",
-            "flashinfer-jit-cache": f"{gpu.arch}a in FLASHINFER_CUDA_ARCH_LIST",
+            "flash-attn": f"{gpu.generation} in FLASH_ATTN_CUDA_ARCHS",
+            "flashinfer-jit-cache": f"{gpu.specific_arch} in FLASHINFER_CUDA_ARCH_LIST",
             "bitsandbytes": f"{gpu.capability} in CMake's COMPUTE_CAPABILITY",
             "mamba-ssm": f"{gpu.sm} added to the list in its setup.py",
             "causal-conv1d": f"{gpu.sm} added to the list in its setup.py",

@@ -96,7 +96,7 @@ class Summary:
 
     @property
     def model(self) -> hardware.GpuModel:
-        return hardware.MODELS[self.gpu.capability]
+        return hardware.model_of(self.gpu)
 
 
 def read(log: Path, gpu: Gpu, count: int, since: int = 0, running: int | None = None) -> Summary:

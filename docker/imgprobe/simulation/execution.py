@@ -28,11 +28,18 @@ class SimulationRequest:
     arch: str
     count: int
     words: list[str]
+    system: str | None = None
+    """The user named this one of the architecture's GPUs."""
+
+    @property
+    def gpu(self) -> Gpu:
+        gpu = BY_ARCH[self.arch]
+        return replace(gpu, names=(self.system,)) if self.system else gpu
 
 
 def run_and_judge(request: SimulationRequest, environment: Mapping[str, str] = os.environ) -> list[Finding]:
     """Print what happened to standard error. The first finding is the verdict, and has the command's exit status."""
-    status, summary = run_command(request.words, BY_ARCH[request.arch], request.count, environment)
+    status, summary = run_command(request.words, request.gpu, request.count, environment)
     print(f"\n{text.describe(summary)}\n", file=sys.stderr, flush=True)
     found = verdicts.judge(summary, status, subject=os.path.basename(request.words[0]))
     return [replace(finding, message=mask(finding.message, environment)) for finding in found]

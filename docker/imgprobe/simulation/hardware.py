@@ -11,14 +11,13 @@ from imgprobe.gpus import Gpu
 
 MAX_DEVICES = 16
 _MIB = 2**20
-# The newest driver branch, so that no toolkit is refused for its version. The audit judges drivers.
-_DRIVER, _CUDA_VERSION = "595.45.04", 13020
 # An H100 with an empty context had this much less than its total free. The other GPUs are assumed to match.
 CONTEXT_MEMORY = 552_402_944
 
 # The numbers of CUdevice_attribute.
 _MULTIPROCESSORS, _PCI_BUS, _L2_CACHE, _MAJOR, _MINOR = 16, 33, 38, 75, 76
 _SHARED_PER_MULTIPROCESSOR, _SHARED_OPT_IN, _CLUSTER_LAUNCH, _TENSOR_MAPS = 81, 97, 120, 127
+_INTEGRATED, _THREADS_PER_MULTIPROCESSOR = 18, 39
 
 # Every cuDeviceGetAttribute value that is not 0, read from an H100 80GB HBM3 with driver 580.178.04.
 _H100_ATTRIBUTES = """
@@ -42,7 +41,17 @@ class GpuModel:
     differences: dict[int, int]
     """The attributes that are known to differ from the H100's."""
     source: str
+    driver: tuple[str, int] = ("595.45.04", 13020)
+    """The driver and its CUDA are new enough that no toolkit is refused for its version. The audit judges drivers."""
 
+
+_BEFORE_HOPPER = {_CLUSTER_LAUNCH: 0, _TENSOR_MAPS: 0}
+# The CUDA programming guide gives these limits for 8.6, 8.9 and 12.x.
+_SMALL_MULTIPROCESSORS = {
+    _SHARED_PER_MULTIPROCESSOR: 100 * 1024,
+    _SHARED_OPT_IN: 99 * 1024,
+    _THREADS_PER_MULTIPROCESSOR: 1536,
+}
 
 MODELS = {
     80: GpuModel(
@@ -53,10 +62,21 @@ MODELS = {
             _L2_CACHE: 40 * _MIB,
             _SHARED_PER_MULTIPROCESSOR: 164 * 1024,
             _SHARED_OPT_IN: 163 * 1024,
-            _CLUSTER_LAUNCH: 0,
-            _TENSOR_MAPS: 0,
+            **_BEFORE_HOPPER,
         },
         "NVIDIA's Ampere tuning guide. The memory is the 79.25 GiB of torch's out-of-memory message.",
+    ),
+    86: GpuModel(
+        "NVIDIA A40",
+        45_416 * _MIB,
+        {_MULTIPROCESSORS: 84, _L2_CACHE: 6 * _MIB, **_SMALL_MULTIPROCESSORS, **_BEFORE_HOPPER},
+        "torch's device properties in public logs, and NVIDIA's GA102 white paper.",
+    ),
+    89: GpuModel(
+        "NVIDIA L40S",
+        45_589 * _MIB,
+        {_MULTIPROCESSORS: 142, _L2_CACHE: 96 * _MIB, **_SMALL_MULTIPROCESSORS, **_BEFORE_HOPPER},
+        "torch's device properties in public logs, and NVIDIA's Ada white paper.",
     ),
     90: GpuModel("NVIDIA H100 80GB HBM3", 85_017_493_504, {}, "Read from the device."),
     100: GpuModel(
@@ -71,7 +91,40 @@ MODELS = {
         {_MULTIPROCESSORS: 148, _L2_CACHE: 126 * _MIB},
         "The name, and 267.69 GiB in torch's out-of-memory message, are from public logs. The rest is the B200's.",
     ),
+    107: GpuModel(
+        "NVIDIA VR200",
+        285_247 * _MIB,
+        {_MULTIPROCESSORS: 148, _L2_CACHE: 126 * _MIB, _SHARED_PER_MULTIPROCESSOR: 335_872, _SHARED_OPT_IN: 334_848},
+        "The memory and driver are a pre-release board's, in NVIDIA/k8s-test-infra. The shared memory is from "
+        "CUTLASS's arch.h. The rest is the B200's.",
+        driver=("615.23", 13040),
+    ),
+    110: GpuModel(
+        "NVIDIA Thor",
+        125_772 * _MIB,
+        {_MULTIPROCESSORS: 20, _L2_CACHE: 32 * _MIB, _THREADS_PER_MULTIPROCESSOR: 1536, _INTEGRATED: 1},
+        "deviceQuery's output in CUTLASS's issue 2784. The CPU shares this memory.",
+    ),
+    120: GpuModel(
+        "NVIDIA RTX PRO 6000 Blackwell Server Edition",
+        97_250 * _MIB,
+        {_MULTIPROCESSORS: 188, _L2_CACHE: 128 * _MIB, **_SMALL_MULTIPROCESSORS},
+        "torch's device properties in public logs.",
+    ),
+    121: GpuModel(
+        "NVIDIA GB10",
+        122_570 * _MIB,
+        {_MULTIPROCESSORS: 48, _L2_CACHE: 24 * _MIB, **_SMALL_MULTIPROCESSORS, _INTEGRATED: 1},
+        "deviceQuery's output in public logs. The CPU shares this memory.",
+    ),
 }
+# These boards have another's architecture, and their own memory.
+_BY_NAME = {"H200": GpuModel("NVIDIA H200", 143_156 * _MIB, {}, "torch's device properties in public logs.")}
+
+
+def model_of(gpu: Gpu) -> GpuModel:
+    """Return the model for the GPU's first name, or else for its architecture."""
+    return _BY_NAME.get(gpu.names[0], MODELS[gpu.capability])
 
 
 class Field(NamedTuple):
@@ -142,14 +195,15 @@ def attributes(gpu: Gpu, index: int = 0) -> list[int]:
         number, value = map(int, pair.split("="))
         values[number] = value
     own = {_MAJOR: gpu.capability // 10, _MINOR: gpu.capability % 10, _PCI_BUS: index + 1}
-    for number, value in {**MODELS[gpu.capability].differences, **own}.items():
+    for number, value in {**model_of(gpu).differences, **own}.items():
         values[number] = value
     return values
 
 
 def describe(gpu: Gpu, index: int) -> bytes:
     """Pack the `Device` structure of native/simulator.h."""
-    model, values = MODELS[gpu.capability], attributes(gpu, index)
+    model, values = model_of(gpu), attributes(gpu, index)
+    driver, cuda_version = model.driver
     identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{model.name} {index}")
     # cudaDeviceProp begins with the name, the UUID and the total memory in both versions.
     start = struct.pack("256s16s16xQ", model.name.encode(), identity.bytes, model.memory)
@@ -166,8 +220,8 @@ def describe(gpu: Gpu, index: int) -> bytes:
         identity.bytes,
         f"GPU-{identity}".encode(),
         f"0000:{values[_PCI_BUS]:02X}:00.0".encode(),
-        _DRIVER.encode(),
-        _CUDA_VERSION,
+        driver.encode(),
+        cuda_version,
         gpu.capability,
         *values,
     )

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from imgprobe.versions import Version
 
-# From the wheels on PyPI: what they depend on, and what torch.utils.cpp_extension accepts.
+# From the wheels on PyPI.
 NEWEST_TORCH = (2, 16)
-FIRST_TORCH_TO_ACCEPT = {100: (2, 7), 103: (2, 8)}
-FIRST_TORCH_WITH_NVRTC = {100: (2, 8), 103: (2, 11)}
 FIRST_TORCH_WITH_CUDA_ON_ARM = (2, 11)
 
 # Their -cu12 and -cu13 wheels write the same paths. The toolkit's own libraries do not, and may stand side by side.

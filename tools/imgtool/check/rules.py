@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from imgprobe.assembler import releases
 from imgprobe.cuda_libraries import cuda_major
-from imgprobe.gpus import Gpu
+from imgprobe.gpus import Gpu, first_torch_with_nvrtc
 from imgprobe.versions import parse, show
 from imgtool.check import advisories, compilers, cuda_majors, known_releases, system_cuda, torch_builds
 from imgtool.check.case import Case, Verdict
@@ -92,21 +92,23 @@ def nvrtc(case: Case) -> Iterator[Verdict]:
 
 def _newer_nvrtc(case: Case, name: str, gpu: Gpu) -> str:
     """torch pins NVRTC, so the remedy is another release of torch, or the same one from another index."""
-    first_torch = known_releases.FIRST_TORCH_WITH_NVRTC.get(gpu.capability)
+    first_torch = first_torch_with_nvrtc(gpu)
     torch = next((package for package in case.venv.packages if package.name == "torch"), None)
-    if not torch or not first_torch:
+    if not torch:
         return f"Lock {name} {show(gpu.first_cuda)} or later."
     oldest_build = "cu" + show(gpu.first_cuda).replace(".", "")
+    if not first_torch:
+        return f"Use a +{oldest_build} or later build of torch from PyTorch's index. Those on PyPI bring an older one."
     if parse(torch.version) < first_torch:
         return f"Use torch {show(first_torch)} or later from PyPI, or a +{oldest_build} build from PyTorch's index."
     release, _, build = torch.version.partition("+")
     index = "PyTorch's cu130 index"
     if build and torch.index and f"/{build}" in torch.index:
         index += f" ({torch.index.replace(f'/{build}', '/cu130')})"
-    return (
-        f"Take torch {release} from {index} or from PyPI, which both bring CUDA 13. "
-        f"To stay on CUDA 12, use the {oldest_build} index if it has this release."
-    )
+    remedy = f"Take torch {release} from {index} or from PyPI, which both bring CUDA 13."
+    if gpu.first_cuda < (13,):
+        remedy += f" To stay on CUDA 12, use the {oldest_build} index if it has this release."
+    return remedy
 
 
 def arch_list(case: Case) -> Iterator[Verdict]:
@@ -115,10 +117,9 @@ def arch_list(case: Case) -> Iterator[Verdict]:
     if not torch and not nvcc:
         return
     for gpu in case.gpus:
-        first = known_releases.FIRST_TORCH_TO_ACCEPT.get(gpu.capability, ())
-        if torch and parse(torch) < first:
+        if torch and parse(torch) < gpu.first_torch:
             message = f"torch {torch} does not accept {gpu.arch} in TORCH_CUDA_ARCH_LIST."
-            yield Verdict("fail", gpu, message, f"Use torch {show(first)} or later.")
+            yield Verdict("fail", gpu, message, f"Use torch {show(gpu.first_torch)} or later.")
         elif nvcc and parse(nvcc) < gpu.first_cuda:
             yield Verdict(
                 "fail", gpu, f"nvcc {nvcc} does not support {gpu.sm}.", f"Use CUDA {show(gpu.first_cuda)} or later."

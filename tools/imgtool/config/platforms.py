@@ -28,9 +28,8 @@ def of_machine(machine: str) -> Platform:
 
 
 def implied(targets: str) -> tuple[Platform, ...]:
-    """Return the platforms that Grace system names imply. Any other GPU listed with them is assumed to be on x86-64."""
-    systems = {name.lower() for name in gpus.ARM_SYSTEMS}
-    on_arm = {word.removesuffix("+ptx") in systems for word in arch.words(targets)}
+    """Return the platforms that names of Arm systems imply. Any other GPU is assumed to be on x86-64."""
+    on_arm = {arch.system_named(word) in gpus.ARM_SYSTEMS for word in arch.words(targets)}
     if not any(on_arm):
         return ()
     return (ARM64,) if all(on_arm) else ALL

@@ -10,6 +10,7 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
+from imgprobe.simulation import hardware, text
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 from imgtool.console import note
 from imgtool.project import history
@@ -21,7 +22,12 @@ def request_of(gpu: str, count: int, words: list[str]) -> SimulationRequest:
         raise BadInput(f"--simulate {gpu} names several GPUs.", "Name one, such as b300.")
     if not words:
         raise BadInput("There is no command to run.", "Put it after `--`, as in `-- python train.py`.")
-    return SimulationRequest(first.arch, count, words)
+    request = SimulationRequest(first.arch, count, words, arch.system_named(arch.words(gpu)[0]))
+    model = hardware.model_of(request.gpu)
+    if request.system not in (None, first.names[0]) and model is hardware.model_of(first):
+        memory = text.gibibytes(model.memory)
+        note(f"{request.system} is simulated as the {model.name}, which has the same architecture and {memory}.")
+    return request
 
 
 def run(request: SimulationRequest, image: str | None, venv: Path | None, folder: Path, report: Path | None) -> int:

@@ -10,13 +10,12 @@ DRIVER: Pairs = (("NVIDIA_VISIBLE_DEVICES", "all"), ("NVIDIA_DRIVER_CAPABILITIES
 
 def for_arch(arch: ArchSet) -> Pairs:
     # Transformer Engine 2.9 and later makes sm_103a code for the entry 100, and flash-attn ignores 103.
-    families = spell(ArchVariable(each="{family}"), arch)
-    flashinfer = [f"{gpu.arch}a" if gpu.has_specific_code else gpu.arch for gpu in arch.gpus]
+    generations = dict.fromkeys(str(gpu.generation) for gpu in arch.gpus)
     return (
         ("TORCH_CUDA_ARCH_LIST", " ".join(map(str, arch.entries))),
-        ("NVTE_CUDA_ARCHS", families),
-        ("FLASH_ATTN_CUDA_ARCHS", families),
-        ("FLASHINFER_CUDA_ARCH_LIST", " ".join(flashinfer)),
+        ("NVTE_CUDA_ARCHS", spell(ArchVariable(each="{family}"), arch)),
+        ("FLASH_ATTN_CUDA_ARCHS", ";".join(generations)),
+        ("FLASHINFER_CUDA_ARCH_LIST", " ".join(gpu.specific_arch for gpu in arch.gpus)),
         ("CUDAARCHS", _for_cmake(arch)),
     )
 

@@ -155,7 +155,7 @@ def _without_logins(item: Item) -> Item:
     if item is None or (isinstance(item, Path) and (item.is_symlink() or not item.is_file())):
         return item
     content = item.read_bytes() if isinstance(item, Path) else item[0]
-    cleaned = re.sub(rb"(https?://)[^/@\s\"']+@", rb"\1", content)
+    cleaned = indexes.without_logins(content)
     return item if cleaned == content else (cleaned, False)
 
 

@@ -28,7 +28,7 @@ def of_plan(project: Project, source: ProjectFiles, plan: Plan) -> dict[str, Ite
     root, steps = project.folder.resolve(), (*plan.system_steps, *plan.build_steps, *plan.final_steps)
     # A stack may be built in any folder, which is listed only if something is wanted from it.
     wanted = any(step.config.files for step in steps) or any(b.files or b.package.folder for b in plan.builds)
-    names = source._names if wanted or plan.workdir else []
+    names = source.names if wanted or plan.workdir else []
     files: dict[str, Item] = {}
     for step in steps:
         files.update({f"steps/{step.name}/{name}": item for name, item in _of_step(root, names, step, plan)})

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from imgprobe.gpus import Gpu
+from imgprobe.gpus import Gpu, first_torch_with_nvrtc
 from imgprobe.harness.steps import StepFailed
 from imgprobe.probes.common import cubin
 from imgprobe.versions import show
@@ -55,7 +55,8 @@ class Nvrtc:
 
 
 def remedy(gpu: Gpu) -> str:
-    later = " On PyPI, torch 2.11 and later bring one." if gpu.first_cuda > (12, 8) else ""
+    torch = first_torch_with_nvrtc(gpu)
+    later = f" On PyPI, torch {show(torch)} and later bring one." if torch else ""
     return f"{gpu.sm} needs the NVRTC of CUDA {show(gpu.first_cuda)} or later.{later}"
 
 
