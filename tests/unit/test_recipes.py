@@ -79,6 +79,7 @@ def test_a_node_trains_on_its_first_gpu_and_across_all_of_them():
         "node-ranks-sm_103-v.log": "0,1,2",
         **{f"megatron-{name}-sm_103-v.log": "0" for name in recipes.NAMES},
         "megatron-ranks-sm_103-v.log": "0,1,2",
+        "megatron-moe-ranks-sm_103-v.log": "0,1,2",
     }
     assert {finding.arch for finding in skipped} == {"9.0"}
     assert planned(*gpus, ranks=2)[0]["node-ranks-sm_103-v.log"] == "0,1"

@@ -41,7 +41,7 @@ def test_the_spare_is_taken_only_for_a_gpu_that_nothing_else_knows():
     chosen = {
         gpu.arch: selection.choose("auto", Slot((gpu,), bundled.version, bundled), [], bool, 12, spare) for gpu in GPUS
     }
-    assert [arch for arch, assembler in chosen.items() if assembler is spare] == ["10.3"]
+    assert [arch for arch, assembler in chosen.items() if assembler is spare] == ["10.3", "12.1"]
 
 
 def test_a_venvs_cuda():

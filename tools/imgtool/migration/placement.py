@@ -163,9 +163,16 @@ class Placement:
                 self._runs.has_installed = True
             else:
                 advice = "Make these files in `[steps] build`, and name them in its `keep`, or in `[steps] system`."
-                self._draft.leave(line, advice)
+                self._leave_copy(line, advice)
         else:
-            self._draft.leave(line, "This is not in the project's folder. Fetch or write it in `[steps] system`.")
+            self._leave_copy(line, "This is not in the project's folder. Fetch or write it in `[steps] system`.")
+
+    def _leave_copy(self, line: Line, advice: str) -> None:
+        self._draft.leave(line, advice)
+        for word in line.instruction.args[-1:]:
+            place = posixpath.normpath(posixpath.join(line.workdir, line.expand(word) or word))
+            if place not in ("/", self._draft.keys.get("source")):
+                self._runs.missing.append(place)
 
     def _place_copies(self, lines: Sequence[Line]) -> None:
         """A file that goes outside the project's folder, and that no RUN uses, is copied there by a step."""

@@ -36,6 +36,8 @@ class RunLines:
     requirements: list[str] = field(default_factory=list)
     extras: list[str] = field(default_factory=list)
     has_installed: bool = False
+    missing: list[str] = field(default_factory=list)
+    """A COPY that the config does not express would have made these paths."""
 
     def place(self, line: Line, only_compiles: bool) -> None:
         commands = shell_script.commands(line)
@@ -168,6 +170,8 @@ class RunLines:
         text = " && ".join(re.sub(r"[ \t]{2,}(?=[^'\"]*$)", " ", each.text) for each in rest)
         env = _variables_used(text, line)
         if len(text) > _LONGEST_STEP or "\n" in text or env is None or has_secret(text) or _NEEDS_PYTHON.search(text):
+            return None
+        if any(path in text for path in self.missing):
             return None
         # Docker's platform arguments do not reach a step, and `||` would bind differently between the commands.
         if re.search(r"\$\{?(TARGET|BUILD)(ARCH|PLATFORM)", text) or (len(rest) > 1 and "||" in text):

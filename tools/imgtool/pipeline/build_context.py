@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
+from imgprobe.report.grouping import abridged
 from imgtool.check import base_image
 from imgtool.config import secrets
 from imgtool.console import note
@@ -26,7 +27,7 @@ def plan_build(build: Build, options: BuildOptions) -> None:
     build.plan, build.files, absent = context_of(cell.project, cell.arch, build.resolved, cross)
     if absent:
         raise BadInput(
-            f"These local packages have no pyproject.toml or setup.py: {', '.join(absent)}.",
+            f"These local packages have no pyproject.toml or setup.py: {abridged(absent, 8)}.",
             "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
         )
     build.bake_options = bake_options(build, options.network, options.caches)

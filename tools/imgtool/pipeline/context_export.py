@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from imgtool.config import secrets
+from imgprobe.report.grouping import abridged
 from imgtool.console import note
 from imgtool.engine import bakefile
 from imgtool.pipeline import build_context, project_options
@@ -24,7 +25,7 @@ def render(flags: ProjectOptions, output: Path, network: str | None) -> int:
         files[f"Dockerfile{dockerignore.NAME}"] = (b"", False)
     context.write(files, output)
     if absent:
-        note(f"The context cannot be built until these are checked out, and it is rendered again: {', '.join(absent)}.")
+        note(f"The context cannot be built yet. Check out these packages, and render it again: {abridged(absent, 8)}.")
 
     options = bakefile.Options(
         compression=project.config.compression,
