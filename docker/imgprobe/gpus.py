@@ -63,7 +63,8 @@ GPUS = (
     Gpu(100, ("B200", "GB200"), (12, 8), "tcgen05", 100, _EVERY_PRECISION, (2, 7), 570),
     Gpu(103, ("B300", "GB300"), (12, 9), "tcgen05", 100, _EVERY_PRECISION, (2, 8), likely_driver=580),
     Gpu(107, ("VR200",), (13, 4), "tcgen05", 100, _EVERY_PRECISION, (2, 14), 615),
-    Gpu(110, ("Thor",), (13, 0), "tcgen05", 110, _EVERY_PRECISION, (2, 9), 580),
+    # Triton uses mma.sync here before 3.7, and tcgen05.mma from then on.
+    Gpu(110, ("Thor",), (13, 0), "mma", 110, _EVERY_PRECISION, (2, 9), 580),
     Gpu(120, ("RTX PRO 6000", "RTX 5090"), (12, 8), "mma.sync", 120, ("fp8", "nvfp4"), (2, 7), 570),
     Gpu(121, ("GB10", "DGX Spark"), (12, 9), "mma.sync", 120, ("fp8", "nvfp4"), (2, 8), 575, 580),
 )

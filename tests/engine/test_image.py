@@ -15,7 +15,7 @@ def test_the_build_reports_the_assembler_the_probes_and_the_tag(triton_build):
     tag, _, result = triton_build
     assert set(result.report) == {"schema", "ok", "findings"}
     decision = result.finding("patch.assembler", arch="10.3")["evidence"]
-    assert (decision["ptxas_version"], decision["toolkit_versions"]) == ("13.4.59", ["13.2.86"])
+    assert (decision["ptxas_version"], decision["toolkit_versions"]) == ("13.4.92", ["13.4.92"])
     assert {f["arch"] for f in result.findings("triton.matmul", status="pass")} == set(ALL.split(","))
     assert result.finding("imports.user", status="pass")["evidence"]["uid"] == 12345
     assert result.finding("check.build")["evidence"]["image"] == inspect(tag)["Id"]
@@ -108,8 +108,17 @@ def test_a_rendered_context_builds_with_plain_buildx(triton_image, new_tag, tmp_
     tag = new_tag()
     run(*shlex.split(rendered.stdout), "--load", "--tag", tag, check=True)
     result = imgtool("verify", tag, "--probe=triton", "--json")
-    assert result.finding("triton.matmul", status="pass")["evidence"]["ptxas_version"] == "13.2.86"
-    assert "downgrade" in result.finding("triton.assembler", status="warn")["message"]
+    assert result.finding("triton.matmul", status="pass")["evidence"]["ptxas_version"] == "13.4.92"
+    assert "TRITON_PTXAS_BLACKWELL_PATH=/usr/local/cuda/bin/ptxas" in inspect(tag)["Config"]["Env"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "instruction"), [("12.0", "mma.sync"), ("10.7", "tcgen05")])
+def test_the_stack_builds_and_verifies_for_further_gpus(triton_image, build, tmp_path, target, instruction):
+    _, result = build(tmp_path, "--stack=triton", "--arch", target)
+    assert result.finding("triton.matmul", arch=target, status="pass")["evidence"]["uses"] == instruction
+    assert result.finding("toolchain.nvrtc", arch=target)["status"] == "pass"
+    assert not result.findings(status="warn")
 
 
 @pytest.mark.parametrize("compression", ["zstd", pytest.param("gzip", marks=pytest.mark.slow)])

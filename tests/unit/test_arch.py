@@ -16,6 +16,8 @@ from imgtool.plan import variables
         (" 10.3;9.0;;90\r\n", "9.0,10.3"),
         ("sm_103,SM90,compute_100", "9.0,10.0,10.3"),
         ("h100, B300, gb300", "9.0,10.3"),
+        ("RTX PRO 6000, rtx-5090 l40s; DGX Spark", "8.9,12.0,12.1"),
+        ("sm_107a,thor,A10", "8.6,10.7a,11.0"),
         ("sm_100a", "10.0a"),
         ("10.0, 10.0 + ptx", "10.0+PTX"),
         ('["9.0", "10.3"]', "9.0,10.3"),
@@ -76,3 +78,10 @@ def test_each_build_systems_own_syntax():
         variables.spell(ArchVariable(each="sm_{number}={arch}", join=" "), targets)
         == "sm_90=9.0 sm_100=10.0 sm_103=10.3"
     )
+
+
+def test_a_gpu_that_is_not_first_of_its_generation_gets_each_build_systems_entry():
+    spelt = dict(variables.for_arch(arch.parse("8.6,8.9,10.7,11.0,12.1")))
+    assert spelt["NVTE_CUDA_ARCHS"] == "80;89;100;110;120"
+    assert spelt["FLASH_ATTN_CUDA_ARCHS"] == "80;100;110;120"
+    assert spelt["FLASHINFER_CUDA_ARCH_LIST"] == "8.6 8.9 10.7a 11.0a 12.1a"

@@ -364,3 +364,17 @@ def test_a_bad_advisory_file_is_named_with_its_fault(project, text, words):
         project.lock("torch==2.11.0").check("check", OWN)
     assert "known.toml" in str(raised.value)
     assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("target", "id", "too_old", "new_enough"),
+    [
+        ("10.7", "check.triton", "triton==3.7.1", "triton==3.8.0"),
+        ("10.7", "check.arch-list", "torch==2.13.0", "torch==2.14.0"),
+        ("11.0", "check.arch-list", "torch==2.8.0", "torch==2.9.0"),
+        ("12.1", "check.nvrtc", "nvidia-cuda-nvrtc-cu12==12.8.93", "nvidia-cuda-nvrtc-cu12==12.9.86"),
+    ],
+)
+def test_each_gpus_row_decides_the_oldest_release_that_passes(project, target, id, too_old, new_enough):
+    assert project.lock(too_old).statuses(id, targets=target) == {"fail"}
+    assert project.lock(new_enough).statuses(id, targets=target) == {"pass"}

@@ -166,3 +166,10 @@ def test_conflicts_give_one_cuda_no_other_hardware_and_keep_the_default_groups()
         "new": (["cu130"], ["new", "dev"]),
         "old": (["cu130"], ["old", "dev"]),
     }
+
+
+def test_a_step_that_needs_an_unplaced_copy_is_left_with_it(tmp_path):
+    text = "FROM ubuntu:24.04\nCOPY --from=example.com/tools /bin/ /opt/tools/\nRUN /opt/tools/setup\nRUN touch /done\n"
+    draft = drafted(tmp_path, text)
+    assert draft.keys["steps"] == {"system": ["touch /done"]}
+    assert [each.number for each in draft.leftovers] == [2, 3]

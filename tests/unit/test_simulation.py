@@ -17,6 +17,7 @@ from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
 from imgprobe.simulation import entry_points, hardware, library, simulator, text, verdicts
 from imgprobe.simulation.execution import run_command
+from imgtool.pipeline import simulated_run
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the simulator needs a C compiler")
 
@@ -209,3 +210,20 @@ def test_nvml_has_what_torch_needs_for_its_out_of_memory_message(simulate):
         launch()
     """
     assert [finding.status for finding in simulate(source)[1]] == ["pass"]
+
+
+@pytest.mark.parametrize(("name", "status"), [("h100", "fail"), ("H200", "pass")])
+def test_a_gpu_named_by_the_user_has_its_own_memory(simulate, name, status):
+    _, (finding,) = simulate("launch(), allocate(100 << 30)", simulated_run.request_of(name, 1, ["python"]).gpu)
+    assert finding.status == status
+
+
+@pytest.mark.parametrize(("arch", "status"), [("12.0", "fail"), ("8.9", "fail"), ("11.0", "pass"), ("10.7", "pass")])
+def test_each_gpu_has_its_own_limit_on_shared_memory(simulate, arch, status):
+    source = """
+        check(cuda.cuModuleLoadData(byref(module := c_void_p()), b".target sm_80"))
+        check(cuda.cuModuleGetFunction(byref(kernel := c_void_p()), module, b"scale"))
+        check(cuda.cuFuncSetAttribute(kernel, 8, 128 << 10))
+        check(cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 128 << 10, None, None, None))
+    """
+    assert simulate(source, BY_ARCH[arch])[1][0].status == status

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from helpers import ALL, CHECKOUT, imgtool, run, write_files
+from imgprobe.gpus import BY_ARCH
 
 pytestmark = pytest.mark.wheels
 
@@ -17,13 +18,19 @@ def verify(venv, *flags, arch=ALL, **options):
 
 
 def test_every_known_architecture_compiles_and_nothing_claims_a_gpu(make_venv):
-    result = verify(make_venv("triton==3.9.0", TOOLKIT), arch=f"8.0,{ALL}", env={"CUDA_VISIBLE_DEVICES": ""})
+    venv = make_venv("triton==3.9.0", TOOLKIT.replace("13.2.2", "13.4.3"))
+    result = verify(venv, arch=",".join(BY_ARCH), env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.status == 0, result
     uses = {f["arch"]: f["evidence"]["uses"] for f in result.findings("triton.matmul", status="pass")}
-    assert uses == {"8.0": "mma.sync", "9.0": "wgmma", "10.0": "tcgen05", "10.3": "tcgen05"}
+    assert uses == {
+        **dict.fromkeys(["8.0", "8.6", "8.9", "12.0", "12.1"], "mma.sync"),
+        **dict.fromkeys(["10.0", "10.3", "10.7"], "tcgen05"),
+        "9.0": "wgmma",
+        "11.0": "mma",
+    }
     for id in ("toolchain.nvcc", "toolchain.nvrtc"):
-        assert len(result.findings(id, status="pass", level="compiled")) == 4
-    assert len(result.findings("triton.run", status="skip")) == 4
+        assert len(result.findings(id, status="pass", level="compiled")) == 10
+    assert len(result.findings("triton.run", status="skip")) == 10
     assert not result.findings(level="ran-on-gpu")
 
 

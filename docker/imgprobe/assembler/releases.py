@@ -1,7 +1,8 @@
 """What each Triton release ships and can serve. It predicts and explains; measuring the venv decides.
 
 Established by reading the x86-64 wheels on PyPI, and compiling an elementwise kernel and a matmul for sm_90, sm_100
-and sm_103 with the bundled assemblers and with those of CUDA 12.8, 12.9, 13.0 and 13.5.
+and sm_103 with the bundled assemblers and with those of CUDA 12.8, 12.9, 13.0 and 13.5. The matmul was compiled for
+the other architectures with the assemblers of CUDA 12.9 and 13.4.
 """
 
 from __future__ import annotations
@@ -40,12 +41,14 @@ class Release:
 
 
 RELEASES = (
-    Release((3, 3, 1), "2.7.1", {PTXAS: (12, 4, 99), BLACKWELL: (12, 8, 61)}, accepts_cuda13=False, aborts_on=(103,)),
-    Release((3, 4), "2.8.0", {PTXAS: (12, 8, 93)}, accepts_cuda13=False),
-    Release((3, 5, 0), "2.9.0", {PTXAS: (12, 8, 93)}, aborts_on=(103,)),
-    Release((3, 5, 1), "2.9.1", {PTXAS: (12, 8, 93)}),
-    Release((3, 6), "2.10.0", {PTXAS: (12, 8, 93), BLACKWELL: (12, 9, 86)}),
-    Release((3, 7), "2.12.0", {PTXAS: (12, 8, 93), BLACKWELL: (13, 1, 80)}),
+    Release(
+        (3, 3, 1), "2.7.1", {PTXAS: (12, 4, 99), BLACKWELL: (12, 8, 61)}, accepts_cuda13=False, aborts_on=(103, 107)
+    ),
+    Release((3, 4), "2.8.0", {PTXAS: (12, 8, 93)}, accepts_cuda13=False, aborts_on=(107,)),
+    Release((3, 5, 0), "2.9.0", {PTXAS: (12, 8, 93)}, aborts_on=(103, 107)),
+    Release((3, 5, 1), "2.9.1", {PTXAS: (12, 8, 93)}, aborts_on=(107,)),
+    Release((3, 6), "2.10.0", {PTXAS: (12, 8, 93), BLACKWELL: (12, 9, 86)}, aborts_on=(107,)),
+    Release((3, 7), "2.12.0", {PTXAS: (12, 8, 93), BLACKWELL: (13, 1, 80)}, aborts_on=(107,)),
     Release((3, 8), "2.14.0", {PTXAS: (12, 9, 86), BLACKWELL: (13, 3, 33)}),
     Release((3, 9), "2.15.0", {PTXAS: (12, 9, 86), BLACKWELL: (13, 4, 59)}, blackwell_from=90),
 )

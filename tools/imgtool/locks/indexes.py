@@ -108,9 +108,7 @@ def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iter
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The CA bundle {ca_bundle} is not a file.", "Give --ca-bundle a file of PEM certificates.")
     inherited = (Path(os.environ.get(name) or "") for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
-    bundle = (
-        authorities.extended(ca_bundle) if ca_bundle else next(filter(Path.is_file, inherited), None)
-    )
+    bundle = authorities.extended(ca_bundle) if ca_bundle else next(filter(Path.is_file, inherited), None)
 
     extra = [Index("", _checked(url, "A requirements file")) for url in extra_urls]
     by_host, by_prefix = logins.of_netrc(netrc_path()), dict[str, Login]()

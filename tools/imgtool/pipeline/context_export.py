@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from imgtool.config import secrets
 from imgprobe.report.grouping import abridged
+from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine import bakefile
 from imgtool.pipeline import build_context, project_options
