@@ -124,3 +124,13 @@ def test_a_project_for_a_python_that_is_not_here_is_not_refused(folder, monkeypa
     text = (folder / "uv.lock").read_text()
     write_files(folder, {"uv.lock": text.replace(">=3.11, <3.14", ">=3.90")})
     assert "no Python >=3.90" in freshness.require_fresh(edited(folder, ">=3.11,<3.14", ">=3.90"))
+
+
+def test_a_requirement_is_refused_only_if_uv_cannot_parse_it(folder):
+    text = (folder / "pyproject.toml").read_text()
+    with pytest.raises(BadInput, match=r"(?s)not valid.*b=1"):
+        freshness.require_fresh(edited(folder, 'docs = ["b"]', 'docs = ["b=1"]'))
+    lenient = """docs = ["b @ git+https://git.example/b.git; os_name == 'posix'"]"""
+    write_files(folder, {"pyproject.toml": text.replace('docs = ["b"]', lenient)})
+    shutil.rmtree(folder / "members/one")
+    assert "is not checked out" in freshness.require_fresh(Lockfile(folder))

@@ -173,3 +173,9 @@ def test_a_step_that_needs_an_unplaced_copy_is_left_with_it(tmp_path):
     draft = drafted(tmp_path, text)
     assert draft.keys["steps"] == {"system": ["touch /done"]}
     assert [each.number for each in draft.leftovers] == [2, 3]
+
+
+def test_a_uv_run_that_installs_the_packages_chooses_the_venv(tmp_path):
+    draft = drafted(tmp_path, "FROM ubuntu:24.04\nRUN uv run --no-dev --group cuda12 python fetch.py --extra data\n")
+    assert draft.keys["venvs"] == {"default": {"groups": ["cuda12"]}}
+    assert "[steps] final" in draft.leftovers[0].advice

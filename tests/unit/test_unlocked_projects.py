@@ -160,9 +160,10 @@ def test_an_index_with_a_login_is_used_and_its_hashes_are_enforced(folder):
     write_files(wheel.parent, {"index.html": f'<a href="{wheel.name}#sha256={digest}">{wheel.name}</a>'})
     with serving(folder.parent / "index", login="me:open-sesame") as address:
         index = f"--index-url http://me:open-sesame@{address}/\n"
-        write_files(folder, {"requirements.txt": f"{index}helper==7 \\\n --hash=sha256:{digest}"})
+        pinned = f"-r mirror.cfg\nhelper==7 \\\n --hash=sha256:{digest}"
+        write_files(folder, {"requirements.txt": pinned, "mirror.cfg": index, "docs/requirements.txt": index})
         assert recorded(folder) == {"helper": "7"}
-        context = contents(folder.parent / "context/locks") | contents(folder.parent / "context/declarations")
+        context = contents(folder.parent / "context")
         assert [path for path, data in context.items() if b"open-sesame" in data] == []
         write_files(folder, {"requirements.txt": f"{index}helper==7 --hash=sha256:{'0' * 64}"})
         check(folder).refused(2, "helper 7", "hash")

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from packaging.requirements import InvalidRequirement
 from packaging.specifiers import SpecifierSet
 
 from imgprobe.errors import BadInput
@@ -24,6 +23,8 @@ from imgtool.locks.lockfile import Lockfile
 # Fork markers are left out, since uv doubts some that it then writes again unchanged.
 _REJECTION = re.compile(r"(?:Resolving despite|Ignoring) existing lockfile(?::| due to) (?!fork markers|`--)(.{1,300})")
 _OUT_OF_DATE = re.compile(r"needs to be updated|No `project` table")
+# uv underlines the part of a requirement that it cannot parse.
+_BAD_REQUIREMENT = re.compile(r"^error:.*^\s*\^+\s*$", re.MULTILINE | re.DOTALL)
 _MACHINE_VARIABLES = (
     "UV_DEFAULT_INDEX",
     "UV_INDEX",
@@ -72,18 +73,13 @@ def _judge(lock: Lockfile) -> str | None:
     answer = _ask_uv(lock)
     if not answer.rejection and not answer.obstacle:
         return None
-    try:
-        # Where uv rejected the lock, this names the change more exactly.
-        difference = next(lock_comparison.differences(lock), None)
-    except InvalidRequirement as error:
-        raise BadInput(
-            f"A pyproject.toml of the project is not valid: {error}", "Fix that requirement, and run `uv lock`."
-        ) from error
+    # Where uv rejected the lock, this names the change more exactly.
+    difference = next(lock_comparison.differences(lock), None)
     if cause := difference or answer.rejection:
         raise BadInput(f"{lock.path} is out of date: {cause}.", f"Run `uv lock` in {lock.folder}.")
     return (
         f"uv could not say whether {lock.path} is up to date, since {answer.obstacle}. "
-        "The requirements that it records match the project's. To be sure, run `uv lock --check`."
+        "The requirements that imgtool could compare match the project's. To be sure, run `uv lock --check`."
     )
 
 
@@ -111,6 +107,11 @@ def _check(lock: Lockfile, env: Mapping[str, str | None]) -> _Answer:
             return _Answer(rejection=f"uv rejects it ({reason[1].rstrip(':')})")
         if _OUT_OF_DATE.search(log):
             return _Answer(rejection="`uv lock --check` rejects it")
+        if _BAD_REQUIREMENT.search(log):
+            cause = log[log.rfind("error:") :].removeprefix("error:").strip()[:600]
+            raise BadInput(
+                f"A pyproject.toml of the project is not valid: {cause}", "Fix that requirement, and run `uv lock`."
+            ) from None
         if "interpreter" in said:
             return _Answer(obstacle=f"it found no Python {pythons} on this machine")
         return _Answer(obstacle=f"it failed offline ({said})")

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from packaging.markers import Marker
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -24,7 +24,7 @@ def local_folders(lock: Lockfile) -> dict[str, Path]:
 
 
 def differences(lock: Lockfile) -> Iterator[str]:
-    """Yield a clause for each change. Raises InvalidRequirement."""
+    """Yield a clause for each change."""
     root = config_file.read_toml(lock.folder / "pyproject.toml")
     settings = root.get("tool", {}).get("uv", {})
     wanted = root.get("project", {}).get("requires-python")
@@ -108,7 +108,11 @@ def _compare(
     itself: str = "",
     extra: str = "",
 ) -> Iterator[str]:
-    requirements = [Requirement(text) for text in declared]
+    try:
+        requirements = [Requirement(text) for text in declared]
+    except InvalidRequirement:
+        # uv takes some that are not standard, such as an address with no space before its marker.
+        return
     # A marker of the project's own that names an extra cannot be matched with the lock's.
     unsure = {itself, *(canonicalize_name(each.name) for each in requirements if "extra" in str(each.marker))}
     names_itself = any(canonicalize_name(each.name) == itself for each in requirements)

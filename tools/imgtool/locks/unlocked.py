@@ -9,6 +9,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.report.grouping import abridged
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import pip_inputs, pylock_file, resolution, stacks, uv
@@ -108,7 +109,7 @@ class UnlockedProject(Lockfile):
     def _resolved_now(self, config: VenvConfig, target: Target, preferred: Sequence[str]) -> Resolution:
         if any(map(pylock_file.is_named, self._sources_of(config))):
             raise BadInput("A venv has only a lock, and no requirements.", "Name its files in `requirements`.")
-        origin = " and ".join(self._file_name(each) for each in self._sources_of(config)) or "pyproject.toml"
+        origin = abridged([self._file_name(each) for each in self._sources_of(config)], 3) or "pyproject.toml"
         return replace(self._resolve(self._inputs(config), target, origin, preferred), origin=origin)
 
     def own_pylock(self, name: str) -> Path:

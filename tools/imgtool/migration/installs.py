@@ -65,6 +65,15 @@ def uv_sync(command: ShellCommand) -> Arguments | None:
     return _after(command, "uv sync")
 
 
+def uv_run(command: ShellCommand) -> Arguments | None:
+    """Return the flags of a `uv run`, which first installs what `uv sync` would with them."""
+    if command.words[:2] != ("uv", "run") or "--no-sync" in command.words:
+        return None
+    words = command.words[2:]
+    end = next((count for count in range(1, len(words) + 1) if _arguments(words[:count]).names), len(words))
+    return _arguments(words[:end])
+
+
 def pip(command: ShellCommand) -> Arguments | None:
     return _after(command, r"(python[\d.]* -m )?(uv )?pip[\d.]* (-\S+ )?(install|sync)")
 
@@ -73,7 +82,7 @@ def installs_packages(command: ShellCommand) -> bool:
     if arguments := pip(command):
         names = {re.split(r"[^\w.-]", name)[0] for name in arguments.names}
         return bool(names - INSTALLERS or arguments.of("-r", "--requirement", "-e", "--editable"))
-    return bool(uv_sync(command)) or any(map(installs_packages, command.inner))
+    return bool(uv_sync(command) or uv_run(command)) or any(map(installs_packages, command.inner))
 
 
 def is_not_needed(command: ShellCommand) -> bool:

@@ -85,6 +85,8 @@ class RunLines:
         for inner in command.inner:
             if sync := installs.uv_sync(inner):
                 self.syncs.insert(0, (line, installs.venv_of(sync, self.default_groups)))
+        if (run := installs.uv_run(command)) and not self.syncs:
+            self.syncs.append((line, installs.venv_of(run, self.default_groups)))
         if sync := installs.uv_sync(command):
             return self._place_sync(line, sync)
         if pip := installs.pip(command):

@@ -15,7 +15,7 @@ from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan
-from imgtool.project import build_inputs, declarations, hints, source, step_files
+from imgtool.project import build_inputs, declarations, hints, index_logins, source, step_files
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.render import render
@@ -73,5 +73,5 @@ def context_of(
         declarations=declarations.of_project(project, resolved),
         base_torch=() if waived else declarations.venvs_that_need_base_torch(project, resolved),
     )
-    own = {**step_files.of_plan(project, files, plan), **files.files(plan)}
+    own = index_logins.removed_from({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)
     return plan, {**render(plan, source.templates(project)), **own}, files.absent(plan)

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import identity
+from imgprobe.report.grouping import abridged
 from imgtool.config import config_file
 from imgtool.config.schema import Config
 from imgtool.locks import freshness, indexes, stacks
@@ -51,7 +52,8 @@ class Project:
         lock, config = str(self.lock.path.resolve()), origin or str(Path(folder, config_file.NAME))
         description = f"the project {self.name}, as locked in {lock}"
         if isinstance(self.lock, UnlockedProject) and not self.lock.is_locked:
-            description = f"the project {self.name}, as uv resolves {' and '.join(map(str, self.lock.named_files))} now"
+            files = abridged([str(path) for path in self.lock.named_files], 3)
+            description = f"the project {self.name}, as uv resolves {files} now"
         found = identity.checked("project", self.name, description, config, lock=lock, folder=folder)
         return replace(found, message=f"{found.message} {self.lock_doubt}") if self.lock_doubt else found
 
@@ -96,7 +98,9 @@ def _load_unlocked(folder: Path, config: Config, origin: str | None, ca_bundle: 
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     stated = pyproject.get("project", {}).get("name") or folder.resolve().name
     name = "-".join(re.findall(r"[a-z0-9]+", stated.lower())) or "project"
-    choice = " and ".join([*filter(None, [origin]), *(os.path.relpath(path) for path in lock.named_files)])
+    choice = abridged([os.path.relpath(path) for path in lock.named_files], 3)
+    if origin:
+        choice = f"{origin} and {choice}"
     if not lock.is_locked:
         choice += ", with no lock (uv chooses each version that is not pinned; `imgtool lock` keeps them)"
     return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin, base)

@@ -30,7 +30,6 @@ _CREDENTIAL_VARIABLES = (
     "KUBECONFIG",
     "UV_CREDENTIALS_DIR",
 )
-_UV_FILES = ("/pyproject.toml", "/uv.toml", "/uv.lock")
 _PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit_core.buildapi")
 # Their settings that run a package's own code, or put its files into an editable wheel.
 _RUNS_OR_COPIES = r"backend-path|hooks|cmdclass|ext-modules|force-include|shared-|script-files|data|config-settings"
@@ -80,7 +79,6 @@ class ProjectFiles:
                 files[name] = (_with_cache_key(self._root / folder / "pyproject.toml"), False)
         for build in plan.builds:
             files.update(self._sources(build, plan))
-        files.update({name: _without_logins(item) for name, item in files.items() if name.endswith(_UV_FILES)})
         for stage, part in plan.locks:
             local = (wheel for package in part.packages for wheel in package.wheels if wheel.local)
             files.update({f"locks/{stage}/{wheel.name}": _existing(wheel.local or "") for wheel in local})
@@ -148,15 +146,6 @@ def _with_cache_key(pyproject: Path) -> bytes:
         key
     )
     return tomlkit.dumps(document).encode()
-
-
-def _without_logins(item: Item) -> Item:
-    """uv allows a password in an index's address. The build has it as a secret, and no layer may."""
-    if item is None or (isinstance(item, Path) and (item.is_symlink() or not item.is_file())):
-        return item
-    content = item.read_bytes() if isinstance(item, Path) else item[0]
-    cleaned = indexes.without_logins(content)
-    return item if cleaned == content else (cleaned, False)
 
 
 def _existing(path: str) -> Path:
