@@ -72,17 +72,15 @@ def prepend(variable: str, folders: list[Path]) -> None:
         os.environ[variable] = ":".join(filter(None, parts))
 
 
-def build_system() -> dict[str, Any]:
-    legacy = {"requires": ["setuptools", "wheel"]}
+def read_pyproject() -> dict[str, Any]:
     if not Path("pyproject.toml").is_file():
-        return legacy
+        return {}
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         install(["tomli"])
         import tomli as tomllib
-    system: dict[str, Any] = tomllib.loads(Path("pyproject.toml").read_text("utf-8-sig")).get("build-system", legacy)
-    return system
+    return dict(tomllib.loads(Path("pyproject.toml").read_text("utf-8-sig")))
 
 
 def install(requirements: list[str]) -> None:
@@ -101,10 +99,10 @@ def is_bare_checkout() -> bool:
     return not (here / "PKG-INFO").exists() and not any((each / ".git").exists() for each in (here, *here.parents))
 
 
-def track_with_git() -> None:
+def track_with_git(root: str) -> None:
     """setuptools-scm packs the data files that git tracks, and these sources came without their repository."""
     git = ["git", "-c", "user.name=imgtool", "-c", "user.email=imgtool@localhost"]
-    for arguments in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=Sources"]):
+    for arguments in (["init", "--initial-branch=main", "--", root], ["add", "."], ["commit", "--message=Sources"]):
         subprocess.run([*git, *arguments], stdout=subprocess.DEVNULL, check=True)
 
 
@@ -133,9 +131,10 @@ def main() -> None:
 
     os.chdir(args.folder)
     set_environment(args.threads)
+    pyproject = read_pyproject()
     if "SETUPTOOLS_SCM_PRETEND_VERSION" in os.environ and not args.editable and is_bare_checkout():
-        track_with_git()
-    before, system = files(), build_system()
+        track_with_git(pyproject.get("tool", {}).get("setuptools_scm", {}).get("root", "."))
+    before, system = files(), pyproject.get("build-system", {"requires": ["setuptools", "wheel"]})
     backend = BuildBackendHookCaller(".", system.get("build-backend", LEGACY_BACKEND), system.get("backend-path"))
     if args.editable:
         get_requires, build = backend.get_requires_for_build_editable, backend.build_editable

@@ -4,7 +4,7 @@ import pytest
 
 from helpers import git_commit, inside, inspect, lock, run, tiny_wheel, write_files
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 PYPROJECT = """
 [project]
