@@ -84,7 +84,11 @@ def test_a_node_trains_on_its_first_gpu_and_across_all_of_them():
     assert {finding.arch for finding in skipped} == {"9.0"}
     assert planned(*gpus, ranks=2)[0]["node-ranks-sm_103-v.log"] == "0,1"
     tasks, skipped = planned(*(replace(gpu, mig=True) for gpu in gpus))
-    assert {f.id for f in skipped if f.arch == "10.3"} == {"node.all-reduce", "megatron.data-parallel"}
+    assert {f.id for f in skipped if f.arch == "10.3"} == {
+        "node.all-reduce",
+        "megatron.data-parallel",
+        "megatron.expert-parallel",
+    }
 
 
 @pytest.mark.parametrize(
