@@ -103,7 +103,7 @@ def images(reference):
 
 
 @contextlib.contextmanager
-def _serving(server):
+def serving_in_thread(server):
     server.daemon_threads = True
     with server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -135,7 +135,7 @@ def relay(address, interfere):
                     else:
                         upstream.sendall(data)
 
-    with _serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)) as server:
+    with serving_in_thread(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)) as server:
         yield f"127.0.0.1:{server.server_address[1]}"
 
 
@@ -150,6 +150,6 @@ def buildkit_of(engine_env):
 
     with (
         tempfile.TemporaryDirectory(dir="/run") as folder,
-        _serving(socketserver.ThreadingUnixStreamServer(f"{folder}/buildkit.sock", Handler)),
+        serving_in_thread(socketserver.ThreadingUnixStreamServer(f"{folder}/buildkit.sock", Handler)),
     ):
         yield f"unix://{folder}/buildkit.sock"

@@ -71,7 +71,8 @@ def _audit(args: argparse.Namespace, targets: str | None) -> list[Finding]:
     driver = None if args.driver is None else drivers.parse(args.driver)
     if args.path:
         return audit_paths(args.path, gpus, driver)
-    return audit_image("", ImageConfig(**args.image_config) if args.image_config else None, gpus, driver)
+    found = audit_image("", ImageConfig(**args.image_config) if args.image_config else None, gpus, driver)
+    return waivers.apply(found, waivers.stored())
 
 
 def _verify(args: argparse.Namespace, targets: str | None) -> int:

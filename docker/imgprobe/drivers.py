@@ -12,6 +12,10 @@ from imgprobe.versions import Version, show
 
 # Cubins of any release of a CUDA major load on its first driver.
 _FOR_CUDA = {12: 525, 13: 580}
+_FIRST_WITH_CUDA = {
+    (12, 0): 525, (12, 1): 530, (12, 2): 535, (12, 3): 545, (12, 4): 550, (12, 5): 555, (12, 6): 560, (12, 7): 565,
+    (12, 8): 570, (12, 9): 575, (13, 0): 580, (13, 1): 590, (13, 2): 595, (13, 3): 610, (13, 4): 615,
+}  # fmt: skip
 # PTX is compiled by the driver, so it needs the one that came with its own toolkit.
 _FOR_PTX = {
     (8, 0): 525, (8, 1): 530, (8, 2): 535, (8, 3): 545, (8, 4): 550, (8, 5): 555, (8, 6): 565, (8, 7): 570,
@@ -28,6 +32,11 @@ def parse(text: str) -> Version:
 def for_cuda(major: int) -> int:
     """The oldest driver that runs this CUDA, or 0 if that is not known."""
     return _FOR_CUDA.get(major, 0)
+
+
+def cuda_of(driver: Version) -> Version:
+    """Return the newest CUDA that the driver offers."""
+    return max((cuda for cuda, first in _FIRST_WITH_CUDA.items() if first <= driver[0]), default=(11, 8))
 
 
 def for_ptx(isa: Version) -> int:

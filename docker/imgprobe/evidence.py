@@ -69,6 +69,8 @@ class Evidence:
     needs_gpu = _Switch()
     exit_status = _Number()
     last_line = _Text()
+    log_name = _Text()
+    ended_early = _Switch()
 
     # Waivers add these.
     waivable = _Switch()

@@ -15,6 +15,7 @@ SCHEMA = 1
 PATH = "/etc/imgtool/manifest.json"
 COMMANDS_PATH = "/etc/imgtool/commands.json"
 PATCH_REPORT_PATH = "/etc/imgtool/patch.json"
+SOURCE_PATH = "/etc/imgtool/source.json"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,19 @@ def record(arch: str, venvs: Sequence[str], patched: Sequence[Finding]) -> None:
     Path(PATH).parent.mkdir(exist_ok=True)
     Path(PATH).write_text(json.dumps({"schema": SCHEMA, **asdict(manifest)}, indent=2) + "\n")
     Path(PATCH_REPORT_PATH).write_text(findings.to_json(patched) + "\n")
+
+
+def source_record(digests: Sequence[str]) -> str:
+    """An exported file has this at SOURCE_PATH, since it has no digest of its own."""
+    return json.dumps({"schema": SCHEMA, "digests": list(digests)})
+
+
+def source_digests(path: Path = Path(SOURCE_PATH)) -> list[str]:
+    """Return the digests of the image that this file system was exported from, if it was."""
+    try:
+        return [str(digest) for digest in json.loads(path.read_bytes())["digests"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def read(path: Path = Path(PATH)) -> Manifest | None:

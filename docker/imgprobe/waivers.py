@@ -8,11 +8,13 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 
+PATH = "/etc/imgtool/waivers.json"
 WAIVABLE = "waivable"
 """The key of evidence on a failure that the config's waivers were tried on."""
 
@@ -42,7 +44,7 @@ def apply(findings: Iterable[Finding], waivers: Sequence[WaiverRule]) -> list[Fi
 
 
 def _waived(finding: Finding, waiver: WaiverRule | None) -> Finding:
-    if not waiver or finding.status not in ("fail", "warn"):
+    if not waiver or finding.status not in ("fail", "warn") or finding.details.waived:
         return finding
     evidence = {**finding.evidence, "waived": waiver.reason, "waived_status": finding.status}
     return replace(finding, status="warn", message=f"{finding.message} Waived: {waiver.reason}", evidence=evidence)
@@ -57,6 +59,11 @@ def parse(text: str) -> list[WaiverRule]:
         return [WaiverRule(**each) for each in json.loads(text)]
     except (ValueError, TypeError) as error:
         raise BadInput(f"The waivers cannot be read: {error}.", "Render the build context again.") from error
+
+
+def stored(path: Path = Path(PATH)) -> list[WaiverRule]:
+    """Return the waivers that the image was built with."""
+    return parse(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else []
 
 
 def covering(failures: Sequence[Finding]) -> list[WaiverRule]:

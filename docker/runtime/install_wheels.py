@@ -118,6 +118,8 @@ def main() -> None:
             else:
                 venv, _, lock = target.rpartition("=")
                 install(venv, [*options, "-r", lock], cache)
+                if os.path.exists(f"{lock}.txt"):
+                    install(venv, [*options, "--no-index", "--find-links", f"{lock}.html", "-r", f"{lock}.txt"], cache)
             compile_bytecode(venv, compiled)
     if args.built and (args.built / "tree").is_dir():
         shutil.copytree(args.built / "tree", OUT, dirs_exist_ok=True)

@@ -18,12 +18,24 @@ FAMILY = re.compile(r"lib(cudnn|cublas|nccl|nvshmem)(?:Lt|_(?!ep)[a-z_]+)?\.so\.
 
 def link_toolkit(toolkit: Path) -> None:
     if HOME.is_symlink():
+        keep_from_base(HOME.resolve(), toolkit)
         HOME.unlink()
     elif HOME.exists():
         sys.exit(f'The base image has its own {HOME}. Set toolkit = "base" in the config to use it.')
     HOME.symlink_to(toolkit)
     if not (toolkit / "lib64").exists():
         (toolkit / "lib64").symlink_to("lib")
+
+
+def keep_from_base(base: Path, toolkit: Path) -> None:
+    """Wheels lack these. The container toolkit looks for forward compatibility in /usr/local/cuda/compat."""
+    kept = {toolkit / "lib/stubs": base / "lib64/stubs"}
+    for path in (*base.glob("compat*"), *base.glob("bin/*"), base / "compute-sanitizer", base / "extras"):
+        kept[toolkit / path.relative_to(base)] = path
+    for link, path in kept.items():
+        if path.exists() and not os.path.lexists(link):
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(path.resolve())
 
 
 def name_for_linker(library: Path) -> None:

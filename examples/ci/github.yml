@@ -53,10 +53,10 @@ jobs:
           password: ${{ secrets.REGISTRY_PASSWORD }}
       - run: uv tool install "$IMGTOOL_SOURCE"
       - run: |
-          mkdir -p "$RUNNER_TEMP/out"
+          rm -rf "$RUNNER_TEMP/out" && mkdir "$RUNNER_TEMP/out"
           imgtool build --only "$CELL" --tag "$CANDIDATE" --push --cache-from "$CACHE" --cache-to "$CACHE" \
             --sbom "$RUNNER_TEMP/out" --json >"$RUNNER_TEMP/out/build.json"
-          jq -r '.findings[] | select(.id == "check.push") | .evidence.reference' \
+          jq -er '.findings[] | select(.id == "check.push") | .evidence.reference' \
             "$RUNNER_TEMP/out/build.json" >"$RUNNER_TEMP/out/reference"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
@@ -74,6 +74,8 @@ jobs:
     # Give each GPU runner the names of the cells that it can run as labels.
     runs-on: [self-hosted, "${{ matrix.name }}"]
     steps:
+      # This gives verify the config, and removes the files that this runner's last job left.
+      - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           name: build-${{ matrix.name }}
@@ -84,7 +86,9 @@ jobs:
           username: ${{ secrets.REGISTRY_USER }}
           password: ${{ secrets.REGISTRY_PASSWORD }}
       - run: uv tool install "$IMGTOOL_SOURCE"
-      - run: imgtool verify "$(cat reference)" --require-gpu --recipe all --json >report.json
+      - run: |
+          reference=$(cat reference)
+          imgtool verify "$reference" --require-gpu --recipe all --json >report.json
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -115,4 +119,6 @@ jobs:
           password: ${{ secrets.REGISTRY_PASSWORD }}
       - run: uv tool install "$IMGTOOL_SOURCE"
       # This requires the cell's newest GPU. Leave out --arch to require a report from each.
-      - run: imgtool promote "$(cat reference)" --tag "$TAG" --report report.json --arch "${ARCH##*,}"
+      - run: |
+          reference=$(cat reference)
+          imgtool promote "$reference" --tag "$TAG" --report report.json --arch "${ARCH##*,}"

@@ -10,11 +10,13 @@ default:
   # Tag each CPU runner with its platform, such as linux/arm64.
   tags: [$CELL_PLATFORMS]
   script:
+    # A shell executor keeps the files of its last job.
+    - rm -rf reference sboms
     - out=$(mktemp -d)
     - >-
       imgtool build --only "$CELL" --tag "$CELL_TAG-$CI_COMMIT_SHORT_SHA" --push --sbom sboms
       --cache-from "$CI_REGISTRY_IMAGE/cache" --cache-to "$CI_REGISTRY_IMAGE/cache" --json >"$out/build.json"
-    - jq -r '.findings[] | select(.id == "check.push") | .evidence.reference' "$out/build.json" >reference
+    - jq -er '.findings[] | select(.id == "check.push") | .evidence.reference' "$out/build.json" >reference
   artifacts:
     paths: [reference, sboms]
 
@@ -22,6 +24,7 @@ default:
   # Tag each GPU runner with the names of the cells that it can run.
   tags: [$CELL]
   script:
+    - rm -f report.json
     - imgtool verify "$(cat reference)" --require-gpu --recipe all --json >report.json
   artifacts:
     when: always

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from helpers import ALL, imgtool, inside, uv_project, write_files
+from helpers import ALL, CHECKOUT, imgtool, inside, uv_project, write_files
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.usefixtures("frees_its_disk")]
 
@@ -61,6 +61,18 @@ def test_triton_in_the_system_python_of_a_cuda_129_base_is_patched_and_verified(
         ["/usr", "/opt/venv"], "/usr/local/cuda-12.9/bin/ptxas"
     )
     assert len(result.findings("toolchain.nvrtc", subject="/usr", status="pass")) == 3
+
+
+def test_a_base_keeps_its_forward_compatibility_stubs_and_tools_beside_the_wheels_toolkit(triton_image):
+    script = f"""
+    mkdir -p /base/compat /base/lib64/stubs /base/bin
+    touch /base/compat/libcuda.so.1 /base/lib64/stubs/libcuda.so /base/bin/cuobjdump /base/bin/nvcc
+    wheels=$(readlink /usr/local/cuda) && ln -sfn /base /usr/local/cuda
+    python -c {shlex.quote((CHECKOUT / "docker/runtime/link_cuda.py").read_text())} --toolkit "$wheels"
+    cd /usr/local/cuda && ls compat/libcuda.so.1 lib64/stubs/libcuda.so bin/cuobjdump && nvcc --version
+    """
+    result = inside(triton_image, script)
+    assert (result.status, "release 13.4" in result.stdout) == (0, True), result
 
 
 def test_where_nothing_suits_imgtool_brings_an_assembler(build, tmp_path):

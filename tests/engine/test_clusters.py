@@ -1,16 +1,15 @@
 """Verifying under a real Slurm, and verifying an image that must first be pulled."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 
-from helpers import CHECKOUT, docker, imgtool, inside, inspect, run, uv, wait_until, write_files
+import slurm
+from helpers import docker, imgtool, inspect, run, wait_until, write_files
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
-IMGTOOL = "env PYTHONPATH=/site/tool python3 -m imgtool verify --launcher srun --venv /site/venv --arch 9.0 -C /site"
+IMGTOOL = f"{slurm.IMGTOOL} verify --launcher srun --venv /site/venv --arch 9.0 -C /site"
 CONFIG = """
 commands.job.run = 'echo "job $SLURM_JOB_NAME in $PWD"'
 commands.slow.run = 'if [ -n "$SLOW" ]; then sleep 1000; fi'
@@ -19,42 +18,10 @@ commands.slow.run = 'if [ -n "$SLOW" ]; then sleep 1000; fi'
 
 @pytest.fixture(scope="module")
 def login_node(with_python, derive, tmp_path_factory):
-    """Runs a script on a one-node cluster that has imgtool and a venv with Triton."""
-    packages = "iproute2 munge procps slurm-client slurmctld slurmd"
-    image = derive(with_python, f"RUN apt-get install --yes --no-install-recommends {packages}")
-    version = inside(image, "python3 -V").stdout.split()[1].rpartition(".")[0]
-    files = {"imgtool.toml": CONFIG, "slurm.sh": Path(__file__).with_name("slurm.sh").read_text()}
-    work = write_files(tmp_path_factory.mktemp("cluster"), files)
-    for target, package in (("tool", CHECKOUT), (f"venv/lib/python{version}/site-packages", "triton==3.5.1")):
-        uv(
-            "pip",
-            "install",
-            f"--python-version={version}",
-            "--reinstall-package=gpu-imgtool",
-            "--target",
-            work / target,
-            package,
-        )
-    flags = [
-        "--detach",
-        "--init",
-        "--network=none",
-        "--cap-add=NET_ADMIN",
-        "--hostname=localhost",
-        f"--volume={work}:/site",
-    ]
-    container = docker("run", *flags, "--env=PYTHONDONTWRITEBYTECODE=1", image, "sh", "/site/slurm.sh")
-
-    def on_it(script):
-        return run("docker", "exec", container, "sh", "-ec", script)
-
-    try:
-        assert on_it("python3 -m venv --without-pip /site/venv").status == 0
-        wait_until(lambda: on_it("sinfo --noheader --format=%t").stdout.strip() == "idle")
+    """Runs a script on a cluster that has a venv with Triton."""
+    work = write_files(tmp_path_factory.mktemp("cluster"), {"imgtool.toml": CONFIG})
+    with slurm.cluster(with_python, derive, work, "triton==3.5.1") as on_it:
         yield on_it
-    finally:
-        docker("rm", "--force", container)
-        shutil.rmtree(work, ignore_errors=True)
 
 
 def test_a_venv_is_verified_in_a_slurm_job_and_its_logs_come_back(login_node):

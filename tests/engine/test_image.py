@@ -7,6 +7,7 @@ import urllib.request
 import pytest
 
 from helpers import ALL, docker, imgtool, inside, inspect, run
+from servers import manifest
 
 pytestmark = pytest.mark.engine
 
@@ -122,7 +123,7 @@ def test_the_stack_builds_and_verifies_for_further_gpus(triton_image, build, tmp
 
 
 @pytest.mark.parametrize("compression", ["zstd", pytest.param("gzip", marks=pytest.mark.slow)])
-def test_a_registry_gets_the_layers_in_the_compression_asked_for(triton_image, registry, new_tag, compression):
+def test_a_registry_gets_the_layers_in_the_compression_asked_for(triton_image, base, registry, new_tag, compression):
     if "containerd" not in docker("info", "--format={{.DriverStatus}}"):
         pytest.skip("the classic image store compresses as it pushes")
     tag = new_tag(f"{registry}/triton")
@@ -133,7 +134,14 @@ def test_a_registry_gets_the_layers_in_the_compression_asked_for(triton_image, r
     url = f"http://{registry}/v2/triton/manifests/{tag.rpartition(':')[2]}"
     layers = json.load(urllib.request.urlopen(urllib.request.Request(url, headers={"Accept": accept})))["layers"]
     assert len(layers) > 10
-    assert {layer["mediaType"][-4:] for layer in layers} == {compression}
+    inherited = len(inspect(base)["RootFS"]["Layers"])
+    assert {layer["mediaType"][-4:] for layer in layers[inherited:]} == {compression}
+    # Nodes that have the base need not pull it again.
+    docker("tag", base, pushed_base := new_tag(f"{registry}/triton"))
+    docker("push", pushed_base)
+    assert [each["digest"] for each in layers[:inherited]] == [
+        each["digest"] for each in manifest(pushed_base)[1]["layers"]
+    ]
 
 
 def test_another_architecture_set_shares_every_wheel_layer(triton_layers, new_tag):

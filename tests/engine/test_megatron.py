@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 import helpers
+import slurm
 from helpers import ALL, CHECKOUT, file_lock, imgtool
 from imgtool.launchers import container_requests
 
@@ -68,8 +69,7 @@ def test_all_that_a_cpu_can_prove_is_proven_as_a_stranger_with_a_read_only_root(
         assert {f["arch"] for f in result.findings(id, status="skip") if "needs such a GPU" in f["message"]} == TARGETS
         assert {f["arch"] for f in result.findings(f"simulate.{id}", status="pass", level="simulated")} == TARGETS
     assert not result.findings(level="ran-on-gpu")
-    # The stack has NCCL, and the image has no InfiniBand library.
-    assert [f["evidence"]["missing"] for f in result.findings(status="warn")] == [["libibverbs.so.1"]]
+    assert not result.findings(status="warn")
     assert result.finding("toolchain.torch-compile", arch=None)["status"] == "pass"
     assert result.finding("imports.package", subject="numpy")["status"] == "pass"
 
@@ -78,6 +78,37 @@ def test_no_cuda_library_is_stored_twice(built):
     names = inside(built[0], "find / -xdev -type f -name 'lib*.so*' -printf '%f\\n'").stdout.split()
     for library in ("libcublas.so.13", "libcudnn.so.9", "libnccl.so.2"):
         assert names.count(library) == 1
+
+
+def test_the_rdma_libraries_load(built):
+    code = "import ctypes; print(len([ctypes.CDLL(f'lib{name}.so.1') for name in ('ibverbs', 'mlx5', 'rdmacm')]))"
+    assert python(built[0], code) == "3"
+
+
+@without_a_gpu
+def test_a_two_rank_torchrun_command_passes_on_the_cpu_and_simulated(built, tmp_path):
+    code = (
+        "import os, torch, torch.distributed as d; gpu = torch.cuda.is_available();"
+        "d.init_process_group('nccl' if gpu else 'gloo');"
+        "x = torch.ones(1, device=int(os.environ['LOCAL_RANK']) if gpu else 'cpu'); d.all_reduce(x); assert x == 2"
+    )
+    words = json.dumps(["torchrun", "--standalone", "--nproc-per-node=2", "--no-python", "python", "-c", code])
+    (tmp_path / "imgtool.toml").write_text(f"[commands]\ncpu.run = {words}\ngpu = {{ run = {words}, gpu = true }}")
+    result = imgtool("verify", built[0], "--probe=commands", "--probe=simulate", "--arch=10.3", "--json", cwd=tmp_path)
+    assert result.finding("commands.cpu")["status"] == "pass", result
+    assert result.finding("simulate.commands.gpu")["status"] == "pass", result
+
+
+def test_cpu_ranks_sum_and_train_across_two_nodes_of_a_real_slurm(built, derive, tmp_path):
+    with slurm.cluster(built[0], derive, tmp_path) as login_node:
+        flags = "--launcher srun --nodes 2 --venv /opt/venv --probe node --probe megatron --arch 9.0 --report /tmp/out"
+        result = login_node(f"{slurm.IMGTOOL} verify {flags} --json")
+        assert result.status == 0, result
+        for id in ("node.all-reduce", "megatron.data-parallel"):
+            found = result.finding(id, subject="/opt/venv on 2 nodes")
+            assert (found["status"], found["level"], found["evidence"]["ranks"]) == ("pass", "ran-on-cpu", 2)
+        assert "rank 1 of 2" in login_node("cat /tmp/out/logs/node1-megatron-*").stdout
+        assert len(result.findings("node.gpus")) == 2
 
 
 def test_half_of_cublas_from_elsewhere_is_caught(built):

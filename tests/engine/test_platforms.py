@@ -100,6 +100,9 @@ def test_two_engines_make_one_index_whose_arm_image_holds_aarch64_libraries(
     assert run("docker", "inspect", arm).status == 1
     on_arm = [f for f in result.findings() if f["evidence"]["platform"] == "linux/arm64"]
     assert {f["status"] for f in on_arm if f["id"].startswith("triton.")} == {"skip"}
+    assert built["linux/arm64"]["verification"] == "emulated"
+    imported = {f["subject"]: f for f in on_arm if f["id"] == "imports.package"}
+    assert (imported["markupsafe"]["status"], imported["markupsafe"]["evidence"]["emulated"]) == ("pass", True)
     libraries = [f for f in on_arm if f["id"] == "audit.device-code"]
     assert {(f["status"], f["evidence"]["cpu"]) for f in libraries} == {("pass", "aarch64")}
 

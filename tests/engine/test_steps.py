@@ -92,7 +92,7 @@ def test_each_step_runs_in_its_place_and_the_build_base_stays_out(built):
 
 
 def test_search_paths_keep_the_bases_value_and_gain_no_empty_entry(built):
-    expected = ["/opt/kept/lib:/usr/local/nvidia/lib", "/opt/it's here", "yes"]
+    expected = ["/opt/kept/lib:/usr/local/nvidia/lib:/usr/local/nvidia/lib64", "/opt/it's here", "yes"]
     assert said(built, "printenv LD_LIBRARY_PATH CPATH STARTED") == expected
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from imgprobe import arch
 from imgprobe.declarations import Declarations
+from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
@@ -15,6 +16,7 @@ from imgtool.engine import docker_command, retries
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
+from imgtool.image import write_access
 from imgtool.locks.indexes import Access
 from imgtool.pipeline import build_context, image_verification, lock_check
 from imgtool.pipeline.build import build_cells
@@ -37,11 +39,17 @@ class FakeDaemon:
         self.tags = {}
         self.layer_size = 1
 
-    def find_image(self, id):
+    def find_image(self, name):
+        if ":" in name and name not in self.tags:
+            raise BadInput("There is no such image.", "Build it.")
+        id = self.tags.get(name, name)
         return Image(id, id, {}, [], "", {}, "amd64", [], [id, DIGEST])
 
     def tag(self, image, name):
         self.tags[name] = image.id
+
+    def untag(self, name):
+        del self.tags[name]
 
     def largest_layer(self, image, limit):
         return self.layer_size
@@ -71,6 +79,7 @@ class FakeBuildx:
     def __init__(self):
         self.runs = []
         self.errors = {}
+        self.own_errors = []
 
     def default_builder(self, machine):
         return Builder("default", (AMD64, ARM64))
@@ -81,6 +90,10 @@ class FakeBuildx:
     def bake(self, builder, targets, progress, on_line):
         names = [target.name for target in targets]
         self.runs.append(names)
+        if self.own_errors:
+            for line in ("#1 [image 1/1] RUN apt", "(Reading database ... 5%", self.own_errors.pop(0)):
+                on_line(line)
+            raise BuildFailed(progress, names)
         for name in names:
             if self.errors.get(name):
                 on_line(f"#1 [{name} image 1/1] RUN step")
@@ -102,7 +115,7 @@ class World:
         config = Config.model_validate({"max-layer-gb": 2})
         project = SimpleNamespace(name="demo", folder=self.folder, config=config, access=Access())
         cells = [Cell(name, project, arch.parse("9.0"), f"r.example/app:{name}", True, platforms) for name in names]
-        builds = build_cells(cells, BuildOptions(**options), self.daemon, self.buildx)
+        builds = self.builds = build_cells(cells, BuildOptions(**options), self.daemon, self.buildx)
         return {build.name: [each.id for each in build.findings if each.status == "fail"] for build in builds}
 
     def checked_builds(self, cells):
@@ -121,7 +134,14 @@ class World:
         )
         layer = SimpleNamespace(name="big", parts=[SimpleNamespace(packages=[wheel])])
         plan = SimpleNamespace(
-            addresses=[], venvs=[], layers=[layer], declarations=Declarations(), user=None, platform=AMD64
+            base="debian:13-slim",
+            build_base=None,
+            addresses=[],
+            venvs=[],
+            layers=[layer],
+            declarations=Declarations(),
+            user=None,
+            platform=AMD64,
         )
         return plan, {"Dockerfile": (b"FROM scratch", False)}, []
 
@@ -131,7 +151,7 @@ class World:
             return [failure("triton.matmul")]
         return [Finding("triton.matmul", "pass", None, "compiled", "it", "It compiles.")]
 
-    def docker(self, *arguments, context=None):
+    def docker(self, *arguments, **options):
         if arguments[0] != "push":
             return subprocess.CompletedProcess(arguments, 0, json.dumps({}), "")
         self.pushes.append(arguments[1])
@@ -148,6 +168,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(build_context, "context_of", made.context_of)
     monkeypatch.setattr(image_verification, "verify_image", made.verify_image)
     monkeypatch.setattr(docker_command, "run", made.docker)
+    monkeypatch.setattr(write_access, "refusal", lambda *arguments: None)
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=made.pauses.append))
     return made
 
@@ -219,4 +240,38 @@ def test_wheels_over_the_layer_limit_stop_a_push_before_it_is_built(world):
 
 def test_a_built_layer_over_the_limit_is_not_pushed(world):
     world.daemon.layer_size = 3 * GB
-    assert (world.build("a", push=True), world.pushes) == ({"a": ["check.push"]}, [])
+    assert (world.build("a", push=True), world.pushes, world.daemon.tags) == ({"a": ["check.push"]}, [], {})
+
+
+@pytest.mark.parametrize("before", [{}, {"r.example/app:a": "older"}])
+def test_a_push_that_fails_leaves_the_local_tag_as_it_was(world, before):
+    world.daemon.tags, world.push_errors = dict(before), ["401 Unauthorized"]
+    assert (world.build("a", push=True), world.daemon.tags) == ({"a": ["check.push"]}, before)
+
+
+def test_an_sbom_that_cannot_be_written_moves_no_tag(world, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(BadInput, match="SBOM"):
+        world.build("a", sbom_folder=tmp_path / "file/sboms")
+    assert world.buildx.runs == []
+    (tmp_path / "a.cdx.json").mkdir()
+    assert (world.build("a", sbom_folder=tmp_path), world.daemon.tags) == ({"a": ["check.sbom"]}, {})
+
+
+def test_a_builders_own_error_is_tried_again_and_shows_no_steps_log(world):
+    timed_out = "ERROR: failed to solve: DeadlineExceeded: context deadline exceeded"
+    world.buildx.own_errors = [timed_out]
+    assert (world.build("a"), len(world.buildx.runs)) == ({"a": []}, 2)
+    world.buildx.own_errors = ["ERROR: rpc error: code = Unavailable desc = error reading from server: EOF"] * 4
+    with pytest.raises(MachineLacks, match=r"stopped answering.*EOF") as raised:
+        world.build("a")
+    assert "Reading database" not in str(raised.value)
+
+
+def test_an_image_that_was_only_audited_is_called_that(world, monkeypatch):
+    monkeypatch.setattr(image_verification, "_route", lambda daemon, image: "audited")
+    monkeypatch.setattr(image_verification, "audit_image", lambda *arguments: [])
+    world.build("a", push=True)
+    said = {each.id: each.message for each in world.builds[0].findings}
+    assert "only audited" in said["check.build"]
+    assert "only audited" in said["check.push"]

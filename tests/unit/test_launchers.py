@@ -52,8 +52,11 @@ def test_each_launcher_gets_the_name_in_its_own_form(name, pyxis, apptainer):
 
 
 def test_srun_is_given_the_image_for_pyxis_and_the_report_is_tied_to_it(launch, tmp_path):
-    result = launch("srun", IMAGE, "--launcher-arg=--comment=a b; c")
-    assert json.loads((tmp_path / "srun.json").read_text())[0] == [
+    result = launch("srun", IMAGE, "--launcher-arg=--comment=a b; c", CC="/sw/cc", PYTHONPATH="/sw", NCCL_DEBUG="WARN")
+    words = json.loads((tmp_path / "srun.json").read_text())[0]
+    exported = words.pop(-2).removeprefix("--export=").split(",")
+    assert {"CC", "PYTHONPATH", "NCCL_DEBUG"} & set(exported) == {"NCCL_DEBUG"}
+    assert words == [
         "--nodes=1",
         "--ntasks=1",
         "--job-name=imgtool-verify",
@@ -74,11 +77,13 @@ def test_apptainer_keeps_the_schedulers_gpus_and_a_file_has_no_digest(launch, tm
 
 def test_a_launcher_that_is_absent_or_refuses_is_explained(launch):
     launch("srun", IMAGE, REFUSE="nowhere").refused(3, "invalid partition specified: nowhere", "--launcher-arg")
+    launch("srun", IMAGE, REFUSE="tar: This does not look like a tar archive").refused(3, "--compression gzip")
     launch("apptainer", IMAGE, PATH=sys.prefix).refused(3, "no `apptainer`")
 
 
 def test_the_kubernetes_job_asks_for_gpus_and_its_arguments_are_imgprobes(launch):
-    job = yaml.safe_load(launch("kubernetes", IMAGE, "--gpus=8").stdout)
+    job = yaml.safe_load(launch("kubernetes", IMAGE, "--gpus=8", "--runtime-class=nvidia").stdout)
+    assert job["spec"]["template"]["spec"]["runtimeClassName"] == "nvidia"
     (container,) = job["spec"]["template"]["spec"]["containers"]
     assert (job["kind"], container["image"]) == ("Job", IMAGE)
     assert container["resources"] == {"limits": {"nvidia.com/gpu": 8}}
@@ -97,6 +102,7 @@ def test_the_kubernetes_job_asks_for_gpus_and_its_arguments_are_imgprobes(launch
         (["srun"], "Name an image"),
         (["srun", "me:hunter2@registry.example.com/train"], "not an image's name"),
         (["srun", IMAGE, "--user=1"], "--user does not apply"),
+        (["apptainer", IMAGE, "--nodes=2"], "--nodes does not apply"),
         (["apptainer", "--venv=."], "--venv does not apply"),
         (["apptainer", IMAGE, "--gpus=1"], "--gpus does not apply"),
         (["kubernetes", "/images/train.sqsh"], "not an image's name"),

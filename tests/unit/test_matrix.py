@@ -1,14 +1,17 @@
 """Cells, their tags and caches, and the rules of promotion and of `doctor`."""
 
+import json
 import tomllib
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import CHECKOUT, imgtool, run, write_files
 from imgprobe import arch
 from imgprobe.errors import BadInput
-from imgprobe.findings import Finding
+from imgprobe.findings import Finding, to_json
 from imgtool.check import host, promotion
 from imgtool.ci import github
 from imgtool.config import matrix
@@ -155,6 +158,38 @@ RAN = finding("triton.run", arch="10.3", level="ran-on-gpu")
 def test_what_lets_a_digest_be_promoted(report, statuses):
     found = promotion.judge("a/b@sha256:a", {"r": report}, arch.parse("b300").gpus, ["linux/amd64", "linux/arm64"])
     assert [each.status for each in found] == statuses
+
+
+def judged(report, *accepted):
+    return list(promotion.judge("a/b@sha256:a", {"r": [TIE, *report]}, arch.parse("b300").gpus, [], accepted))
+
+
+def test_a_command_is_proof_of_a_gpu_run_only_if_it_is_named():
+    ran = [finding("commands.train", arch="10.3", level="ran-on-gpu")]
+    (refused,) = judged(ran)
+    assert (refused.status, "--accept-command train" in refused.remedy) == ("fail", True)
+    assert [each.status for each in judged(ran, "train")] == ["pass"]
+
+
+def test_promotion_shows_waived_failures_and_what_did_not_run():
+    passed, waived = judged([RAN, finding("te.run", "warn", "10.3", "ran-on-gpu", waived_status="fail")])
+    assert (passed.evidence["waived_failures"], passed.evidence["not_run"]) == (["te.run"], ["megatron.train"])
+    assert (waived.status, "te.run failed, and is waived" in waived.message) == ("warn", True)
+
+
+@pytest.mark.parametrize(("change", "said"), [({"ok": False}, "`ok`"), ({"schema": 2}, "schema is 2")])
+def test_a_report_that_was_edited_or_is_of_another_schema_is_refused(tmp_path, change, said):
+    (tmp_path / "report").write_text(json.dumps({**json.loads(to_json([TIE, RAN])), **change}))
+    imgtool("promote", f"a/b@sha256:{'0' * 64}", "--tag=a/b:c", "--report", tmp_path / "report").refused(2, said)
+
+
+def test_the_github_example_keeps_no_file_of_an_earlier_job(tmp_path):
+    jobs = yaml.safe_load((CHECKOUT / "examples/ci/github.yml").read_text())["jobs"]
+    (script,) = (step["run"] for step in jobs["build"]["steps"] if "imgtool build" in step.get("run", ""))
+    write_files(tmp_path, {"out/reference": "the last job's"})
+    assert run("bash", "-ec", f"imgtool() {{ return 1; }}\n{script}", env={"RUNNER_TEMP": tmp_path}).status == 1
+    assert not (tmp_path / "out/reference").exists()
+    assert jobs["verify"]["steps"][0]["uses"].startswith("actions/checkout")
 
 
 def test_an_annotation_is_one_line_whatever_the_message(monkeypatch, capsys):

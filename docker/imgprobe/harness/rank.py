@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from imgprobe.harness import nodes
 from imgprobe.harness.steps import Unsupported, cause_of
 
 
@@ -23,6 +24,9 @@ class RankContext:
     shared: str
     """A folder that all the ranks have."""
     folder: str
+    address: str = ""
+    """If the ranks are on several nodes, they meet at this host and port."""
+    first_on_node: int = 0
 
     def tell(self, **event: object) -> None:
         with Path(self.folder, "events").open("a") as events:
@@ -39,7 +43,11 @@ def _main(request: dict[str, Any]) -> int:
     place = RankContext(**request["place"])
     module, _, function = request["function"].partition(":")
     try:
-        place.tell(result=getattr(importlib.import_module(module), function)(place, request["argument"]))
+        result = getattr(importlib.import_module(module), function)(place, request["argument"])
+        if place.address:
+            place.mark("sharing its result")
+            place.tell(everyone=nodes.gathered(place.address, place.rank, place.count, result))
+        place.tell(result=result)
     except Unsupported as error:
         place.tell(unsupported=str(error))
     except Exception as error:

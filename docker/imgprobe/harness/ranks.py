@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from imgprobe.harness.nodes import NodePlace
 from imgprobe.harness.steps import Context, ProcessLost, StepFailed, Unsupported
 from imgprobe.harness.supervision import Deadline, ProcessLog, SupervisedProcess
 from imgprobe.masking import mask
@@ -43,36 +44,55 @@ def launch(
     env: Mapping[str, str] | None = None,
     describe: Callable[[Any], str] = str,
 ) -> list[Any]:
-    """Returns each rank's `module:function(place, argument)`. `describe` formats rank 0's latest figures."""
+    """Returns each rank's `module:function(place, argument)`. `describe` formats rank 0's latest figures.
+
+    `count` ranks start here. In a task that runs across nodes, as many start on each of the others.
+    """
+    node = node_of(context)
+    first, total = (node.index * count, node.count * count) if node else (0, count)
+    common = {"count": total, "first_on_node": first, "address": f"{node.first_host}:{node.port}" if node else ""}
     with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
         ranks: list[_Rank] = []
         blamed: Sequence[_Rank] = ()
         try:
-            ranks.extend(_start(function, argument, number, count, Path(folder), env or {}) for number in range(count))
-            blamed, error = _watch(ranks, context, describe)
+            for number in range(first, first + count):
+                ranks.append(_start(function, argument, number, common, Path(folder), env or {}))
+            blamed, error = _watch(ranks, total, context, describe)
         finally:
             for rank in ranks:
                 rank.process.kill()
             # A finding quotes the end of the log.
             for rank in sorted(ranks, key=lambda each: each in blamed):
-                print(f"-- rank {rank.number} of {count}\n{rank.process.log.read()}", flush=True)
+                print(f"-- rank {rank.number} of {total}\n{rank.process.log.read()}", flush=True)
         if error:
             raise error
-        return [rank.last("result") for rank in ranks]
+        return list(ranks[0].last("everyone") or [rank.last("result") for rank in ranks])
 
 
-def _start(function: str, argument: object, number: int, count: int, parent: Path, env: Mapping[str, str]) -> _Rank:
+def node_of(context: Context) -> NodePlace | None:
+    return NodePlace(**context.options["nodes"]) if "nodes" in context.options else None
+
+
+def subject_of(context: Context) -> str:
+    """A step across nodes has the same id as the one on a single node, and this subject tells them apart."""
+    node = node_of(context)
+    return f"{context.venv.root} on {node.count} nodes" if node else ""
+
+
+def _start(
+    function: str, argument: object, number: int, common: Mapping[str, object], parent: Path, env: Mapping[str, str]
+) -> _Rank:
     folder = parent / str(number)
     folder.mkdir()
     (folder / "events").touch()
-    place = {"rank": number, "count": count, "shared": str(parent), "folder": str(folder)}
+    place = {**common, "rank": number, "shared": str(parent), "folder": str(folder)}
     request = {"function": function, "argument": argument, "place": place}
     process = SupervisedProcess(sys.executable, "imgprobe.harness.rank", request, ProcessLog(folder / "log"), env)
     return _Rank(number, process, folder)
 
 
 def _watch(
-    ranks: Sequence[_Rank], context: Context, describe: Callable[[Any], str]
+    ranks: Sequence[_Rank], total: int, context: Context, describe: Callable[[Any], str]
 ) -> tuple[Sequence[_Rank], Exception | None]:
     seen, deadline = 0, Deadline(context.time_limit)
     while True:
@@ -83,7 +103,7 @@ def _watch(
             # The others fail too, on losing their peer. One that died without a word was first.
             failed += [rank for rank in ranks if rank.last("error") or rank.process.status]
             first = min(failed, key=lambda rank: rank.last("failed_at", 0))
-            return [first], _death(first, len(ranks))
+            return [first], _death(first, total)
         if len(ended) == len(ranks):
             return [], None
         events = sum(len(rank.events) for rank in ranks)
@@ -91,7 +111,7 @@ def _watch(
             seen = events
             deadline.restart()
         elif deadline.has_passed:
-            return _hang([rank for rank in ranks if rank not in ended], len(ranks), context.time_limit)
+            return _hang([rank for rank in ranks if rank not in ended], total, context.time_limit)
         figures = ranks[0].last("figures")
         context.report(describe(figures) if figures else ranks[0].last("doing", "starting"))
         time.sleep(_POLL)

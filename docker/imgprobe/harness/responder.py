@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from imgprobe import arch, drivers, findings
+from imgprobe import arch, drivers, findings, waivers
 from imgprobe.assembler import patch
 from imgprobe.audit.run import audit_image
 from imgprobe.errors import ToolError, guarded
@@ -17,7 +17,8 @@ from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 def _answer(request: AnyRequest, events: EventWriter) -> list[Finding]:
     if isinstance(request, AuditRequest):
         driver = drivers.parse(request.driver) if request.driver else None
-        return audit_image("", request.image_config, arch.parse(request.arch).gpus, driver)
+        found = audit_image("", request.image_config, arch.parse(request.arch).gpus, driver)
+        return waivers.apply(found, waivers.stored())
     if isinstance(request, PatchRequest):
         return patch.patch((), arch.parse(request.arch).gpus, request.mode, None, True, request.spare)
     if isinstance(request, SimulationRequest):

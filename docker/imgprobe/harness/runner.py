@@ -146,7 +146,7 @@ class Runner:
             current = replace(current, arch=task.gpus[0].arch)
             record(Outcome(f"{current.message} {what}", "warn", remedy="Run it on a real GPU to find out."))
         else:
-            record(Outcome(f"{current.message} {what}", "fail"))
+            record(Outcome(f"{current.message} {what}", "fail", {"ended_early": True}))
         return current.id != between.id
 
     def _events(self, process: SupervisedProcess, pipe: int) -> Iterator[Any]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from imgprobe import declarations, probe_list, recipes
 from imgprobe.declarations import Declarations
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
+from imgprobe.harness.nodes import NodePlace
 from imgprobe.harness.runner import Task
 from imgprobe.probe_list import Probe
 from imgprobe.recipes import Setting
@@ -29,6 +31,8 @@ class Schedule:
     """These run side by side."""
     alone: list[Task] = field(default_factory=list)
     """These run one at a time: a GPU in exclusive mode takes a single process, and ranks are timed."""
+    across_nodes: list[Task] = field(default_factory=list)
+    """Every node of the job runs these, in this order."""
     skipped: list[Finding] = field(default_factory=list)
 
     def having(self, gpu: Gpu) -> list[Device]:
@@ -92,6 +96,22 @@ class Schedule:
             )
         for gpu in self.absent:
             self._skip(f"commands.{command.name}", where.root, gpu)
+
+    def add_across_nodes(self, place: NodePlace, probes: Sequence[Probe], venvs: Sequence[Venv]) -> None:
+        gpus = tuple(self.present[:1])
+        devices = [device for gpu in gpus for device in self.having(gpu)][: self.ranks]
+        with_torch = [venv for venv in venvs if venv.has("torch")]
+        if not with_torch and not place.index:
+            message = "No venv has torch, so nothing ran across the nodes."
+            self.skipped.append(
+                Finding("node.all-reduce", "skip", None, "read", "/", message, None, {"lacks": message})
+            )
+        for venv, probe in itertools.product(with_torch, (probe_list.NODE, probe_list.MEGATRON)):
+            if probe in probes and (not probe.library or venv.has(probe.library)):
+                # A port that has just been closed cannot always be opened again at once.
+                own = asdict(replace(place, port=place.port + len(self.across_nodes)))
+                options = {"ranks": len(devices) or self.ranks or 1, "recipe": "dense", "nodes": own}
+                self.across_nodes.append(_task(probe, "group_steps", venv, gpus, devices, "nodes", **options))
 
     def _add_group(self, probe: Probe, id: str, venv: Venv, recipe: str = "") -> None:
         part = "ranks" if recipe in ("", "dense") else f"{recipe} ranks"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch, declarations, known_errors, probe_list, recipes, stored_commands
+from imgprobe import arch, declarations, known_errors, probe_list, recipes, stored_commands, waivers
 from imgprobe.audit.settlement import settle
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.declarations import Declarations
@@ -20,10 +20,11 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.harness import node_findings
+from imgprobe.harness.nodes import NodePlace
 from imgprobe.harness.runner import Runner
 from imgprobe.harness.schedule import Schedule, place_command
 from imgprobe.harness.simulated_schedule import SimulatedSchedule
-from imgprobe.manifest import Manifest
+from imgprobe.manifest import Manifest, source_digests
 from imgprobe.manifest import read as read_manifest
 from imgprobe.probe_list import DEFAULT_TIMEOUT, Probe
 from imgprobe.report import identity
@@ -57,6 +58,8 @@ class Request:
     declarations: Declarations = field(default_factory=Declarations)
     image: str | None = None
     """The image that a launcher started this container from, which the report is then tied to."""
+    nodes: int = 1
+    """Slurm starts the request once on each of this many nodes."""
 
 
 def validate(request: Request) -> None:
@@ -65,6 +68,8 @@ def validate(request: Request) -> None:
     recipes.select(request.recipes)
     if request.recipes and probe_list.MEGATRON not in chosen and probe_list.SIMULATE not in chosen:
         raise BadInput("Recipes belong to the probe `megatron`, which was left out.", "Add --probe megatron.")
+    if request.nodes > 1 and probe_list.NODE not in chosen and probe_list.MEGATRON not in chosen:
+        raise BadInput("Only the probes `node` and `megatron` run across nodes.", "Add one, or leave out --nodes.")
     if request.ranks is not None and not 1 <= request.ranks <= MOST_RANKS:
         raise BadInput(f"There cannot be {request.ranks} ranks on one node.", f"Give --ranks 1 to {MOST_RANKS}.")
 
@@ -75,13 +80,14 @@ def verify_here(request: Request, watcher: Watcher) -> list[Finding]:
     recorded = read_manifest()
     # What an image records is about its own venvs, and not about another that is named inside it.
     named = set(venvs.find(request.venvs))
-    declared = request.declarations
+    declared, waived = request.declarations, []
     if named <= set(recorded.venvs if recorded else ()):
-        declared = declarations.stored().extended(declared)
+        declared, waived = declarations.stored().extended(declared), waivers.stored()
     request = replace(request, commands=tuple(commands.values()), declarations=declared)
-    found = verify(request, recorded, detect(), watcher)
-    if request.image:
-        return [identity.of_this_container(request.image), *found]
+    found = waivers.apply(verify(request, recorded, detect(), watcher), waived)
+    is_export = not request.venvs and not request.image_config and source_digests()
+    if request.image or is_export:
+        return [identity.of_this_container(request.image or "this exported image"), *found]
     return found
 
 
@@ -101,6 +107,12 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
 
     environments, findings = _environments(request, manifest)
     findings += _mismatches(gpus, manifest, devices)
+    if request.nodes > 1:
+        place = NodePlace.in_this_job(request.nodes)
+        schedule.add_across_nodes(place, chosen, environments)
+        if place.index:
+            # The image is the same on every node, so only the first runs the other probes.
+            chosen = [probe for probe in chosen if probe is probe_list.NODE]
     for probe in chosen:
         findings += _add(schedule, probe, request, environments, manifest)
 
@@ -278,10 +290,12 @@ def _run(
     with _scratch() as scratch, ThreadPoolExecutor(min(cores, _MOST_JOBS)) as pool:
         runner = Runner(Path(scratch), timeout, watcher)
         try:
+            # These come first, so that no node keeps the others waiting.
+            findings = [finding for task in schedule.across_nodes for finding in runner.run(task)]
             # The slowest start first: `imports`, which grows with the venv, and then the last probes.
             order = sorted(schedule.on_cpu, key=lambda task: task.probe == probe_list.IMPORTS.name)
             started = {id(task): pool.submit(runner.run, task) for task in reversed(order)}
-            findings = meanwhile() + [finding for task in schedule.on_cpu for finding in started[id(task)].result()]
+            findings += meanwhile() + [finding for task in schedule.on_cpu for finding in started[id(task)].result()]
             findings += [finding for task in schedule.alone for finding in runner.run(task)]
             tasks, left_out = simulated.tasks(findings)
             found = [finding for each in pool.map(runner.run, tasks) for finding in each]

@@ -6,15 +6,18 @@ import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from imgprobe.gpus import Gpu
 from imgprobe.harness import ranks
 from imgprobe.harness.rank import RankContext
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
-from imgprobe.probes.common import comparison, process_group
+from imgprobe.probes.common import comparison, process_group, transport
 
 _ROUNDS = 5
+# A cluster's own settings could leave out the line that names the network.
+_NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,NET"}
 # Enough on GPUs for the links to be the limit, and not the latency.
 _ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 20}
 
@@ -42,19 +45,31 @@ def multiply(device: str) -> Outcome:
 
 def group_steps(context: Context) -> Iterator[Step]:
     gpu = context.gpus[0] if context.gpus else None
-    count = context.options["ranks"]
+    here, node = context.options["ranks"], ranks.node_of(context)
+    count = here * node.count if node else here
     among = f"{count} GPUs with NCCL" if gpu else f"{count} CPU ranks with gloo"
+    if node:
+        among += f", on {node.count} nodes"
 
     def run() -> Outcome:
-        found = ranks.launch(context, f"{__name__}:all_reduce", gpu and gpu.arch, count, {"NCCL_DEBUG": "INFO"})
+        found = ranks.launch(context, f"{__name__}:all_reduce", gpu and gpu.arch, here, _NCCL_LOG)
         size, seconds = found[0]["bytes"], max(each["seconds"] for each in found)
         # nccl-tests' bus bandwidth, which can be held against a link's rating whatever the number of ranks.
         bandwidth = round(size / seconds * 2 * (count - 1) / count / 1e9, 3)
         message = f"An all-reduce of {size >> 20} MiB among {among} is exact, at {bandwidth:g} GB/s of bus bandwidth."
-        return Outcome(message, evidence={"ranks": count, "bytes": size, "bus_gb_per_second": bandwidth})
+        evidence = {"ranks": count, "nodes": node.count if node else 1, "bytes": size, "bus_gb_per_second": bandwidth}
+        if not (node and gpu):
+            return Outcome(message, evidence=evidence)
+        adapters = sorted({name for each in found for name in each["adapters"]})
+        return transport.judged(Outcome(message, evidence=evidence), found[0]["transport"], adapters)
 
     remedy = "The log has each rank's output. On GPUs, check `nvidia-smi topo -m`, the fabric manager and /dev/shm."
-    yield Step("node.all-reduce", gpu, "ran", f"Summing among {among}", remedy, run)
+    if node:
+        remedy = (
+            f"The logs have each rank's output. Check that every node reaches {node.first_host} on port {node.port}, "
+            "or set MASTER_ADDR. NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network interface."
+        )
+    yield Step("node.all-reduce", gpu, "ran", f"Summing among {among}", remedy, run, subject=ranks.subject_of(context))
 
 
 def all_reduce(place: RankContext, arch: str | None) -> dict[str, Any]:
@@ -77,4 +92,9 @@ def all_reduce(place: RankContext, arch: str | None) -> dict[str, Any]:
         if wrong := int((values != pattern * sum(range(place.count + 1)) + turn * place.count).sum()):
             raise StepFailed(f"{wrong} of {values.numel()} sums are wrong")
     torch.distributed.destroy_process_group()
-    return {"bytes": pattern.numel() * pattern.element_size(), "seconds": statistics.median(times)}
+    return {
+        "bytes": pattern.numel() * pattern.element_size(),
+        "seconds": statistics.median(times),
+        "transport": transport.in_log(Path(place.folder, "log").read_text(errors="replace")),
+        "adapters": transport.active_adapters() if place.address else [],
+    }

@@ -7,6 +7,7 @@ import platform
 import re
 from collections.abc import Sequence
 
+from imgprobe import manifest
 from imgprobe.findings import Finding
 
 PROJECT = "check.project"
@@ -42,6 +43,8 @@ def of_this_container(reference: str) -> Finding:
     """On the word of whoever started it, since a container cannot see its own image's digest."""
     if digest := digest_in(reference):
         return known(reference, [digest], platform.machine())
+    if digests := manifest.source_digests():
+        return known(reference, digests, platform.machine())
     message = "This report is tied to no digest, since a tag or a file can change."
-    remedy = "Name the image as NAME@sha256:DIGEST."
+    remedy = "Name the image as NAME@sha256:DIGEST, or make the file with `imgtool export`."
     return Finding("check.image", "skip", None, "read", reference, message, remedy, {"image": reference})

@@ -143,6 +143,8 @@ ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
     UV_FROZEN="1" \
     UV_NO_CACHE="1" \
     TEXT="a \"b\" \$c \\ d${IMGTOOL_NEWLINE:?pass a line break in the build argument IMGTOOL_NEWLINE}e"
+# GKE mounts the driver here, and runs no ldconfig.
+ENV PATH="$PATH:/usr/local/nvidia/bin" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"
 
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=secret,id=token \

@@ -132,6 +132,8 @@ ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     CUDA_HOME="/usr/local/cuda" \
     VIRTUAL_ENV="/opt/venv"
+# GKE mounts the driver here, and runs no ldconfig.
+ENV PATH="$PATH:/usr/local/nvidia/bin" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"
 
 # Measures each Triton, and links in a better assembler where there is one.
 RUN /opt/imgtool/python -m compileall -q /opt/imgtool/lib \

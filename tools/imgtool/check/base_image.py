@@ -10,10 +10,14 @@ ID = "check.base"
 _BARE_SYSTEM = re.compile(r"((docker\.io/)?library/|docker\.io/)?(debian|ubuntu|python)([:@].*)?")
 
 
+def is_bare_system(base: str) -> bool:
+    return bool(_BARE_SYSTEM.fullmatch(base))
+
+
 def has_no_torch(config: Config) -> bool:
     """Return whether that is certain before a build. A setup script or an apt package could install torch."""
     may_install = config.setup or config.steps.system or any("torch" in package for package in config.apt)
-    return bool(_BARE_SYSTEM.fullmatch(config.base)) and not may_install
+    return is_bare_system(config.base) and not may_install
 
 
 def judge(config: Config, venvs: Sequence[str]) -> list[Finding]:

@@ -68,6 +68,11 @@ def build(
     sbom: Annotated[
         Path | None, typer.Option(file_okay=False, metavar="DIR", help="Write a CycloneDX SBOM of each image here.")
     ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write what passed as a .sqsh or .sif file.")
+    ] = None,
+    pull: Annotated[bool, typer.Option("--pull", help="Ask the registry whether the base has changed.")] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
     no_verify: NoVerify = False,
     reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -97,6 +102,9 @@ def build(
         timeout=timeout,
         push=push,
         sbom_folder=sbom,
+        pull=pull,
+        no_cache=no_cache,
+        export=export,
     )
     project = project_options(context, folder, ca_bundle)
     chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)

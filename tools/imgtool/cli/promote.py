@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from imgtool.cli.options import (
+    CaBundle,
     Json,
     Verbose,
     joined,
@@ -20,10 +21,14 @@ def promote(
         list[str] | None,
         typer.Option(metavar="LIST", help="The GPUs that it must have run on (default: all that it is built for)."),
     ] = None,
+    accept_command: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Take this `gpu` command's pass as proof of a GPU run.")
+    ] = None,
+    ca_bundle: CaBundle = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
     """Tag a published digest, if reports show that it passed on the required GPUs."""
     from imgtool.publish import promote as work
 
-    return work.promote(image, tag, report, joined(arch), as_json)
+    return work.promote(image, tag, report, joined(arch), as_json, accept_command or (), ca_bundle)

@@ -51,6 +51,12 @@ def verify(
         int | None,
         typer.Option(min=1, max=16, metavar="N", help="Ask Slurm or Kubernetes for this many GPUs."),
     ] = None,
+    nodes: Annotated[
+        int, typer.Option(min=1, max=256, metavar="N", help="With srun, also all-reduce and train across N nodes.")
+    ] = 1,
+    runtime_class: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The Kubernetes Job's runtimeClassName, such as nvidia.")
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write JSON, JUnit XML, Markdown and the logs here.")
     ] = None,
@@ -73,6 +79,8 @@ def verify(
         timeout,
         recipes=tuple(recipe or ()),
         ranks=ranks,
+        nodes=nodes,
     )
-    where = work.LaunchOptions(image, user, read_only, launcher and launcher.lower(), tuple(launcher_arg or ()), gpus)
+    arguments = tuple(launcher_arg or ())
+    where = work.LaunchOptions(image, user, read_only, launcher and launcher.lower(), arguments, gpus, runtime_class)
     return work.verify(where, folder, request, report, baseline, as_json)

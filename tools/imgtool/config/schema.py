@@ -223,6 +223,9 @@ class Config(Table):
     ptxas: Mode = Field(default="auto", description="How Triton's ptxas is chosen.")
     compression: Literal["zstd", "gzip"] = "zstd"
     apt: list[AptPackage] = []
+    rdma: bool | None = Field(
+        default=None, description="Add libibverbs, its providers and librdmacm. Default: if a venv has NCCL."
+    )
     build_apt: list[AptPackage] = Field(default=[], description="apt packages that only compiles have.")
     build_group: Name | None = Field(default=None, description="A dependency group that is added to every compile.")
     env: dict[Variable, Value] = Field(default={}, description="Variables of the image. Values are never expanded.")

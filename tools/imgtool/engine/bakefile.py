@@ -37,6 +37,8 @@ class Options:
     cache_to: Sequence[str] = ()
     afresh: Sequence[str] = ()
     """These stages run again even if they are cached."""
+    pull: bool = False
+    no_cache: bool = False
 
     @property
     def secret_mounts(self) -> list[str]:
@@ -49,11 +51,12 @@ class Options:
     @property
     def layer_format(self) -> str:
         settings = ""
-        if self.compression:
-            # Without force, BuildKit reuses a cached layer in whichever compression it was first made.
-            settings += f",compression={self.compression},force-compression=true"
+        if self.compression == "gzip":
+            # Without force, BuildKit reuses a layer in whichever compression it was first made.
+            settings += ",compression=gzip,force-compression=true"
         if self.compression == "zstd":
-            settings += ",compression-level=1"
+            # With force, the base's gzip layers would be rewritten, and nodes that have them would pull them again.
+            settings += ",compression=zstd,compression-level=1"
         if self.compression != "gzip":
             # Under Docker's media types, a zstd layer can be pushed, and then Docker cannot pull it.
             settings += ",oci-mediatypes=true"
@@ -61,9 +64,11 @@ class Options:
 
     @property
     def output(self) -> str:
+        # From BuildKit 0.32, provenance is by default in a form that GitLab's registry rejects.
+        settings = self.layer_format + (",oci-artifact=false" if self.provenance else "")
         if self.repository:
-            return f"type=image,name={self.repository},push=true,push-by-digest=true{self.layer_format}"
-        return f"type={'image' if self.tags else 'docker'}{self.layer_format}"
+            return f"type=image,name={self.repository},push=true,push-by-digest=true{settings}"
+        return f"type={'image' if self.tags else 'docker'}{settings}"
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,8 @@ def _definition(target: BakeTarget, proxies: Sequence[str]) -> dict[str, Any]:
         "context": _literal(str(target.context)),
         "network": _literal(options.network or ""),
         "args": arguments,
+        "pull": options.pull,
+        "no-cache": options.no_cache,
         **{key: list(map(_literal, values)) for key, values in lists.items()},
     }
     return {key: value for key, value in fields.items() if value}

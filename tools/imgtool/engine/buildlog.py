@@ -77,6 +77,13 @@ class Progress:
         return step if step.state != before else None
 
     @property
+    def last_words(self) -> list[str]:
+        """Return buildx's own error. The lines before it are pieces of steps' progress bars."""
+        lines = list(self.other)
+        starts = [at for at, line in enumerate(lines) if line.lower().startswith("error")]
+        return lines[starts[0] :] if starts else lines[-1:]
+
+    @property
     def failed(self) -> BuildStep | None:
         errors = [step for step in self.steps.values() if step.state == "error" and not step.is_optional]
         return next((step for step in errors if not step.error.endswith("context canceled")), None)

@@ -21,8 +21,13 @@ from imgtool.engine.buildlog import BuildStep, Progress
 # A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
 # then fails on it, and no prune removes it while the engine runs.
 _LOST = r"during finalize: .*snapshot \w+ does not exist"
+_BUILDER_FAULT = (
+    r"^(?!.*(did not complete successfully|failed to push|resolve source metadata))"
+    r".*(DeadlineExceeded|context deadline exceeded|code = Unavailable|error reading from server|Cannot connect to)"
+)
 _HINTS = (
     (r"No space left on device|no space left", "Free some disk, with `imgtool prune`, and build again."),
+    (r"max depth exceeded", "The image has more than Docker's 125 layers. Join some steps, or use a smaller base."),
     (_LOST, "BuildKit's cache is damaged. Restart Docker or the builder, run `docker buildx prune`, and build again."),
     (r"failed to push|push access denied", "Check the registry, and `docker login`. The build itself is cached."),
     (
@@ -43,7 +48,7 @@ _HINTS = (
     ),
     (r"FAIL patch\.", "Follow the remedy in the log, or add a [[waive]] with that finding's id to the config."),
     (r"(useradd|groupadd): ", "Set `user` to a lower-case name, or to a number."),
-    (r"apt-get: not found", "Use a base that has apt: Debian, Ubuntu, or one of NVIDIA's Ubuntu images."),
+    (r"apt-get: (command )?not found", "Use a base that has apt: Debian, Ubuntu, or one of NVIDIA's Ubuntu images."),
     (r"apt has no Python", "Set `python` to one that the base has, or let uv download one (UV_PYTHON_INSTALL_MIRROR)."),
     (
         r"CUDA_HOME environment variable is not set|nvcc\W.{0,40}(not found|No such file)|has no CUDA toolkit",
@@ -71,8 +76,10 @@ class BuildFailed(Exception):
     def __init__(self, progress: Progress, targets: Sequence[str]) -> None:
         step = progress.failed
         self.step = progress.shown_title(step) if step else "buildx"
-        self.unmasked_tail = "\n".join([*step.tail, step.error] if step else progress.other)
+        self.unmasked_tail = "\n".join([*step.tail, step.error] if step else progress.last_words)
         self.tail = progress.redact(self.unmasked_tail)
+        self.is_the_builders = bool(re.search(_BUILDER_FAULT, step.error if step else self.unmasked_tail, re.MULTILINE))
+        """The builder stopped answering or ran out of time, so no step is at fault."""
         hints = (hint for pattern, hint in _HINTS if re.search(pattern, self.unmasked_tail))
         self.remedy = next(
             hints, "Fix the error at the end of this step's log, and build again. Steps that finished are cached."

@@ -1,7 +1,11 @@
 """Every difference between versions of Docker and buildx that imgtool allows for."""
 
+import contextlib
 import functools
+import os
+import tomllib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from imgtool.engine import docker_command
@@ -38,6 +42,22 @@ def possible_image_ids(bake_metadata: Mapping[str, str]) -> list[str]:
 
 def has_containerd_store(info: Mapping[str, Any]) -> bool:
     return ["driver-type", "io.containerd.snapshotter.v1"] in (info.get("DriverStatus") or [])
+
+
+def image_folder(info: Mapping[str, Any], containerd_config: Path = Path("/etc/containerd/config.toml")) -> str:
+    """The containerd image store is in containerd's own folder, unless Docker started that containerd itself."""
+    own = str(info["DockerRootDir"])
+    address = (info.get("Containerd") or {}).get("Address", "")
+    if not has_containerd_store(info) or "docker" in address or os.path.isdir(f"{own}/containerd/daemon"):
+        return own
+    folder = "/var/lib/containerd"
+    with contextlib.suppress(OSError, ValueError):
+        folder = tomllib.loads(containerd_config.read_text()).get("root", folder)
+    return folder if os.path.isdir(folder) else own
+
+
+def is_podman(version: Mapping[str, Any]) -> bool:
+    return any("Podman" in component.get("Name", "") for component in version.get("Components") or ())
 
 
 def cache_record_parents(record: Mapping[str, Any]) -> Sequence[str]:

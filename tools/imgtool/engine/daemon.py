@@ -9,8 +9,8 @@ import shutil
 import socket
 import tarfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,9 @@ class Image:
     entrypoint: list[str]
     digests: list[str]
     """These are its id, and each digest by which a registry knows it."""
+    cmd: list[str] = field(default_factory=list)
+    workdir: str = ""
+    volumes: list[str] = field(default_factory=list)
 
 
 class ContainerRefused(MachineLacks):
@@ -75,11 +78,12 @@ class Daemon:
         return compatibility.has_containerd_store(self._api.info())
 
     def free_space(self) -> tuple[str, int] | None:
-        """Return Docker's data folder and its free bytes, or None if that is on another or a virtual machine."""
+        """Return the folder of Docker's images and its free bytes, or None if it is on another machine or a VM."""
         info = self._api.info()
         with contextlib.suppress(OSError):
             if info.get("Name") == socket.gethostname():
-                return info["DockerRootDir"], shutil.disk_usage(info["DockerRootDir"]).free
+                folder = compatibility.image_folder(info)
+                return folder, shutil.disk_usage(folder).free
         return None
 
     def gpu_routes(self) -> Iterator[str]:
@@ -94,11 +98,14 @@ class Daemon:
                     if re.search(rb"kind\W+nvidia\.com/gpu", path.read_bytes()):
                         yield f"the CDI spec {path}"
 
-    def gpu_requests(self) -> Iterator[Mapping[str, Any]]:
-        """Yield the device requests that may give a container every GPU, in the order to try them."""
-        yield DeviceRequest(count=-1, capabilities=[["gpu"]])  # what `docker run --gpus all` asks for
-        if self._api.info().get("CDISpecDirs"):
-            yield DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"])
+    def gpu_requests(self, chosen: Sequence[str] = ()) -> Iterator[Mapping[str, Any]]:
+        """Yield the device requests that may give a container these GPUs, or all, in the order to try them."""
+        # Podman accepts the request of `docker run --gpus`, and ignores it.
+        is_podman = compatibility.is_podman(self._api.version())
+        if not is_podman:
+            yield DeviceRequest(count=0 if chosen else -1, device_ids=list(chosen), capabilities=[["gpu"]])
+        if is_podman or self._api.info().get("CDISpecDirs"):
+            yield DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={each}" for each in chosen or ["all"]])
 
     def find_image(self, name: str) -> Image:
         """Never pulls: an image of many gigabytes should not arrive because of a typing mistake."""
@@ -123,6 +130,9 @@ class Daemon:
             found["Architecture"],
             config.get("Entrypoint") or [],
             list(dict.fromkeys([found["Id"], *(each.rpartition("@")[2] for each in found.get("RepoDigests") or ())])),
+            config.get("Cmd") or [],
+            config.get("WorkingDir") or "",
+            sorted(config.get("Volumes") or ()),
         )
 
     def tag(self, image: Image, name: str) -> None:
@@ -140,6 +150,9 @@ class Daemon:
             return unpacked
         with read_tar(self._api.get_image(image.id)) as archive:
             return max(member.size for member in archive)
+
+    def unpacked_size(self, image: Image) -> int:
+        return sum(int(step["Size"]) for step in self._api.history(image.id))
 
     def image_ids(self) -> list[str]:
         return list(dict.fromkeys(self._api.images(all=True, quiet=True)))
@@ -186,6 +199,7 @@ class Daemon:
                 volumes=list(volumes) or None,
                 environment=environment,
                 hostname=hostname,
+                platform=None if self.runs_natively(image) else f"linux/{image.machine}",
             ) as container:
                 for folder, files in volumes.items():
                     containers.put_files(self._api, container, folder, files)
@@ -205,8 +219,14 @@ class Daemon:
 
     def unpack(self, image: Image, folder: str) -> None:
         """Links keep their text, so the folder may be read only by code that resolves them inside it."""
+        with self.exported(image) as chunks:
+            export.unpack(chunks, folder)
+
+    @contextlib.contextmanager
+    def exported(self, image: Image) -> Iterator[Iterable[bytes]]:
+        """Yield the image's files as the chunks of a tar archive."""
         with self._unstarted_container(image) as container:
-            export.unpack(self._api.export(container), folder)
+            yield self._api.export(container)
 
     def _unstarted_container(self, image: Image) -> contextlib.AbstractContextManager[str]:
         """It is only read from, so it may be for any CPU."""

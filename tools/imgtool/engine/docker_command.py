@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import subprocess
+from pathlib import Path
 
 from imgprobe.errors import MachineLacks
 
@@ -17,12 +18,13 @@ def environment(context: str | None) -> dict[str, str]:
     return {**{name: x for name, x in os.environ.items() if name != "DOCKER_HOST"}, "DOCKER_CONTEXT": context}
 
 
-def run(*arguments: str, context: str | None = None) -> subprocess.CompletedProcess[str]:
+def run(*arguments: str, context: str | None = None, trusted: Path | None = None) -> subprocess.CompletedProcess[str]:
+    """`trusted` is a file of all the certificate authorities that the command is to trust."""
     COMMAND_LOG.info("%s", shlex.join(["docker", *arguments]))
     try:
         return subprocess.run(
             ["docker", *arguments],
-            env=environment(context),
+            env={**environment(context), **({"SSL_CERT_FILE": str(trusted)} if trusted else {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

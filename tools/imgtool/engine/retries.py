@@ -17,8 +17,13 @@ def is_refusal(error: str) -> bool:
     return bool(_REFUSED.search(error))
 
 
+def is_expiry(error: str) -> bool:
+    return bool(re.search(r"token.{0,40}expired|expired.{0,20}token", error, re.IGNORECASE))
+
+
 def is_temporary(error: str) -> bool:
-    return bool(_TEMPORARY.search(error)) and not is_refusal(error)
+    """Each new try asks for a new token."""
+    return is_expiry(error) or (bool(_TEMPORARY.search(error)) and not is_refusal(error))
 
 
 class Retries:
@@ -30,7 +35,11 @@ class Retries:
 
     def wait_for_another(self, error: str, announcement: str) -> bool:
         """Wait and return True if the error is temporary and a try is left."""
-        if not self._pauses or not is_temporary(error):
+        return is_temporary(error) and self.wait(announcement)
+
+    def wait(self, announcement: str) -> bool:
+        """Wait and return True if a try is left."""
+        if not self._pauses:
             return False
         pause = self._pauses.pop(0)
         self._note(f"{announcement} (a temporary error; trying again in {pause} s)")

@@ -1,34 +1,24 @@
 """Talks to registries through the `docker` command, so that its logins and credential helpers serve."""
 
+import contextlib
 import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from imgprobe.errors import MachineLacks
 from imgtool.config.platforms import Platform
-from imgtool.engine import compatibility, docker_command, retries
-from imgtool.image import references
-
-_ABSENT = re.compile(r"not found|manifest unknown|name unknown", re.IGNORECASE)
-
-
-class RegistryFailed(MachineLacks):
-    pass
-
-
-class Refused(RegistryFailed):
-    pass
-
-
-class Absent(RegistryFailed):
-    pass
+from imgtool.engine import compatibility, docker_command, logins, retries
+from imgtool.image import references, write_access
+from imgtool.image.registry_errors import Absent, Refused, RegistryFailed, explained
+from imgtool.locks import authorities
 
 
 class Registry:
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
+    def __init__(self, note: Callable[[str], None], patient: bool = True, ca_bundle: Path | None = None) -> None:
+        """A patient client tries again after a temporary error."""
+        self._note, self._patient, self._ca_bundle = note, patient, ca_bundle
 
     def push(self, tag: str, context: str | None) -> str:
         """Returns the digest that the registry was given. The tag is written last, once every layer is there."""
@@ -78,20 +68,35 @@ class Registry:
             )
         return digest
 
+    def require_write_access(self, tag: str) -> None:
+        """Raise if a push to the tag is sure to fail. Nothing is written."""
+        login = logins.find(tag)
+        # Some registries refuse to speak of a repository that a first push would make.
+        with contextlib.suppress(Absent, Refused):
+            self.manifest(tag)
+        if said := write_access.refusal(tag, login, self._trusted(tag)):
+            raise explained(tag, said, writing=True)
+
+    def download_size(self, reference: str, platform: Platform) -> int:
+        """Return the bytes of the platform's image."""
+        chosen = [digest for digest, each in self.images(reference).items() if each in (None, platform.docker)]
+        return sum(self.layer_sizes(f"{references.repository(reference)}@{chosen[0]}")) if chosen else 0
+
     def _ask(self, reference: str, *arguments: str, context: str | None = None) -> str:
-        host = references.registry(reference)
         tries = retries.Retries(self._note)
         while True:
-            done = docker_command.run(*arguments, context=context)
+            done = docker_command.run(*arguments, context=context, trusted=self._trusted(reference))
             if not done.returncode:
                 return done.stdout
             # A signed address, to which a registry sends uploads, is as good as a password.
             said = re.sub(r"\?[^\s\"]+", "", docker_command.error_line(done))
-            if not tries.wait_for_another(said, f"{host} failed: {said}"):
-                break
-        if retries.is_refusal(said):
-            step = f"Run `docker login {host}` as a user who may write to {references.repository(reference)}."
-            raise Refused(f"{host} refused the login: {said}", step)
-        if _ABSENT.search(said):
-            raise Absent(f"{host} has no {reference}.", "Check the repository and the digest.")
-        raise RegistryFailed(f"{host} failed: {said}", "Check the registry, and run the command again.")
+            announcement = f"{references.registry(reference)} failed: {said}"
+            if not (self._patient and tries.wait_for_another(said, announcement)):
+                raise explained(reference, said, writing="push" in arguments or "create" in arguments)
+
+    def _trusted(self, reference: str) -> Path | None:
+        """`docker push` trusts the certificates in certs.d, and `docker buildx imagetools` does not look there."""
+        bundles = logins.authorities(reference)
+        if self._ca_bundle:
+            bundles.append(self._ca_bundle)
+        return authorities.extended(*bundles) if bundles else None

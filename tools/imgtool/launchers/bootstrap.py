@@ -17,9 +17,12 @@ _PYTHONS = (
 def in_any_python(code: str, arguments: Sequence[str], otherwise: str, first: Sequence[str] = ()) -> list[str]:
     """Returns a command that runs the code in the first Python of 3.10 or later, or prints `otherwise` and fails."""
     script = (
+        # NVIDIA's images set up forward compatibility in a file that only bash reads.
+        'start() { if [ -n "$BASH_ENV" ] && command -v bash >/dev/null; then exec bash -c \'exec "$@"\' bash "$@"; fi;'
+        ' exec "$@"; }; '
         f"for python in {shlex.join(first)} {_PYTHONS}; do"
         ' "$python" -I -B -c "import sys; sys.exit(sys.version_info < (3, 10))" </dev/null 2>/dev/null'
-        f' && exec "$python" -I -B -c "$@"; done; echo {shlex.quote(otherwise)} >&2; exit 127'
+        f' && start "$python" -I -B -c "$@"; done; echo {shlex.quote(otherwise)} >&2; exit 127'
     )
     return ["/bin/sh", "-c", script, "sh", code, *arguments]
 

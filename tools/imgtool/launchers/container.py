@@ -1,6 +1,8 @@
 """Verifies an image in a container, with a GPU if Docker can pass one in."""
 
+import itertools
 import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +14,8 @@ from imgprobe.report import identity
 from imgprobe.report.progress import Lines, Watcher
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import bootstrap, container_requests
+
+_GPU_ID = re.compile(r"\d+|(GPU|MIG)-\S+")
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,18 @@ def _in_container(daemon: Daemon, image: Image, request: Request, sandbox: Sandb
         # Triton loads the launcher that it compiles, so the folder must allow that.
         host.update(read_only=True, tmpfs={"/tmp": "rw,exec,mode=1777"})
 
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    # As in CUDA, the list ends at the first entry that names no GPU, such as -1.
+    chosen = list(itertools.takewhile(_GPU_ID.fullmatch, map(str.strip, (visible or "").split(","))))
     refusals = []
-    for gpu in daemon.gpu_requests():
+    for gpu in daemon.gpu_requests(chosen) if chosen or visible is None else ():
         try:
             return container_requests.send(
                 daemon, image, request, watcher, sandbox.user, {**host, "device_requests": [gpu]}
             )
         except container_requests.NotStarted as error:
             refusals.append(error.cause)
-    withheld = _withheld_gpu(refusals[0])
+    withheld = _withheld_gpu(refusals[0]) if refusals else None
     if withheld and request.require_gpu:
         raise MachineLacks(withheld.message, withheld.remedy or "")
     try:

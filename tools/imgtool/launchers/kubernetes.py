@@ -15,13 +15,14 @@ class KubernetesLauncher:
     image: str
     gpus: int
     as_json: bool
+    runtime_class: str | None = None
 
     def launch(self, request: Request, watcher: Watcher) -> JobToSubmit:
         arguments = [*_flags(request), f"--image={self.image}"]
         if self.as_json:
             # A pod's log mixes both streams, so it is a valid report only without the progress.
             arguments += ["--json", "--quiet"]
-        return JobToSubmit(_job(self.image, arguments, self.gpus))
+        return JobToSubmit(_job(self.image, arguments, self.gpus, self.runtime_class))
 
 
 def _flags(request: Request) -> list[str]:
@@ -37,7 +38,7 @@ def _flags(request: Request) -> list[str]:
     return flags
 
 
-def _job(image: str, arguments: list[str], gpus: int) -> str:
+def _job(image: str, arguments: list[str], gpus: int, runtime_class: str | None) -> str:
     container = {
         "name": "verify",
         "image": image,
@@ -55,6 +56,8 @@ def _job(image: str, arguments: list[str], gpus: int) -> str:
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
+    if runtime_class:
+        pod["runtimeClassName"] = runtime_class
     document = {
         "apiVersion": "batch/v1",
         "kind": "Job",

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -15,14 +16,13 @@ from typing import IO
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
-from imgprobe.harness.protocol import EventReader
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
 from imgprobe.system import child
 from imgtool import resources
-from imgtool.launchers import bootstrap
+from imgtool.launchers import bootstrap, node_events
 
 _UNPACK = f"""
 import io, os, runpy, sys, tempfile, zipfile
@@ -33,6 +33,11 @@ with tempfile.TemporaryDirectory(prefix="{SCRATCH_PREFIX}", dir=parent) as folde
     runpy.run_module("{bootstrap.RESPONDER}", run_name="__main__")
 """
 _GRACE = 30
+_ZSTD_REFUSED = re.compile(r"does not look like a tar archive|blob is not correct mediatype|tar\+zstd")
+_ZSTD_REMEDY = (
+    "enroot before 4.0 and Apptainer before 1.4 cannot import zstd layers. Build with --compression gzip, or give this "
+    "command a file from `imgtool export`. For enroot, ENROOT_GZIP_PROGRAM=zstd also works."
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
     if not shutil.which(program):
         raise MachineLacks(f"There is no `{program}` here.", "Run this where the cluster has it, or load its module.")
     inner = bootstrap.request_command(_UNPACK, request, [f"{venv}/bin/python" for venv in request.venvs])
-    events = EventReader(watcher)
+    events = node_events.NodeEvents(watcher, request.nodes)
     said: deque[str] = deque(maxlen=50)
     with _archive() as source, tempfile.TemporaryFile() as stdout:
         process = subprocess.Popen(
@@ -78,10 +83,15 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
         finally:
             _stop(process)
         stdout.seek(0)
-        found = bootstrap.findings_of(events, request.image or ", ".join(request.venvs), stdout.read())
-    if found is None:
-        raise MachineLacks(f"{program} ended with {child.ending(status)} and no report: {_cause(said)}", prefix.remedy)
-    return found
+        for line in stdout.read().decode(errors="replace").splitlines():
+            events.receive(line)
+    subject = request.image or ", ".join(request.venvs)
+    reports = [found for each in events.readers if (found := bootstrap.findings_of(each, subject, b"")) is not None]
+    if len(reports) < request.nodes:
+        remedy = _ZSTD_REMEDY if any(map(_ZSTD_REFUSED.search, said)) else prefix.remedy
+        lacking = f"reports from only {len(reports)} nodes" if reports else "no report"
+        raise MachineLacks(f"{program} ended with {child.ending(status)} and {lacking}: {_cause(said)}", remedy)
+    return node_events.joined(reports)
 
 
 def _cause(said: Sequence[str]) -> str:

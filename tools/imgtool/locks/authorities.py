@@ -1,4 +1,4 @@
-"""Adds the certificate authorities of --ca-bundle to those that this machine already trusts."""
+"""Adds the certificate authorities of --ca-bundle, or of Docker's certs.d, to those that this machine trusts."""
 
 import hashlib
 import os
@@ -15,11 +15,11 @@ from imgtool import resources
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
 
-def extended(bundle: Path) -> Path:
+def extended(*bundles: Path) -> Path:
     """Return a file with both, since uv, curl, git and apt each take one file in place of all that they trust."""
-    if not (added := _certificates(bundle)):
+    if not (added := [each for bundle in bundles for each in _certificates(bundle)]):
         raise BadInput(
-            f"The CA bundle {bundle} has no PEM certificate.",
+            f"The CA bundle {bundles[0]} has no PEM certificate.",
             "Give --ca-bundle a file of PEM certificates. `openssl x509 -inform der -in FILE` converts a binary one.",
         )
     system = ssl.get_default_verify_paths().cafile

@@ -99,6 +99,16 @@ def default(project: Path | None) -> str | None:
     return next((without_credentials(x.url) for x in configured(project) if x.default and "://" in x.url), None)
 
 
+def python_mirror() -> str | None:
+    return next((without_credentials(index.url) for index in _python_mirrors()), None)
+
+
+def _python_mirrors() -> list[Index]:
+    """A build cannot reach a mirror that is a folder of this machine."""
+    url = os.environ.get("UV_PYTHON_INSTALL_MIRROR", "")
+    return [Index("", _checked(url, "UV_PYTHON_INSTALL_MIRROR"))] if url.startswith(("http:", "https:")) else []
+
+
 def fingerprint() -> str:
     return " ".join(without_credentials(index.url) for index in configured())
 
@@ -112,7 +122,7 @@ def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iter
 
     extra = [Index("", _checked(url, "A requirements file")) for url in extra_urls]
     by_host, by_prefix = logins.of_netrc(netrc_path()), dict[str, Login]()
-    for index in sorted([*extra, *configured(project)], key=lambda each: not each.default):
+    for index in sorted([*extra, *configured(project), *_python_mirrors()], key=lambda each: not each.default):
         parts = urlsplit(index.url)
         prefix = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", index.name.upper())
         user = os.environ.get(f"{prefix}_USERNAME") or unquote(parts.username or "")

@@ -67,6 +67,10 @@ def bake(images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: C
                 said = failure.unmasked_tail
                 if "failed to push" in said and tries.wait_for_another(said, "The push failed"):
                     runs.insert(0, targets)
+                elif failure.is_the_builders:
+                    if not tries.wait(f"The builder failed: {failure.tail.splitlines()[-1]}"):
+                        raise _builder_failure(builder, failure) from None
+                    runs.insert(0, targets)
                 elif (stage := failure.damaged_stage) and stage not in targets[0].options.afresh:
                     note(f"A cancelled build damaged BuildKit's cache, so running the stage {stage} again.")
                     runs.insert(0, [_afresh(target, stage) for target in targets])
@@ -136,6 +140,13 @@ def _bake_once(
                 show(step)
 
         return buildx.bake(builder, targets, progress, on_line)
+
+
+def _builder_failure(builder: Builder, failure: BuildFailed) -> MachineLacks:
+    return MachineLacks(
+        f"The builder {builder.name} stopped answering: {failure.tail.splitlines()[-1]}",
+        "Check that Docker runs and has memory, restart it, and build again. Steps that finished are cached.",
+    )
 
 
 def _failed(failure: BuildFailed, tag: str, log: Path) -> Finding:

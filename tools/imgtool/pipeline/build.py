@@ -25,7 +25,8 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         if options.caches.written:
             preflight.require_cache_export(passing(builds))
         if options.push:
-            preflight.require_registry_access(cells)
+            preflight.require_registry_access(passing(builds))
+        preflight.require_writable_outputs(passing(builds), options)
 
         # Plan: describe each image and render its Dockerfile.
         for build in passing(builds):
@@ -45,7 +46,6 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
                 image_verification.verify_build(build, options)
 
             # Publish: only if every platform of the cell passed.
-            gate.tag_cell(cell_builds, options)
-            if options.push:
-                gate.push_cell(cell_builds)
+            gate.publish_cell(cell_builds, options)
+        gate.note_old_runtimes(builds)
     return builds

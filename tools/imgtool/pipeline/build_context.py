@@ -30,7 +30,8 @@ def plan_build(build: Build, options: BuildOptions) -> None:
             f"These local packages have no pyproject.toml or setup.py: {abridged(absent, 8)}.",
             "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
         )
-    build.bake_options = bake_options(build, options.network, options.caches)
+    usual = bake_options(build, options.network, options.caches)
+    build.bake_options = replace(usual, pull=options.pull, no_cache=options.no_cache)
     if not options.push:
         return
     if build.keeps_manifests:

@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from imgprobe import findings
 from imgprobe.findings import Finding
 from imgprobe.probe_list import DEFAULT_TIMEOUT
 from imgtool.config import waivers
 from imgtool.config.platforms import Platform
+from imgtool.console import note
 from imgtool.engine.bakefile import Options
 from imgtool.engine.builders import Builder
 from imgtool.engine.daemon import Daemon, Image
+from imgtool.image.registry import Registry
 from imgtool.pipeline.cells import Cell
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
@@ -30,6 +33,13 @@ class BuildOptions:
     timeout: int = DEFAULT_TIMEOUT
     push: bool = False
     sbom_folder: Path | None = None
+    pull: bool = False
+    no_cache: bool = False
+    export: Path | None = None
+    """In its name, {name} stands for the build's."""
+
+    def export_path(self, build: "Build") -> Path | None:
+        return Path(str(self.export).replace("{name}", build.name)) if self.export else None
 
 
 @dataclass(eq=False, repr=False)
@@ -54,10 +64,19 @@ class Build:
     """A builder outside any daemon pushes by digest, before verification."""
     image: Image | None = None
 
-    probed: bool = False
+    verification: Literal["native", "emulated", "audited", "none"] = "none"
     verification_reused: bool = False
     python_is_broken: bool = False
     """The probes were started, but the image's Python does not run, so none of them did."""
+    sbom: Path | None = None
+
+    @property
+    def probed(self) -> bool:
+        return self.verification == "native"
+
+    @property
+    def registry(self) -> Registry:
+        return Registry(note, ca_bundle=self.cell.project.access.ca_bundle)
 
     @property
     def platform(self) -> Platform:

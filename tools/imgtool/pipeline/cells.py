@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
-from imgtool.config import config_file, matrix
+from imgtool.config import config_file, matrix, platforms
 from imgtool.config.platforms import Platform
+from imgtool.console import note
 from imgtool.image import references
 from imgtool.pipeline import project_options
 from imgtool.pipeline.project_options import ProjectOptions
@@ -56,13 +57,19 @@ def _loaded(
     for cell in chosen:
         prefix = f"{cell.name}: " if len(chosen) > 1 else ""
         project, wanted = project_options.load_config(options, cell.config, origin, prefix)
-        tag, platforms = matrix.tag(cell, project.name, pattern), project_options.platforms_of(cell.config)
-        cells.append(Cell(cell.name, project, wanted, tag, bool(pattern or cell.pattern), platforms))
+        tag, chosen_platforms = matrix.tag(cell, project.name, pattern), project_options.platforms_of(cell.config)
+        cells.append(Cell(cell.name, project, wanted, tag, bool(pattern or cell.pattern), chosen_platforms))
     if shared := matrix.repeated([references.familiar(cell.tag) for cell in cells]):
         raise BadInput(f"Two cells would be tagged {shared}.", "Put {name} in the tag, as in team/train:{name}.")
     return cells
 
 
+def _names_its_platform(cell: Cell) -> bool:
+    return bool(cell.project.config.platforms or cell.project.config.implied_platforms)
+
+
 def for_machine(cells: Sequence[Cell], machine: str) -> list[Cell]:
     """The default platform is that of the Docker daemon, which may run on another machine."""
+    if platforms.of_machine(machine) == platforms.ARM64 and not all(map(_names_its_platform, cells)):
+        note("Docker runs on Arm, so the image is for linux/arm64. For x86-64 nodes, give --platform linux/amd64.")
     return [replace(cell, platforms=project_options.platforms_of(cell.project.config, machine)) for cell in cells]

@@ -1,9 +1,10 @@
-"""Tags and pushes a cell's images, but only if every one of them passed."""
+"""Exports, tags and pushes a cell's images, but only if every one of them passed. A failure moves no tag."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
 from imgtool import resources
 from imgtool.console import note
@@ -11,45 +12,120 @@ from imgtool.engine.daemon import Image
 from imgtool.image import references, sbom
 from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.project import history
-from imgtool.publish.push import Upload, push
-from imgtool.publish.tag import tag_if_passed
+from imgtool.publish import image_file, push
+from imgtool.publish.push import Upload
+from imgtool.publish.tag import TagMoves, refusal, tagged
+
+_NOT_PROBED = {
+    "emulated": "It was audited, and some probes ran under emulation. Verify it on a machine with its CPU.",
+    "audited": "It was only audited, and no probe ran in it. Verify it on a machine with its CPU.",
+    "none": "No probe ran in it.",
+}
 
 
-def tag_cell(builds: Sequence[Build], options: BuildOptions) -> None:
-    """The first platform gets the cell's tag, and each other gets it with the platform's name added."""
-    first = builds[0]
-    cell = first.cell
-    all_passed = all(build.ok for build in builds)
-    for build in builds:
-        if build.image is None:
-            continue
-        if build.ok and not all_passed:
-            message = f"Another platform's image failed, so {cell.tag} was not moved."
-            evidence = {"image": build.image.id}
-            build.findings.append(Finding("check.build", "skip", None, "read", cell.tag, message, None, evidence))
-            continue
-        tag = cell.tag if build is first else references.suffixed(cell.tag, build.platform.name)
-        finding = tag_if_passed(build.daemon, build.image, tag, build.findings, build.probed)
-        more: dict[str, object] = {"reused": build.verification_reused}
-        if all_passed and (options.push or options.sbom_folder):
-            more["sbom"] = str(_write_sbom(build, build.image, options.sbom_folder))
-        build.findings.append(replace(finding, evidence={**finding.evidence, **more}))
-    if all_passed and first.image and first.builder.context is None:
-        history.remember(cell.project.folder, first.image.id)
-
-
-def push_cell(builds: Sequence[Build]) -> None:
+def publish_cell(builds: Sequence[Build], options: BuildOptions) -> None:
+    images = {build: build.image for build in builds if build.image}
     if not all(build.ok for build in builds):
+        _leave_untagged(images, "Another platform's image failed")
         return
-    cell = builds[0].cell
-    if any(build.python_is_broken for build in builds):
-        message = f"{cell.tag} was not pushed, because no probe ran in the image."
-        remedy = "Fix what imports.python reports, so that any user can run Python. A waiver is not enough to push."
-        finding = Finding("check.push", "fail", None, "read", cell.tag, message, remedy)
-    else:
-        uploads = [Upload(each.platform, each.daemon, each.image, each.pushed_digest) for each in builds if each.image]
-        finding = push(cell.tag, uploads, cell.project.config.max_layer_gb)
-    builds[-1].findings.append(finding)
+
+    # All that can be refused comes before the first tag moves.
+    for build, image in images.items():
+        build.findings += _before_tagging(build, image, options)
+        if not build.ok:
+            _say_not_moved(images, f"{build.findings[-1].id} failed")
+            return
+
+    # Docker pushes only what has the tag locally, so that moves first, and moves back if the push fails.
+    with TagMoves() as moves:
+        for build, image in images.items():
+            moves.move(build.daemon, image, _tag_of(build, builds[0]))
+        pushed = [_push(images)] if options.push else []
+        if any(finding.status == "fail" for finding in pushed):
+            builds[-1].findings += pushed
+            _say_not_moved(images, "The push failed")
+            return
+        moves.keep()
+
+    for build, image in images.items():
+        build.findings.append(_tagged(build, image, _tag_of(build, builds[0])))
+    builds[-1].findings += pushed
+    if builds[0].image and builds[0].builder.context is None:
+        history.remember(builds[0].cell.project.folder, builds[0].image.id)
+
+
+def note_old_runtimes(builds: Sequence[Build]) -> None:
+    pushed = [each for each in builds if any((f.id, f.status) == ("check.push", "pass") for f in each.findings)]
+    if any(each.keeps_manifests and each.bake_options.compression == "zstd" for each in pushed):
+        note(
+            "The layers are zstd, which enroot before 4.0 and Apptainer before 1.4 cannot import. "
+            "For those, build with --compression gzip, or use `imgtool export`."
+        )
+
+
+def _tag_of(build: Build, first: Build) -> str:
+    """The first platform gets the cell's tag, and each other gets it with the platform's name added."""
+    return build.tag if build is first else references.suffixed(build.tag, build.platform.name)
+
+
+def _leave_untagged(images: dict[Build, Image], why: str) -> None:
+    _say_not_moved({build: image for build, image in images.items() if build.ok}, why)
+    for build, image in images.items():
+        if not build.ok:
+            finding = refusal(image, build.tag)
+            build.findings.append(replace(finding, evidence={**finding.evidence, "reused": build.verification_reused}))
+
+
+def _say_not_moved(images: dict[Build, Image], why: str) -> None:
+    for build, image in images.items():
+        message = f"{why}, so {build.tag} was not moved."
+        evidence = {"image": image.id, "tag": None, "verified": build.probed, "reused": build.verification_reused}
+        build.findings.append(Finding("check.build", "skip", None, "read", build.tag, message, None, evidence))
+
+
+def _before_tagging(build: Build, image: Image, options: BuildOptions) -> Iterator[Finding]:
+    id = "check.push"
+    try:
+        if options.push:
+            _require_pushable(build, image)
+        id = "check.sbom"
+        if options.push or options.sbom_folder:
+            build.sbom = _write_sbom(build, image, options.sbom_folder)
+        id = "check.export"
+        if path := options.export_path(build):
+            yield image_file.export(build.daemon, image, path)
+    except ToolError as error:
+        yield Finding(id, "fail", None, "read", build.tag, error.cause, error.next_step)
+
+
+def _require_pushable(build: Build, image: Image) -> None:
+    if build.python_is_broken:
+        raise ToolError(
+            f"{build.tag} was not pushed, because no probe ran in the image.",
+            "Fix what imports.python reports, so that any user can run Python. A waiver is not enough to push.",
+        )
+    push.require_small_layers(build.registry, build.tag, _upload(build, image), build.cell.project.config.max_layer_gb)
+
+
+def _upload(build: Build, image: Image) -> Upload:
+    return Upload(build.platform, build.daemon, image, build.pushed_digest)
+
+
+def _push(images: dict[Build, Image]) -> Finding:
+    first = next(iter(images))
+    finding = push.push(first.registry, first.tag, [_upload(build, image) for build, image in images.items()])
+    if finding.status == "fail":
+        return finding
+    unverified = [f"{each.platform.docker}: {_NOT_PROBED[each.verification]}" for each in images if not each.probed]
+    return replace(finding, message=" ".join([finding.message, *unverified]))
+
+
+def _tagged(build: Build, image: Image, tag: str) -> Finding:
+    finding = tagged(image, tag, build.probed, _NOT_PROBED.get(build.verification, ""))
+    more: dict[str, object] = {"reused": build.verification_reused, "verification": build.verification}
+    if build.sbom:
+        more["sbom"] = str(build.sbom)
+    return replace(finding, evidence={**finding.evidence, **more})
 
 
 def _write_sbom(build: Build, image: Image, folder: Path | None) -> Path:
@@ -57,10 +133,13 @@ def _write_sbom(build: Build, image: Image, folder: Path | None) -> Path:
         return (build.daemon.read_file(image, path) or b"").decode(errors="replace")
 
     name = build.name if folder else image.id.removeprefix("sha256:")
-    path = (folder or resources.cache_folder("sboms")).absolute() / f"{name}.cdx.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
     repository = references.repository(build.cell.tag)
     packages, release = text_of("/var/lib/dpkg/status"), text_of("/usr/lib/os-release")
-    path.write_text(sbom.cyclonedx(build.plan, repository, image.id, packages, release))
+    try:
+        path = (folder or resources.cache_folder("sboms")).absolute() / f"{name}.cdx.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(sbom.cyclonedx(build.plan, repository, image.id, packages, release))
+    except OSError as error:
+        raise ToolError(f"The SBOM cannot be written: {error}.", "Give --sbom a writable folder.") from error
     note(f"Wrote {path}")
     return path

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from typing import Literal
 
 from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
@@ -13,8 +14,8 @@ from imgtool.ci import github
 from imgtool.config import waivers
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.image.registry import Registry, RegistryFailed
-from imgtool.launchers import own_user
+from imgtool.image.registry_errors import RegistryFailed
+from imgtool.launchers import emulation, own_user
 from imgtool.launchers.container import STRICT, verify_image
 from imgtool.launchers.image_audit import audit_image
 from imgtool.pipeline import bake
@@ -42,7 +43,7 @@ def _built_image(build: Build) -> Image:
     build.pushed_digest = build.image_ids[0]
     reference = f"{repository}@{build.pushed_digest}"
     note(f"Pulling {reference}, to verify it.")
-    Registry(note).pull(reference, build.platform)
+    build.registry.pull(reference, build.platform)
     return bake.find_built(build.daemon, [reference])
 
 
@@ -52,22 +53,23 @@ def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
 
 
 def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[Finding]:
-    native = build.daemon.runs_natively(image)
+    route = _route(build.daemon, image)
     sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
     # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
     declared = declarations.to_json(build.plan.declarations)
-    conditions = (sources, build.daemon.id(), os.path.exists("/dev/nvidiactl"), declared)
+    conditions = (sources, build.daemon.id(), os.path.exists("/dev/nvidiactl"), declared, route)
     if not options.reverify and (kept := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
-        build.probed, build.verification_reused = native, True
+        build.verification, build.verification_reused = route, True
         return kept
 
     found = _patch_report(build.daemon, image)
     with github.fold("Verify"):
-        if native:
+        if route == "native":
             found = _with_probes(build, image, found, options.timeout)
         else:
-            found += _audit_only(build, image)
+            found += _of_other_cpu(build, image, route == "emulated", options.timeout)
+    build.verification = "none" if build.python_is_broken else route
     # A failure may have been the machine's, and a GPU can go bad between builds.
     depends_on_gpu = any(each.level == "ran-on-gpu" or each.id == "check.gpu" for each in found)
     if findings.ok(found) and not depends_on_gpu and not build.python_is_broken:
@@ -75,24 +77,35 @@ def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[
     return found
 
 
+def _route(daemon: Daemon, image: Image) -> Literal["native", "emulated", "audited"]:
+    if daemon.runs_natively(image):
+        return "native"
+    return "emulated" if emulation.is_available(daemon, image) else "audited"
+
+
 def _with_probes(build: Build, image: Image, earlier: Sequence[Finding], timeout: int) -> list[Finding]:
     note("Verifying, as an unknown user with a read-only root and no network.")
     venvs = [venv.path for venv in build.plan.venvs]
     request = Request(timeout=timeout, declarations=build.plan.declarations)
     found = [*earlier, *verify_image(build.daemon, image, request, STRICT, note)]
-    build.probed = unprobed.probes_ran(found, venvs)
-    build.python_is_broken = not build.probed
+    build.python_is_broken = not unprobed.probes_ran(found, venvs)
     found = unprobed.with_skips(found)
-    if build.probed and build.plan.user:
+    if not build.python_is_broken and build.plan.user:
         found.append(own_user.start_as_own_user(build.daemon, image, f"{venvs[0]}/bin/python"))
     return found
 
 
-def _audit_only(build: Build, image: Image) -> list[Finding]:
-    note(f"Auditing. The other probes need Docker on an {image.machine} machine.")
+def _of_other_cpu(build: Build, image: Image, emulated: bool, timeout: int) -> list[Finding]:
+    has_triton = any(venv.triton for venv in build.plan.venvs)
+    probes = emulation.probes(has_triton) if emulated else ()
+    more = f", and running {' and '.join(probes)} under emulation" if probes else ""
+    note(f"Auditing{more}. The other probes need Docker on an {image.machine} machine.")
     found = audit_image(build.daemon, image, build.cell.arch, None, note)
+    if probes:
+        request = Request(probes=probes, timeout=timeout, declarations=build.plan.declarations)
+        found += emulation.verify(build.daemon, image, request, note)
     message = f"The image is for {image.machine}, and Docker here is not. Run `imgtool verify` on such a machine."
     for name in probe_list.NAMES:
-        if name != "audit":
+        if name not in ("audit", *probes):
             found.append(Finding(f"{name}.platform", "skip", None, "read", image.id, message))
     return found

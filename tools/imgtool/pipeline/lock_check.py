@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from imgprobe import drivers
 from imgprobe.arch import ArchSet
-from imgprobe.errors import BadInput
+from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.versions import Version
-from imgtool.check import base_image, pinning
+from imgtool.check import base_image, driver_requirement, pinning
 from imgtool.check import check as check_lock
 from imgtool.config import matrix, waivers
+from imgtool.config.schema import Config
 from imgtool.console.conclusion import conclude
+from imgtool.engine.daemon import connect
 from imgtool.pipeline import project_options
 from imgtool.pipeline.build_record import Build
 from imgtool.pipeline.cells import Cell
@@ -32,6 +34,8 @@ def check(options: ProjectOptions, driver: str | None, as_json: bool) -> int:
             if len(platforms) > 1:
                 finding = replace(finding, message=f"On {platform.docker}: {finding.message}")
             found.append(finding)
+    if version:
+        found += _base_requirement(project.config, version)
     unmatched = waivers.unmatched(found, project.config.waive, lock_checked=True)
     return conclude([project.finding, *unmatched, *waivers.apply(found, project.config.waive)], as_json)
 
@@ -47,6 +51,19 @@ def checked_builds(cells: Sequence[Cell]) -> list[Build]:
     if name := matrix.repeated([build.name for build in builds]):
         raise BadInput(f"{name} names both a cell, and one platform of another.", "Rename that cell.")
     return builds
+
+
+def _base_requirement(config: Config, driver: Version) -> list[Finding]:
+    if base_image.is_bare_system(config.base) or config.env.get("NVIDIA_DISABLE_REQUIRE"):
+        return []
+    try:
+        with connect() as daemon:
+            env = {**daemon.find_image(config.base).env, **config.env}
+    except (BadInput, MachineLacks):
+        message = f"Docker does not have {config.base}, so its own demand for a driver was not read."
+        return [Finding("check.driver", "skip", None, "read", config.base, message, "Pull it, and check again.")]
+    requirement = env.get("NVIDIA_REQUIRE_CUDA", "").strip()
+    return [driver_requirement.judge(config.base, requirement, driver)] if requirement else []
 
 
 def _judge(project: Project, wanted: ArchSet, resolved: Resolved, driver: Version | None) -> list[Finding]:

@@ -1,16 +1,21 @@
 """Finds out before building what would otherwise fail only afterwards."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
+from imgtool.check import base_image
 from imgtool.console import note
-from imgtool.engine import disk, logins
-from imgtool.image import references, registry
-from imgtool.pipeline.build_record import Build, by_builder
-from imgtool.pipeline.cells import Cell
+from imgtool.engine import disk
+from imgtool.image import references
+from imgtool.image.registry import Registry
+from imgtool.image.registry_errors import RegistryFailed
+from imgtool.pipeline.build_record import Build, BuildOptions, by_builder
 from imgtool.plan import layers
 from imgtool.project import context, size_limit
+from imgtool.publish import image_file
 from imgtool.publish.push import GB, LARGE_LAYER_REMEDY
 
 
@@ -23,19 +28,23 @@ def require_cache_export(builds: Sequence[Build]) -> None:
             )
 
 
-def require_registry_access(cells: Sequence[Cell]) -> None:
-    if not all(cell.tag_was_chosen for cell in cells):
+def require_registry_access(builds: Sequence[Build]) -> None:
+    if not all(build.cell.tag_was_chosen for build in builds):
         raise BadInput("--push needs a tag that names a repository.", "Give one with --tag, or in the config.")
-    for tag in {references.registry(cell.tag): cell.tag for cell in cells}.values():
-        try:
-            registry.Registry(note).manifest(tag)
-        except registry.Absent:
-            pass
-        except registry.Refused as error:
-            # Some registries refuse to speak of a repository that a first push would make.
-            if not logins.has_login(tag):
-                raise
-            note(f"The push may fail. {error}")
+    for build in {references.repository(each.tag): each for each in builds}.values():
+        build.registry.require_write_access(build.tag)
+
+
+def require_writable_outputs(builds: Sequence[Build], options: BuildOptions) -> None:
+    paths = [path for build in builds if (path := options.export_path(build))]
+    if len(set(paths)) < len(paths):
+        raise BadInput("Several images would be exported to one file.", "Put {name} in the name given to --export.")
+    for path in paths:
+        image_file.require_writable(path)
+    if folder := options.sbom_folder:
+        existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise BadInput(f"An SBOM cannot be written to {folder}.", "Give --sbom a writable folder.")
 
 
 def oversized_layers(build: Build) -> list[Finding]:
@@ -66,4 +75,28 @@ def require_disk_space(builds: Sequence[Build], min_free_gb: float | None) -> No
     for group in by_builder(builds):
         plans = [build.plan for build in group if build.builder.in_engine]
         files = {item for build in group if build.builder.in_engine for item in build.files.values()}
-        disk.check(group[0].daemon, plans, min_free_gb, context.size(files))
+        bases = _absent_base_bytes(group) if plans and min_free_gb is None else 0
+        disk.check(group[0].daemon, plans, min_free_gb, context.size(files), bases)
+
+
+def _absent_base_bytes(builds: Sequence[Build]) -> int:
+    sizes = {}
+    for build in builds:
+        for base in filter(None, (build.plan.base, build.plan.build_base)):
+            if not base_image.is_bare_system(base) and (base, build.platform) not in sizes:
+                sizes[base, build.platform] = _download_size(build, base)
+    return sum(sizes.values())
+
+
+def _download_size(build: Build, base: str) -> int:
+    with contextlib.suppress(BadInput):
+        build.daemon.find_image(base)
+        return 0
+    # BuildKit keeps a base that it pulled, though Docker does not list it.
+    if disk.built_before(build.daemon, build.plan):
+        return 0
+    try:
+        return Registry(note, False, build.cell.project.access.ca_bundle).download_size(base, build.platform)
+    except RegistryFailed:
+        # The build itself will say why the base cannot be had.
+        return 0

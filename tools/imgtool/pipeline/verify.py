@@ -34,6 +34,7 @@ class LaunchOptions:
     launcher: str | None
     launcher_arguments: tuple[str, ...]
     gpus: int | None
+    runtime_class: str | None = None
 
 
 def verify(
@@ -89,6 +90,8 @@ def _refuse_conflicts(where: LaunchOptions, request: Request, files: Path | None
         "--read-only": (where.read_only, ("docker",)),
         "--launcher-arg": (where.launcher_arguments, ("srun", "apptainer")),
         "--gpus": (where.gpus, ("srun", "kubernetes")),
+        "--nodes": (request.nodes > 1, ("srun",)),
+        "--runtime-class": (where.runtime_class, ("kubernetes",)),
         "--report or --baseline": (files, ("docker", "srun", "apptainer")),
     }
     for flag, (value, suited) in given.items():
@@ -137,7 +140,8 @@ def _cluster_launcher(where: LaunchOptions, request: Request, as_json: bool) -> 
     from imgtool.launchers.kubernetes import KubernetesLauncher
 
     if where.launcher == "kubernetes":
-        return KubernetesLauncher(image_names.checked(where.image or ""), where.gpus or request.ranks or 1, as_json)
+        gpus = where.gpus or request.ranks or 1
+        return KubernetesLauncher(image_names.checked(where.image or ""), gpus, as_json, where.runtime_class)
     image = where.image if not where.image or image_names.is_file(where.image) else image_names.checked(where.image)
     note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
     if image and where.launcher == "apptainer":

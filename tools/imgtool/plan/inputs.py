@@ -88,3 +88,5 @@ class Inputs:
     revision: Revision | None = None
     uv_pin: str | None = None
     """The image needs a uv of these versions in place of imgtool's own."""
+    python_mirror: str | None = None
+    """uv downloads a Python from here, if the base and apt have none that suits."""

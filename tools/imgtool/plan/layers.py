@@ -14,6 +14,9 @@ SMALL_BUCKETS = 4
 CUDA_BUCKETS = 2
 # Overlay file systems stop at about 125 layers, and the base and the other stages need some.
 MOST_LARGE_LAYERS = 32
+# NVIDIA's framework images have about 67 layers of their own, under any mirror's name.
+_DEEP_BASE = re.compile(r"(.*/)?nvidia/(pytorch|nemo[\w-]*|jax|vllm|sglang|tritonserver|tensorrt[\w/-]*)[:@]")
+_MOST_ON_A_DEEP_BASE = 12
 # For an index that does not give sizes.
 _USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
 # What linking the toolkit and measuring Triton read, besides Triton's own requirements.
@@ -29,11 +32,11 @@ def stage_name(text: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")
 
 
-def cut(venvs: Sequence[PlannedVenv]) -> tuple[Layer, ...]:
+def cut(venvs: Sequence[PlannedVenv], base: str = "") -> tuple[Layer, ...]:
     """Return a layer for each large wheel, and buckets for the rest. No package's bucket depends on another's."""
     sizes = {(p.name, p.version): size(p) for venv in venvs for p in venv.packages if p.wheels}
     by_size = sorted((key for key in sizes if sizes[key] >= LARGE), key=lambda key: (-sizes[key], key))
-    large = set(by_size[:MOST_LARGE_LAYERS])
+    large = set(by_size[: _MOST_ON_A_DEEP_BASE if _DEEP_BASE.match(base) else MOST_LARGE_LAYERS])
 
     contents: dict[tuple[int, str], dict[int, list[Package]]] = {}
     for index, venv in enumerate(venvs):

@@ -1,6 +1,7 @@
 """Puts a Plan together."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 from imgprobe.arch import ArchSet
@@ -20,7 +21,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
     source = project_home.choose(config, resolved.venvs, inputs.folder)
     workdir = source if _has_source(config) else None
     venvs = tuple(_installable(venv, bool(workdir)) for venv in resolved.venvs)
-    cut = layers.cut(venvs)
+    cut = layers.cut(venvs, config.base)
     home = toolkits.provider(venvs, config.toolkit)
     spare = any(pins.may_need_spare(venv, arch.gpus, home, config.ptxas) for venv in venvs)
     needs_base_toolkit = config.toolkit == "base"
@@ -77,7 +78,13 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         project_folders=tuple(project_home.in_image(source, each) for each in folders),
         uv_pin=inputs.uv_pin if workdir else None,
         index=inputs.index,
+        rdma=_has_nccl(venvs) if config.rdma is None else config.rdma,
+        python_mirror=inputs.python_mirror,
     )
+
+
+def _has_nccl(venvs: Sequence[PlannedVenv]) -> bool:
+    return any(name.startswith("nvidia-nccl") for venv in venvs for name in venv.versions)
 
 
 def _has_source(config: Config) -> bool:

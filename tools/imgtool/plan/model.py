@@ -190,6 +190,8 @@ class Plan:
     uv_pin: str | None = None
     """The image gets a uv of these versions from `index`, in place of imgtool's own."""
     index: str | None = None
+    rdma: bool = False
+    python_mirror: str | None = None
 
     @property
     def names_a_user(self) -> bool:
@@ -238,6 +240,8 @@ class Plan:
         files = [*self.installers.values(), self.spare, *(file for package in packages for file in package.files)]
         others = [package.git.url for package in packages if package.git]
         others += [url for build in self.builds for name, url in build.env if name == "UV_DEFAULT_INDEX"]
+        if self.python_mirror:
+            others.append(self.python_mirror)
         if self.uv_pin and self.index:
             others.append(self.index)
         return frozenset([*(file.url for file in files if file), *others])

@@ -1,6 +1,7 @@
 """A locked package, as it applies to one Python on one platform."""
 
-from collections.abc import Iterable
+import html
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
@@ -67,9 +68,28 @@ class Package:
         return bool(self.files or self.git or self.folder)
 
 
+def install_lists(packages: Sequence[Package]) -> dict[str, str]:
+    """Return the files that tell install_wheels.py what to install, by what is added to the lock's name.
+
+    A pylock.toml needs a hash for each file, and some indexes publish none. Those wheels go on a page of links.
+    """
+    unhashed = [each for each in packages if not all(wheel.sha256 for wheel in each.wheels)]
+    files = {"": pylock(each for each in packages if each not in unhashed)}
+    if unhashed:
+        links = {each.name: [wheel.name if wheel.local else wheel.url for wheel in each.wheels] for each in unhashed}
+        files[".html"] = "".join(f'<a href="{html.escape(link)}"></a>\n' for each in links.values() for link in each)
+        files[".txt"] = "".join(f"{_requirement(each)}\n" for each in unhashed)
+    return files
+
+
+def _requirement(package: Package) -> str:
+    if package.index is None and not package.wheels[0].local:
+        return f"{package.name} @ {package.wheels[0].url}"
+    return f"{package.name}=={package.version}"
+
+
 def pylock(packages: Iterable[Package]) -> str:
     """Return the wheels as a pylock.toml (PEP 751), from which uv installs without asking any index."""
-    # Pylock.validate() is not called: it requires a hash for every file, and some indexes publish none.
     lock = Pylock(lock_version=Version("1.0"), created_by="imgtool", packages=[_entry(each) for each in packages])
     return tomlkit.dumps(lock.to_dict())
 

@@ -21,7 +21,9 @@ def inputs(project: Project, resolved: Resolved, source: ProjectFiles) -> Inputs
     installers, spare = stacks.tools(resolved.target.platform, project.access)
     hints = {name: _hints(project, resolved, source, package) for name, package in built.items()}
     index = indexes.default(None if project.config.stack else project.folder)
-    return Inputs(resolved, installers, spare, hints, str(project.lock.folder), index)
+    return Inputs(
+        resolved, installers, spare, hints, str(project.lock.folder), index, python_mirror=indexes.python_mirror()
+    )
 
 
 def _names(names: Iterable[str]) -> set[str]:

@@ -24,12 +24,10 @@ class Upload(NamedTuple):
     """It is set if the builder has already pushed the image by digest."""
 
 
-def push(tag: str, uploads: Sequence[Upload], max_layer_gb: float) -> Finding:
-    remote, repository = Registry(note), references.repository(tag)
+def push(remote: Registry, tag: str, uploads: Sequence[Upload]) -> Finding:
+    repository = references.repository(tag)
     note(f"Publishing {tag}.")
     try:
-        for upload in uploads:
-            _require_small_layers(remote, upload, repository, max_layer_gb)
         if len(uploads) == 1 and not uploads[0].pushed_digest:
             digest = _push_as(remote, uploads[0], tag)
             digests = [digest]
@@ -48,13 +46,13 @@ def push(tag: str, uploads: Sequence[Upload], max_layer_gb: float) -> Finding:
     return Finding("check.push", "pass", None, "read", tag, f"It is published as {digest}.", None, evidence)
 
 
-def _require_small_layers(remote: Registry, upload: Upload, repository: str, limit_gb: float) -> None:
+def require_small_layers(remote: Registry, tag: str, upload: Upload, limit_gb: float) -> None:
     if upload.pushed_digest:
-        largest = max(remote.layer_sizes(f"{repository}@{upload.pushed_digest}"))
+        largest = max(remote.layer_sizes(f"{references.repository(tag)}@{upload.pushed_digest}"))
     else:
         largest = upload.daemon.largest_layer(upload.image, int(limit_gb * GB))
     if largest > limit_gb * GB:
-        cause = f"It has a layer of {largest / GB:.3g} GB, and the limit is {limit_gb:g} GB."
+        cause = f"{tag} was not published. It has a layer of {largest / GB:.3g} GB, and the limit is {limit_gb:g} GB."
         raise ToolError(cause, LARGE_LAYER_REMEDY)
 
 

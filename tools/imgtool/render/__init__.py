@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from imgprobe import declarations, manifest
+from imgprobe import declarations, manifest, waivers
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool import resources
@@ -38,7 +38,8 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
         files[name] = ContextFile(path.read_bytes(), executable=not path.suffix)
     files[f"tools/{build_frontend.NAME}"] = ContextFile(build_frontend.zip_application())
     for stage, part in plan.locks:
-        files[f"locks/{stage}/{part.lock_name}"] = ContextFile(packages.pylock(part.packages).encode())
+        for suffix, text in packages.install_lists(part.packages).items():
+            files[f"locks/{stage}/{part.lock_name}{suffix}"] = ContextFile(text.encode())
 
     in_image = {f"{_LIBRARY}/{path}": source for path, source in resources.probe_sources().items()}
     for venv in plan.venvs:
@@ -51,6 +52,8 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
         files[f"declarations{LAUNCHERS}/uv"] = files["tools/uv-launcher"]
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
     files[f"declarations{declarations.PATH}"] = ContextFile(declarations.to_json(plan.declarations).encode())
+    if plan.waivers:
+        files[f"declarations{waivers.PATH}"] = ContextFile(waivers.to_json(each.rule for each in plan.waivers).encode())
     for name, text in plan.records.items():
         files[f"declarations/etc/imgtool/{name}"] = ContextFile(text.encode())
     for venv in plan.venvs:

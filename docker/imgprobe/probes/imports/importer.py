@@ -116,6 +116,8 @@ class PackageImporter:
 
     def _failure(self, title: str, found: Diagnosis, result: ImportAttempt, direct: bool) -> Outcome:
         evidence: dict[str, Any] = {"cause": result.error, "culprit": found.culprit}
+        if result.status < 0:
+            evidence["ended_early"] = True
         if found.missing_libraries:
             evidence["missing"] = list(found.missing_libraries)
         where = f"{result.error} at {result.frames[-1] if result.frames else title}"

@@ -49,7 +49,7 @@ def steps(context: Context) -> Iterator[Step]:
 def group_steps(context: Context) -> Iterator[Step]:
     gpu, count = context.gpus[0] if context.gpus else None, context.options["ranks"]
     if run := recipes.group_run(context.options["recipe"], _setting(context, gpu, ""), count):
-        yield _step(context, run, partial(_together, context, run, count))
+        yield replace(_step(context, run, partial(_together, context, run, count)), subject=ranks.subject_of(context))
 
 
 def simulated_steps(context: Context) -> Iterator[Step]:

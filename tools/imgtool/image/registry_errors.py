@@ -1,0 +1,50 @@
+"""Turns what a registry said into its cause and a next step."""
+
+import re
+
+from imgprobe.errors import MachineLacks
+from imgtool.engine import logins, retries
+from imgtool.image import references
+
+
+class RegistryFailed(MachineLacks):
+    pass
+
+
+class Refused(RegistryFailed):
+    pass
+
+
+class Absent(RegistryFailed):
+    pass
+
+
+def explained(reference: str, said: str, writing: bool) -> RegistryFailed:
+    host, repository = references.registry(reference), references.repository(reference)
+
+    def has(pattern: str) -> bool:
+        return bool(re.search(pattern, said, re.IGNORECASE))
+
+    if has(r"error getting credentials|docker-credential-"):
+        failure = logins.helper_failure(host, said)
+        return RegistryFailed(failure.cause, failure.next_step)
+    if has(r"x509|certificate"):
+        step = f"Put its authority's certificate in /etc/docker/certs.d/{host}/ca.crt."
+        return RegistryFailed(f"{host} has a certificate that is not trusted: {said}", step)
+    if has(r"immutab|tag.invalid|tag.*already exists|cannot be overwritten|cannot update tag"):
+        step = "Use a tag that is new, or let the registry's administrator allow this one to move."
+        return Refused(f"{host} does not let {reference} be moved: {said}", step)
+    if retries.is_expiry(said):
+        step = f"Run `docker login {host}` again, and repeat the command. The layers that arrived are kept."
+        return Refused(f"The login for {host} expired: {said}", step)
+    if writing and has(r"name.unknown|repository.*(does not exist|not found)"):
+        step = "Create it first. Some registries, such as Amazon's ECR, do not make one on a push."
+        return RegistryFailed(f"{host} has no repository {repository}: {said}", step)
+    if writing and has(r"\b405\b|method not allowed|read.only"):
+        return Refused(f"{host} takes no uploads: {said}", "Push to a registry that is not a mirror or read-only.")
+    if retries.is_refusal(said):
+        step = f"Run `docker login {host}` as a user who may {'write to' if writing else 'read'} {repository}."
+        return Refused(f"{host} refused the login: {said}", step)
+    if not writing and has(r"not found|manifest unknown|name unknown"):
+        return Absent(f"{host} has no {reference}.", "Check the repository and the digest.")
+    return RegistryFailed(f"{host} failed: {said}", "Check the registry, and run the command again.")

@@ -1,0 +1,85 @@
+"""Writes an image as the SIF file that Apptainer runs.
+
+`apptainer build` would unpack the whole image, and without root lose its owners. So it builds only an empty image with
+the same config. That file's start-up scripts go into a squashfs of the real files, which then replaces its own.
+"""
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from imgprobe import manifest
+from imgtool.engine.daemon import Daemon, Image
+from imgtool.publish import programs, root_archive, squashfs
+
+_RECORD_LABEL = "imgtool.source"
+_OCI = "application/vnd.oci.image"
+# These are the numbers that `apptainer sif add --help` gives.
+_CPUS = {"amd64": "2", "arm64": "4"}
+_SYSTEM_PARTITION = ("--datatype=4", "--parttype=2", "--partfs=1", "--groupid=1")
+_OPTIONS = ["-comp", "gzip", "-Xcompression-level", "1", "-noD"]
+
+
+def require_programs() -> None:
+    squashfs.require_programs()
+    programs.require("apptainer")
+
+
+def source_record(path: Path) -> str | None:
+    done = programs.attempt("apptainer", "inspect", "--json", "--labels", path)
+    if done.returncode:
+        return None
+    record: str | None = json.loads(done.stdout)["data"]["attributes"].get("labels", {}).get(_RECORD_LABEL)
+    return record
+
+
+def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Callable[[int], None]) -> None:
+    """The folder of `path` is also used for scratch files."""
+    layout, empty, root = (path.with_name(name) for name in ("oci", "empty", "root.squashfs"))
+    _write_empty_image(image, record, layout)
+    build = ("apptainer", "--quiet", "build", "--disable-cache", f"--arch={image.machine}")
+    programs.run(*build, "--sandbox", empty, f"oci:{layout}")
+    programs.run(*build, path, f"oci:{layout}")
+
+    # Of its other files, such as /etc/hosts, the image has its own.
+    wanted = (each for each in empty.rglob("*") if each.is_symlink() or each.is_dir() or ".singularity.d" in each.parts)
+    additions = [root_archive.copy_of(each, each.relative_to(empty).as_posix()) for each in wanted]
+    additions.append(root_archive.file(manifest.SOURCE_PATH, record))
+    squashfs.pack(daemon, image, additions, _OPTIONS, root, on_progress)
+
+    for number in re.findall(r"^(\d+) .*Squashfs", programs.run("apptainer", "sif", "list", path), re.MULTILINE):
+        programs.run("apptainer", "sif", "del", number, path)
+    programs.run("apptainer", "sif", "add", *_SYSTEM_PARTITION, f"--partarch={_CPUS[image.machine]}", path, root)
+
+
+def _write_empty_image(image: Image, record: str, layout: Path) -> None:
+    (layout / "blobs/sha256").mkdir(parents=True)
+
+    def blob(kind: str, content: bytes) -> dict[str, Any]:
+        digest = hashlib.sha256(content).hexdigest()
+        (layout / "blobs/sha256" / digest).write_bytes(content)
+        return {"mediaType": f"{_OCI}.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
+
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.addfile(root_archive.folder("etc")[0])
+    layer = blob("layer.v1.tar", archive.getvalue())
+    settings = {
+        "Env": [f"{name}={value}" for name, value in image.env.items()],
+        "Entrypoint": image.entrypoint,
+        "Cmd": image.cmd,
+        "WorkingDir": image.workdir,
+        "Labels": {**image.labels, _RECORD_LABEL: record},
+    }
+    root = {"type": "layers", "diff_ids": [layer["digest"]]}
+    config = {"architecture": image.machine, "os": "linux", "config": settings, "rootfs": root}
+    parts = {"config": blob("config.v1+json", json.dumps(config).encode()), "layers": [layer]}
+    description = {"schemaVersion": 2, "mediaType": f"{_OCI}.manifest.v1+json", **parts}
+    index = {"schemaVersion": 2, "manifests": [blob("manifest.v1+json", json.dumps(description).encode())]}
+    (layout / "index.json").write_text(json.dumps(index))
+    (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
