@@ -1,9 +1,10 @@
 """Times imgtool against a fair hand-written Dockerfile, on the megatron stack's wheels.
 
-    tools/dev python benchmarks/build.py [imgtool] [baseline] [baseline-zstd]
+    tools/dev python benchmarks/build.py [imgtool] [imgtool-gzip] [baseline] [baseline-zstd]
 
-It starts Docker and a registry of its own, so it needs root, about 35 GB, and 50 minutes. The base already has
-g++ and Python, which both sides would install alike. Nothing is compiled or verified in a timed build.
+It starts Docker and a registry of its own, so it needs root, about 35 GB, and 40 minutes for the
+first three sides, which are the default. The base already has g++ and Python, which both sides would install
+alike. Nothing is compiled or verified in a timed build.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import statistics
 import sys
 import tempfile
 import threading
@@ -22,11 +24,12 @@ import tomllib
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import servers
-from helpers import ALL, CHECKOUT, build_log, docker, imgtool, lock, steps_that_ran, write_files
+from helpers import ALL, CHECKOUT, IMGTOOL, build_log, docker, lock, run, steps_that_ran, write_files
 
 BASELINE = """\
 FROM {base}
 ENV UV_PROJECT_ENVIRONMENT=/opt/venv UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy PATH=/opt/venv/bin:$PATH
+RUN {step}
 WORKDIR /opt/project
 COPY pyproject.toml uv.lock ./
 RUN --mount=type=cache,target=/root/.cache/uv --mount=type=secret,id=ca \\
@@ -36,6 +39,7 @@ RUN --mount=type=cache,target=/root/.cache/uv --mount=type=secret,id=ca \\
     [ ! -s /run/secrets/ca ] || export SSL_CERT_FILE=/run/secrets/ca; uv sync --frozen
 """
 ZSTD = ",compression=zstd,compression-level=1,oci-mediatypes=true"
+SYSTEM_STEP = "mkdir /opt/site && g++ --version >/opt/site/compiler"
 SMALL = ("six==1.16.0", "six==1.17.0")
 NETWORK, CA = os.environ.get("IMGTOOL_NETWORK"), os.environ.get("SSL_CERT_FILE")
 REACH = [f"--network={NETWORK}"] if NETWORK else []
@@ -61,11 +65,14 @@ def show(side, measure, figure):
     print(f"{side:14} {measure:44} {figure}", flush=True)
 
 
-def timed(side, measure, work):
+def timed(side, measure, work, repeats=1):
     os.sync()
-    started = time.monotonic()
-    result = work()
-    show(side, measure, f"{time.monotonic() - started:.1f} s")
+    times = []
+    for _ in range(repeats):
+        started = time.monotonic()
+        result = work()
+        times.append(time.monotonic() - started)
+    show(side, measure, f"{statistics.median(times):.2f} s")
     return result
 
 
@@ -102,68 +109,61 @@ def compare(side, build, folder, base, tag):
     wipe(base)
     with peak_disk(side, folder):
         cold = timed(side, "cold build", build)
-    first = blobs(tag)
+    first = timed(side, "its push", lambda: blobs(tag))
     size = int(docker("run", "--rm", "--network=none", tag, "du", "-sxB1", "/").split()[0])
     show(side, "the image", f"{size / 1e9:.1f} GB, {sum(first.values()) / 1e9:.2f} GB in {len(first)} layers")
+    if side == "imgtool-gzip":
+        return cold
     write_project(folder, SMALL[1])
     timed(side, "one small package changed", build)
     pushed = sum(size for digest, size in blobs(tag).items() if digest not in first)
     show(side, "pushed after that", f"{pushed / 1e6:.1f} MB")
     write_files(folder, {"src/trainer/__init__.py": "EDITED = True\n"})
     timed(side, "the source edited", build)
-    timed(side, "nothing changed", build)
+    timed(side, "nothing changed", build, repeats=5)
     return cold
 
 
 def baseline(side, folder, base, tag):
-    write_files(folder, {"Dockerfile": BASELINE.format(base=base)})
+    write_files(folder, {"Dockerfile": BASELINE.format(base=base, step=SYSTEM_STEP)})
     output = "type=docker" + ZSTD * side.endswith("zstd")
     compare(side, lambda: docker("buildx", "build", *REACH, "--output", output, "-t", tag, folder), folder, base, tag)
 
 
 def ours(side, folder, base, tag):
-    def build(*flags, arch=ALL):
-        return imgtool("build", "-C", folder, "--arch", arch, "--base", base, "-t", tag, "--json", *flags)
+    write_files(folder, {"imgtool.toml": f"steps.system = [{json.dumps(SYSTEM_STEP)}]\nrdma = false"})
+    project = ["-C", folder, "--base", base]
+    flags = ["-t", tag, "--no-verify", f"--compression={'gzip' if side.endswith('gzip') else 'zstd'}"]
 
-    def unverified(arch=ALL):
-        result = build("--no-verify", arch=arch)
-        assert result.status == 0, result
-        return result
+    def build(arch=ALL):
+        return imgtool("build", *project, "--arch", arch, *flags)
 
-    def layers():
-        return json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", tag))
-
-    log = build_log(compare(side, unverified, folder, base, tag))
+    log = build_log(compare(side, build, folder, base, tag))
     for phase in ("exporting layers", "unpacking to"):
         show(side, f"of the cold build, {phase}", re.findall(rf"{phase}.*? ([\d.]+)s done", log)[-1] + " s")
-    other = timed(side, "other targets", lambda: unverified("9.0"))
+    if side == "imgtool-gzip":
+        return
+    timed(side, "check", lambda: imgtool("check", *project, "--arch", ALL), repeats=5)
+    timed(side, "inspect, the first time", lambda: imgtool("inspect", tag))
+    timed(side, "inspect", lambda: imgtool("inspect", tag), repeats=5)
+    other = timed(side, "other targets", lambda: build("9.0"))
     show(side, "wheel layers rebuilt for them", sum("install_wheels" in step for step in steps_that_ran(other)))
 
-    before = layers()
-    wipe(base)
-    rebuilt = timed(side, "cold build, again", lambda: unverified("9.0"))
-    wheels = sum("[wheel-" in step or "[bucket-" in step for step in steps_that_ran(rebuilt))
-    shared = len(json.loads(docker("inspect", "--format={{json .RootFS.Layers}}", base)))
-    same = len(set(before[shared:]) & set(layers()))
-    show(side, "layers with the same digest as before", f"{same}, with {wheels} wheel layers")
 
-    # The stack itself has the same wheels, and the extension besides.
-    compiled = build_log(build("--stack=megatron", "--no-verify"))
-    step = re.findall(r"^(#\d+) \[compile-.*build_wheel", compiled, re.MULTILINE)[0]
-    show(side, "Transformer Engine's extension", re.findall(rf"{step} DONE ([\d.]+)s", compiled)[-1] + " s")
-    timed(side, "verify, with no GPU", lambda: imgtool("verify", tag, check=True))
-    build("--stack=megatron")
-    reused = timed(side, "nothing changed, with verification reused", lambda: build("--stack=megatron"))
-    assert reused.finding("check.build", status="pass")["evidence"]["reused"]
+def imgtool(*arguments):
+    """Runs a process of its own, since starting Python is part of what a user waits for."""
+    return run(*IMGTOOL, *arguments, check=True)
 
 
 def main():
-    sides = sys.argv[1:] or ["imgtool", "baseline", "baseline-zstd"]
+    sides = sys.argv[1:] or ["imgtool", "imgtool-gzip", "baseline"]
     scratch = Path(tempfile.mkdtemp(prefix="imgtool-benchmark-", dir=Path.home() / ".cache"))
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch)
         os.environ["IMGTOOL_CACHE_DIR"] = str(scratch / "cache")
-        imgtool("render", "--stack=triton", "--arch=9.0", "-o", scratch / "base", check=True)
+        # An installed imgtool has its bytecode.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(scratch / "bytecode"))
+        imgtool("render", "--stack=triton", "--arch=9.0", "-o", scratch / "base")
         with (scratch / "base/Dockerfile").open("a") as file:
             file.write("FROM system AS registry\nRUN apt-get update && apt-get install --yes docker-registry\n")
         build = ["buildx", "build", *REACH, "--provenance=false", f"--output=type=docker{ZSTD}", scratch / "base"]
@@ -181,7 +181,7 @@ def main():
                 docker("rmi", base)
                 inner.callback(use, outer["DOCKER_HOST"])
                 use(own)
-                (ours if side == "imgtool" else baseline)(side, scratch / side, base, f"{address}/{side}:1")
+                (ours if side.startswith("imgtool") else baseline)(side, scratch / side, base, f"{address}/{side}:1")
     timed("imgtool", "--help", lambda: imgtool("--help"))
 
 

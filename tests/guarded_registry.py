@@ -25,9 +25,9 @@ class Rules:
 
 
 def certificate(folder):
-    """Return the files of a certificate for 127.0.0.1, which is its own authority, and of its key."""
+    """Return the files of a certificate for localhost, which is its own authority, and of its key."""
     files = folder / "ca.crt", folder / "key.pem"
-    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=DNS:localhost"]
     run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, "-out", files[0], "-keyout", files[1])
     return files
 
@@ -48,7 +48,7 @@ def guarding(upstream, tls_files=None):
                 self.wfile.write(body)
 
         def refuse(self, status, code, message, challenge=""):
-            realm = f'Bearer realm="{scheme}://{rules.address}/token",service="test"{challenge}'
+            realm = f'Bearer realm="http://127.0.0.1:{tokens.server_address[1]}/token",service="test"{challenge}'
             body = json.dumps({"errors": [{"code": code, "message": message}]}).encode()
             headers = {"Content-Type": "application/json", **({"WWW-Authenticate": realm} if status == 401 else {})}
             self.answer(status, body, headers)
@@ -85,11 +85,13 @@ def guarding(upstream, tls_files=None):
         def log_message(self, *arguments):
             pass
 
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    # Docker accepts any certificate from a registry on loopback, but not from the server of its tokens.
+    server, tokens = (http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
     if tls_files:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*tls_files)
         server.socket = context.wrap_socket(server.socket, server_side=True)
-    rules.address = f"127.0.0.1:{server.server_address[1]}"
-    with serving_in_thread(server):
+    # buildx never speaks TLS to 127.0.0.1 or to `localhost`, but it does to another spelling of that name.
+    rules.address = f"{'Localhost' if tls_files else '127.0.0.1'}:{server.server_address[1]}"
+    with serving_in_thread(server), serving_in_thread(tokens):
         yield rules

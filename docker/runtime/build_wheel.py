@@ -4,6 +4,8 @@ In a build context this file is a zip application that also contains pyproject_h
 """
 
 import argparse
+import contextlib
+import fcntl
 import importlib.metadata
 import json
 import os
@@ -12,15 +14,19 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller, HookMissing
 
 WHEEL = Path("/wheel")
+# Every build on the builder shares this folder.
+CCACHE = "/var/cache/ccache"
 GB_PER_NVCC_THREAD = 5
 # The lock decides these, whatever a package asks for.
 LOCKED = re.compile(r"(torch|triton|nvidia-.*|cuda-toolkit)$")
+COMPILED = re.compile(r"\.(c|cc|cpp|cxx|cu|pyx|rs|f90)$|^(CMakeLists\.txt|meson\.build|Cargo\.toml)$")
 LEGACY_BACKEND = "setuptools.build_meta:__legacy__"
 
 
@@ -45,7 +51,8 @@ def set_environment(threads: int) -> None:
         "CMAKE_BUILD_PARALLEL_LEVEL": count,
         "NVCC_THREADS": str(threads),
         "NVTE_BUILD_THREADS_PER_JOB": str(threads),
-        "CCACHE_DIR": "/var/cache/ccache",
+        "CCACHE_DIR": CCACHE,
+        "CCACHE_STATSLOG": "/tmp/ccache-statistics",
         "CCACHE_COMPILERCHECK": "content",
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
         "PYTORCH_NVCC": "ccache /usr/local/cuda/bin/nvcc",
@@ -120,6 +127,20 @@ def keep_products(before: dict[Path, int]) -> None:
             shutil.copy(path, kept)
 
 
+@contextlib.contextmanager
+def own_turn(sources: Iterable[Path]) -> Iterator[None]:
+    """Compiles take turns, so that each may use all of the builder's memory. Pure Python waits for none."""
+    with open(os.path.join(CCACHE, "imgtool-turn"), "w") as lock:
+        if any(COMPILED.search(path.name) for path in sources):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print("It is waiting for another compile, since each may need all the memory.", flush=True)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                print("The other compile has ended.", flush=True)
+        yield
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
@@ -143,9 +164,10 @@ def main() -> None:
     install([*system.get("requires", ()), *args.requires])
     install(list(get_requires(args.settings)))
     WHEEL.mkdir()
-    subprocess.run(["ccache", "--zero-stats"], stdout=subprocess.DEVNULL)
-    build(str(WHEEL), args.settings)
-    subprocess.run(["ccache", "--show-stats"])
+    with own_turn(before):
+        build(str(WHEEL), args.settings)
+    if os.path.exists(os.environ["CCACHE_STATSLOG"]):
+        subprocess.run(["ccache", "--show-log-stats"])
     # The audit is strict with what was built here, and notices a CUDA package that came out with no device code.
     (WHEEL / "imgtool.json").write_text(json.dumps({"cuda_sources": any(path.suffix == ".cu" for path in before)}))
     if args.editable:

@@ -42,4 +42,5 @@ def tensor_parallel(place, device):
 rank, count = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 place = RankContext(rank, count, tempfile.gettempdir(), tempfile.mkdtemp())
 result = globals()[sys.argv[1]](place, process_group.join(place, "10.3"))
-print(json.dumps(result))
+if rank == 0:
+    print(json.dumps(result))

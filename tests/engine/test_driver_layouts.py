@@ -36,6 +36,10 @@ def test_the_loader_and_triton_find_the_driver(triton_image, driver_cache, launc
     assert (result.status, result.stdout.startswith("/")) == (0, True), result
 
 
+def test_a_login_shell_as_enroot_starts_keeps_the_venv_on_path(triton_image):
+    assert inside(triton_image, "bash -lc 'command -v python'").stdout == "/opt/venv/bin/python\n"
+
+
 def test_gkes_driver_is_not_found_without_the_images_search_path(triton_image, driver_cache):
     result = inside(triton_image, BUILD + LAYOUTS["GKE"] + SEARCH, driver_cache, "--env=LD_LIBRARY_PATH=")
     assert "libcuda.so.1: cannot open" in result.stderr

@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from helpers import ALL, docker, imgtool, inside, inspect, run
+from helpers import ALL, docker, imgtool, inside, inspect, run, uv_project
 from servers import manifest
 
 pytestmark = pytest.mark.engine
@@ -123,12 +123,17 @@ def test_the_stack_builds_and_verifies_for_further_gpus(triton_image, build, tmp
 
 
 @pytest.mark.parametrize("compression", ["zstd", pytest.param("gzip", marks=pytest.mark.slow)])
-def test_a_registry_gets_the_layers_in_the_compression_asked_for(triton_image, base, registry, new_tag, compression):
+def test_a_registry_gets_the_layers_in_the_compression_asked_for(
+    triton_image, base, registry, new_tag, compression, tmp_path
+):
     if "containerd" not in docker("info", "--format={{.DriverStatus}}"):
         pytest.skip("the classic image store compresses as it pushes")
     tag = new_tag(f"{registry}/triton")
-    flags = ["--compression=gzip"] * (compression == "gzip")
-    imgtool("build", "--stack=triton", "--arch", ALL, "--tag", tag, "--no-verify", *flags, check=True)
+    flags = ["--stack=triton"]
+    if compression == "gzip":
+        # Its lower layers are the stack's, which are cached as zstd. gzip would take minutes over the CUDA wheels.
+        flags = ["-C", uv_project(tmp_path, "six==1.17.0", "idna==3.10", config=""), "--compression=gzip"]
+    imgtool("build", "--arch", ALL, "--tag", tag, "--no-verify", *flags, check=True)
     docker("push", tag)
     accept = "application/vnd.oci.image.manifest.v1+json,application/vnd.docker.distribution.manifest.v2+json"
     url = f"http://{registry}/v2/triton/manifests/{tag.rpartition(':')[2]}"

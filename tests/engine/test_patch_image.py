@@ -54,7 +54,9 @@ def test_triton_351_in_two_symlinked_venvs_fails_for_b300_and_passes_once_patche
     assert "V12.8.93" in inside(tag, "$(find /var/uv -name ptxas) --version").stdout
 
 
-def test_a_patched_image_with_zstd_layers_is_pushed_under_media_types_that_allow_them(triton_image, registry, new_tag):
+def test_a_patched_image_with_zstd_layers_is_pushed_under_media_types_that_allow_them(
+    base, triton_image, registry, new_tag
+):
     if "containerd" not in docker("info", "--format={{.DriverStatus}}"):
         pytest.skip("the classic image store compresses with gzip as it pushes")
     tag = new_tag(f"{registry}/patched")
@@ -63,7 +65,10 @@ def test_a_patched_image_with_zstd_layers_is_pushed_under_media_types_that_allow
     pushed = manifest(tag)[1]
     assert pushed["mediaType"] == "application/vnd.oci.image.manifest.v1+json"
     inherited = pushed["layers"][: len(inspect(triton_image)["RootFS"]["Layers"])]
-    assert {layer["mediaType"] for layer in inherited} == {"application/vnd.oci.image.layer.v1.tar+zstd"}
+    # The base's own layers keep the compression that they came with.
+    of_base = len(inspect(base)["RootFS"]["Layers"])
+    assert {layer["mediaType"] for layer in inherited[of_base:]} == {"application/vnd.oci.image.layer.v1.tar+zstd"}
+    assert all(layer["mediaType"].startswith("application/vnd.oci.") for layer in inherited)
     assert not [x for x in pushed["layers"] if "docker" in x["mediaType"] and "zstd" in x["mediaType"]]
 
 
@@ -77,7 +82,7 @@ def test_an_inherited_pin_that_would_break_a_target_is_undone(foreign, new_tag):
     assert inside(tag, "test ! -e /opt/imgtool").status == 0
 
 
-def test_what_no_assembler_can_mend_gets_no_tag(foreign, new_tag):
+def test_what_no_assembler_can_fix_gets_no_tag(foreign, new_tag):
     tag = new_tag()
     result = patch(foreign("3.5.0"), tag)
     assert result.status == 1

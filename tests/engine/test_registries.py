@@ -1,6 +1,7 @@
 """Pushing and promoting where a registry has a private authority, logins, tokens and tags that cannot move."""
 
 import base64
+import contextlib
 import json
 import shutil
 import uuid
@@ -36,6 +37,16 @@ def tiny(derive):
     return derive("scratch", f"COPY Dockerfile /{uuid.uuid4().hex}\nLABEL imgtool.arch=9.0")
 
 
+@contextlib.contextmanager
+def trusted(registry, settings, folder):
+    """Over plain HTTP, Docker tries TLS after any refusal, and reports only that this failed."""
+    files = certificate(folder)
+    with guarding(registry, files) as rules:
+        (certificates := settings.parent / "certs.d" / rules.address).mkdir(parents=True)
+        shutil.copy(files[0], certificates)
+        yield rules
+
+
 def log_in(settings, address, user):
     login = base64.b64encode(f"{user}:open-sesame".encode()).decode()
     settings.write_text(json.dumps({"auths": {address: {"auth": login}}}))
@@ -45,6 +56,7 @@ def pushed(image, tag):
     with connect() as daemon:
         finding = push.push(Registry(print), tag, [push.Upload(AMD64, daemon, daemon.find_image(image), None)])
     docker("rmi", tag)
+    print(finding.message)
     return finding
 
 
@@ -90,8 +102,8 @@ def test_a_login_that_cannot_push_is_found_before_the_build(registry, project, s
         Registry(print).require_write_access(f"{rules.address}/app:v1")
 
 
-def test_a_token_that_expires_is_renewed_and_a_login_that_has_expired_is_named(registry, tiny, settings):
-    with guarding(registry) as rules:
+def test_a_token_that_expires_is_renewed_and_a_login_that_has_expired_is_named(registry, tiny, settings, tmp_path):
+    with trusted(registry, settings, tmp_path) as rules:
         log_in(settings, rules.address, "writer")
         rules.needs_login, rules.expiries = True, 3
         assert pushed(tiny, f"{rules.address}/expiring:v1").status == "pass"
@@ -100,13 +112,17 @@ def test_a_token_that_expires_is_renewed_and_a_login_that_has_expired_is_named(r
     assert (finding.status, "expired" in finding.message, "again" in finding.remedy) == ("fail", True, True), finding
 
 
-def test_a_refused_tag_moves_no_local_tag_and_promote_says_which_moved(registry, project, tiny, made_tags, tmp_path):
-    with guarding(registry) as rules:
+def test_a_refused_tag_moves_no_local_tag_and_promote_says_which_moved(
+    registry, project, tiny, made_tags, settings, tmp_path
+):
+    with trusted(registry, settings, tmp_path) as rules:
         repository, rules.fixed_tags = f"{rules.address}/fixed", {"v1"}
         docker("tag", tiny, f"{repository}:v1")
         made_tags.append(f"{repository}:v1")
         result = imgtool("build", "-C", project, "--push", "--tag", f"{repository}:v1", "--json")
-        assert "Use a tag that is new" in result.finding("check.push", status="fail")["remedy"], result
+        assert "Use a tag that is new" in result.finding("check.push", status="fail")["remedy"], result.finding(
+            "check.push"
+        )
         assert inspect(f"{repository}:v1")["Id"] == inspect(tiny)["Id"]
         run("docker", "rmi", result.finding("check.build", status="skip")["evidence"]["image"])
 

@@ -23,6 +23,8 @@ from imgtool.pipeline.build import build_cells
 from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.pipeline.cells import Cell
 from imgtool.plan.packages import File, Package
+from imgtool.project import stage_inputs
+from imgtool.project.image_inputs import ImageInputs
 
 DIGEST = "sha256:" + "d" * 64
 GB = 10**9
@@ -53,6 +55,9 @@ class FakeDaemon:
 
     def largest_layer(self, image, limit):
         return self.layer_size
+
+    def unpacked_size(self, image):
+        return GB
 
     def id(self):
         return "fake"
@@ -167,6 +172,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(lock_check, "checked_builds", made.checked_builds)
     monkeypatch.setattr(build_context, "context_of", made.context_of)
     monkeypatch.setattr(image_verification, "verify_image", made.verify_image)
+    monkeypatch.setattr(stage_inputs, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, False, {}))
     monkeypatch.setattr(docker_command, "run", made.docker)
     monkeypatch.setattr(write_access, "refusal", lambda *arguments: None)
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=made.pauses.append))

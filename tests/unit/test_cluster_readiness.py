@@ -42,7 +42,7 @@ def test_tcp_is_a_warning_only_beside_an_active_adapter(tmp_path, network, state
 def test_another_node_adds_its_own_gpus_and_its_failures():
     def report(status):
         ids = {"node.gpus": "pass", "node.all-reduce": "pass", "node.driver": status}
-        return [Finding(id, each, None, "read", "it", "") for id, each in ids.items()]
+        return [Finding(id, each, None, "read", "it", "", "Fix it.") for id, each in ids.items()]
 
     added = node_events.joined([report("pass"), report("fail")])[3:]
     assert [(each.id, each.subject) for each in added] == [(id, "it on node 1") for id in ("node.gpus", "node.driver")]

@@ -16,7 +16,7 @@ FOUND = [
     Finding("imports.torch", "pass", None, "ran-on-cpu", "/v", "ok", None, {"version": "2.15.0", "cuda": "13.2"}),
     Finding("triton.matmul", "pass", "10.3", "compiled", "/v", "ok", None, {"ptxas": "/p", "ptxas_version": "13.2"}),
     Finding("triton.run", "skip", "10.3", "read", "/v", "no GPU"),
-    Finding("megatron.train", "fail", None, "ran-on-cpu", "/v", "The loss is nan.", "Mend it.", RUN),
+    Finding("megatron.train", "fail", None, "ran-on-cpu", "/v", "The loss is nan.", "Fix it.", RUN),
 ]
 TEXT = st.text(st.sampled_from("\\`*_[]()<>|&~#$!-+=.:/ \n1a\0\x1b\uffff\ud800\"'"), min_size=1)
 
@@ -27,7 +27,7 @@ def test_markdown_has_the_grid_the_problems_the_runs_and_what_was_tested():
     assert {
         "| triton | pass: compiled |",
         "| megatron | FAIL |",
-        "> Remedy: Mend it.",
+        "> Remedy: Fix it.",
         "| megatron.train | CPU | 5.00 to NaN | █▁\\! | 20 ms |",
         "| digests | sha256:abc |",
         "| torch in /v | 2.15.0 |",
@@ -42,7 +42,7 @@ def test_junit_has_a_case_for_each_finding():
     assert (root.get("tests"), root.get("failures"), root.get("skipped")) == ("5", "1", "1")
     (failed,) = root.findall(".//testcase[failure]")
     assert (failed.get("name"), failed.get("time")) == ("megatron.train /v", "9.500")
-    assert failed.findtext("failure") == "The loss is nan.\n\nRemedy: Mend it.\n\nthe log"
+    assert failed.findtext("failure") == "The loss is nan.\n\nRemedy: Fix it.\n\nthe log"
     assert root.find(".//property[@name='digests']").get("value") == "sha256:abc"
 
 

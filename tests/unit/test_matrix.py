@@ -136,7 +136,7 @@ def test_only_a_passing_error_is_tried_again():
 
 
 def finding(id, status="pass", arch=None, level="read", **evidence):
-    return Finding(id, status, arch, level, "it", "A, b:\n::error::100%", "Mend it.", evidence)
+    return Finding(id, status, arch, level, "it", "A, b:\n::error::100%", "Fix it.", evidence)
 
 
 TIE = finding("check.image", digests=["sha256:a"], platform="linux/amd64")
@@ -173,7 +173,10 @@ def test_a_command_is_proof_of_a_gpu_run_only_if_it_is_named():
 
 def test_promotion_shows_waived_failures_and_what_did_not_run():
     passed, waived = judged([RAN, finding("te.run", "warn", "10.3", "ran-on-gpu", waived_status="fail")])
-    assert (passed.evidence["waived_failures"], passed.evidence["not_run"]) == (["te.run"], ["megatron.train"])
+    assert (passed.evidence["waived_failures"], passed.evidence["not_run"]) == (
+        ["te.run"],
+        ["megatron.train", "toolchain.torch-compile"],
+    )
     assert (waived.status, "te.run failed, and is waived" in waived.message) == ("warn", True)
 
 
@@ -197,7 +200,7 @@ def test_an_annotation_is_one_line_whatever_the_message(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     github.publish("a,b", [finding("te.run", "fail"), RAN])
-    assert capsys.readouterr().err == "::error title=a%2Cb te.run::it%0AA, b:%0A::error::100%25%0AMend it.\n"
+    assert capsys.readouterr().err == "::error title=a%2Cb te.run::it%0AA, b:%0A::error::100%25%0AFix it.\n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Plans and their exact text. `pytest --update-golden` rewrites the expected files."""
 
 import importlib.util
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,7 +58,9 @@ def plan(*venvs, targets=ALL, platform=AMD64, **config):
 def stages(made):
     """Each stage's text, with the files that it mounts."""
     files = render(made)
-    texts = {text.split()[2]: text for text in files["Dockerfile"].content.decode().split("\nFROM ")[1:]}
+    # BuildKit, too, resolves the detour by which a path names a layer's packages.
+    dockerfile = re.sub(r"/\S+/\.\./", "/", files["Dockerfile"].content.decode())
+    texts = {text.split()[2]: text for text in dockerfile.split("\nFROM ")[1:]}
     return {
         name: (text, [v for k, v in files.items() if k.startswith(f"locks/{name}/")]) for name, text in texts.items()
     }

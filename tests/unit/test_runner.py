@@ -35,7 +35,7 @@ def hangs():
 def steps(context):
     for name in os.environ["STEPS"].split():
         run = {"segfaults": lambda: ctypes.string_at(0), "exits": lambda: os._exit(0)}.get(name) or globals()[name]
-        yield Step(f"demo.{name}", None, "compiled", "Trying", "Mend it.", run)
+        yield Step(f"demo.{name}", None, "compiled", "Trying", "Fix it.", run)
 """
 
 
@@ -57,7 +57,7 @@ def test_each_way_of_dying_is_a_finding_and_the_next_step_still_runs(tmp_path):
         ("pass", "fine"),
     ]
     assert "noise" not in found[1].evidence["log"]
-    assert [f.remedy for f in found] == [None, *["Mend it."] * 4, None]
+    assert [f.remedy for f in found] == [None, *["Fix it."] * 4, None]
 
 
 def test_a_hang_is_stopped_with_all_that_it_started(tmp_path):
@@ -87,7 +87,7 @@ def test_the_summary_says_no_more_than_was_seen():
         Finding("triton.run", "pass", "9.0", "ran-on-gpu", "/v", "ok"),
         Finding("triton.matmul", "pass", "10.0", "compiled", "/v", "ok"),
         Finding("triton.run", "skip", "10.0", "read", "/v", "no GPU"),
-        Finding("triton.matmul", "fail", "10.3", "compiled", "/v", "It \x1b[2Jbroke.", "Mend it."),
+        Finding("triton.matmul", "fail", "10.3", "compiled", "/v", "It \x1b[2Jbroke.", "Fix it."),
     ]
     assert summary.render(found).splitlines() == [
         "         9.0 (H100)          10.0 (B200)         10.3 (B300)",
@@ -95,7 +95,7 @@ def test_the_summary_says_no_more_than_was_seen():
         "",
         "FAIL triton.matmul for 10.3: /v",
         "     It broke.",
-        "     Remedy: Mend it.",
+        "     Remedy: Fix it.",
         "",
         "9.0 (H100, H200, GH200): triton ran on this GPU.",
         "10.0 (B200, GB200): triton compiled for it. Not yet run on this GPU: triton.",

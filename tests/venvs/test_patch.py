@@ -93,7 +93,7 @@ def test_triton_340_is_never_given_a_cuda_13_assembler(make_venv, ptxas, mode):
     assert snapshot(venv) == state
 
 
-def test_triton_340_forced_onto_cuda_13_is_caught_and_129_mends_it(make_venv, ptxas):
+def test_triton_340_forced_onto_cuda_13_is_caught_and_129_fixes_it(make_venv, ptxas):
     venv = make_venv("triton==3.4.0")
     forced = verify(venv, "9.0", env={"TRITON_PTXAS_PATH": ptxas["13.2"]})
     assert ("triton.matmul", "9.0") in forced.failures()
@@ -157,7 +157,7 @@ def test_an_absent_folder_is_a_skip(tmp_path):
     assert "does not exist" in result.finding("patch.venv", status="skip")["message"]
 
 
-def test_a_link_whose_toolkit_has_gone_is_reported_and_mended(make_venv, ptxas, tmp_path):
+def test_a_link_whose_toolkit_has_gone_is_reported_and_fixed(make_venv, ptxas, tmp_path):
     venv, copy = make_venv("triton==3.5.1"), tmp_path / "my assembler"
     shutil.copy(ptxas["12.9"], copy)
     assert patch(venv, copy).status == 0

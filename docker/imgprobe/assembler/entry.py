@@ -22,6 +22,7 @@ from imgprobe.gpus import Gpu
 from imgprobe.system.venvs import Venv
 
 _BIN = "backends/nvidia/bin"
+_kept_so_far: list[Path] = []
 
 
 class PtxasFile:
@@ -58,9 +59,16 @@ class PtxasFile:
             self._kept.unlink()
             return True
         if self._is_original(self.path) and not self._is_original(self._kept):
-            _replace(self._kept, lambda new: _duplicate(self.path, new))
+            self._keep_original()
         _replace(self.path, lambda new: new.symlink_to(assembler.path))
         return True
+
+    def _keep_original(self) -> None:
+        # In an image, a new name for a lower layer's file is a copy of it, so venvs with one Triton share one.
+        twin = next((path for path in _kept_so_far if self._recorded and self._is_original(path)), None)
+        _replace(self._kept, lambda new: _duplicate(twin or self.path, new))
+        if not self._kept.is_symlink():
+            _kept_so_far.append(self._kept)
 
     @cached_property
     def _recorded(self) -> list[str] | None:

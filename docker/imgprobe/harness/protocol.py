@@ -60,11 +60,22 @@ class PatchRequest:
     """The path of a ptxas to use if the image has no suitable one."""
 
 
-AnyRequest = Request | AuditRequest | PatchRequest | SimulationRequest
+@dataclass(frozen=True)
+class ContentsRequest:
+    """Asks for a list of the image's packages."""
+
+
+AnyRequest = Request | AuditRequest | ContentsRequest | PatchRequest | SimulationRequest
 
 
 def encode_request(request: AnyRequest) -> str:
-    commands = {Request: "verify", AuditRequest: "audit", PatchRequest: "patch", SimulationRequest: "simulate"}
+    commands = {
+        Request: "verify",
+        AuditRequest: "audit",
+        ContentsRequest: "contents",
+        PatchRequest: "patch",
+        SimulationRequest: "simulate",
+    }
     return json.dumps({"command": commands[type(request)], **asdict(request)})
 
 
@@ -73,6 +84,8 @@ def decode_request(text: str) -> AnyRequest:
     command = data.pop("command")
     if command == "audit":
         return AuditRequest(**{**data, "image_config": ImageConfig(**data["image_config"])})
+    if command == "contents":
+        return ContentsRequest()
     if command == "patch":
         return PatchRequest(**data)
     if command == "simulate":

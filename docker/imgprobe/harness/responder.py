@@ -6,10 +6,18 @@ import sys
 
 from imgprobe import arch, drivers, findings, waivers
 from imgprobe.assembler import patch
+from imgprobe.audit import contents
 from imgprobe.audit.run import audit_image
 from imgprobe.errors import ToolError, guarded
 from imgprobe.findings import Finding
-from imgprobe.harness.protocol import AnyRequest, AuditRequest, EventWriter, PatchRequest, decode_request
+from imgprobe.harness.protocol import (
+    AnyRequest,
+    AuditRequest,
+    ContentsRequest,
+    EventWriter,
+    PatchRequest,
+    decode_request,
+)
 from imgprobe.harness.verification import verify_here
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 
@@ -19,6 +27,8 @@ def _answer(request: AnyRequest, events: EventWriter) -> list[Finding]:
         driver = drivers.parse(request.driver) if request.driver else None
         found = audit_image("", request.image_config, arch.parse(request.arch).gpus, driver)
         return waivers.apply(found, waivers.stored())
+    if isinstance(request, ContentsRequest):
+        return [contents.read("").as_finding()]
     if isinstance(request, PatchRequest):
         return patch.patch((), arch.parse(request.arch).gpus, request.mode, None, True, request.spare)
     if isinstance(request, SimulationRequest):

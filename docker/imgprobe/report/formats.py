@@ -20,18 +20,18 @@ def markdown(findings: Sequence[Finding]) -> str:
     ]
     parts = [
         f"## {'Passed' if ok(findings) else 'FAILED'}: {tally or 'no findings'}",
-        *map(_text, summary.scope(findings)),
-        _table(("probe", *([f"{gpu.arch} ({gpu.names[0]})" for gpu in gpus] or ["result"])), grid),
-        "\n".join(f"- {_text(summary.sentence(gpu, findings))}" for gpu in gpus if rows),
+        *map(markdown_text, summary.scope(findings)),
+        markdown_table(("probe", *([f"{gpu.arch} ({gpu.names[0]})" for gpu in gpus] or ["result"])), grid),
+        "\n".join(f"- {markdown_text(summary.sentence(gpu, findings))}" for gpu in gpus if rows),
         *_problems([finding for finding in told if (finding.id, finding.status) != ("check.image", "pass")], findings),
-        _table(curves.HEADINGS, curves.rows(findings)),
-        "\n".join(f"- {_text(line)}" for line in summary.left_out(findings)),
-        _table(("what was tested", "value"), facts.gather(findings).items()),
+        markdown_table(curves.HEADINGS, curves.rows(findings)),
+        "\n".join(f"- {markdown_text(line)}" for line in summary.left_out(findings)),
+        markdown_table(("what was tested", "value"), facts.gather(findings).items()),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _text(text: str) -> str:
+def markdown_text(text: str) -> str:
     """One line in which nothing is markup, a link or a mention."""
     line = re.sub(
         r"[\\`*_\[\]<>|&~#$!@]|:(?=//|\w+:)|(?<=www)\.", r"\\\g<0>", " ".join(summary.printable(text).split())
@@ -39,20 +39,20 @@ def _text(text: str) -> str:
     return re.sub(r"^(\d*)([-+=]|[.)](?= |$))", r"\1\\\2", line)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in (headings, *rows)]
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(markdown_text, row))} |" for row in (headings, *rows)]
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]]) if lines[1:] else ""
 
 
 def _problems(told: Sequence[Finding], findings: Sequence[Finding]) -> Iterator[str]:
     for entry in grouping.entries(told):
         first = entry.first
-        yield f"**{first.status.upper()}** {_text(entry.heading)}"
+        yield f"**{first.status.upper()}** {markdown_text(entry.heading)}"
         paragraphs = [*entry.messages, f"Remedy: {entry.remedy}"] if entry.remedy else entry.messages
-        yield "\n>\n".join(f"> {_text(paragraph)}" for paragraph in paragraphs)
+        yield "\n>\n".join(f"> {markdown_text(paragraph)}" for paragraph in paragraphs)
         introduction, waiver = summary.waiver_to_paste(entry, findings)
         if waiver:
-            yield _text(introduction)
+            yield markdown_text(introduction)
             yield _fenced("\n".join(waiver), "toml")
         if first.status == "fail" and (log := summary.printable(first.details.log)):
             yield f"<details><summary>The end of the log</summary>\n\n{_fenced(log)}\n\n</details>"

@@ -25,7 +25,7 @@ _SEEN = {
 }
 _WIDTH = 110
 # What is about the image's making or handling, and says nothing of any target.
-_OUTCOMES = ("check.build", "check.cache", "check.export", "check.push", "check.sbom")
+_OUTCOMES = ("check.build", "check.cache", "check.export", "check.push", "check.sbom", "check.wheel-export")
 _NOT_PREDICTIONS = (
     *_OUTCOMES,
     "check.emulation",
@@ -38,7 +38,15 @@ _NOT_PREDICTIONS = (
     identity.PROJECT,
 )
 # The message of such a pass says all that there is to say.
-_ONE_LINE = ("check.build", "check.emulation", "check.export", "check.image", "check.user", "node.gpus")
+_ONE_LINE = (
+    "check.build",
+    "check.emulation",
+    "check.export",
+    "check.image",
+    "check.user",
+    "check.wheel-export",
+    "node.gpus",
+)
 _MOST_PACKAGES_NAMED = 5
 
 
@@ -272,12 +280,14 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     proven = "; ".join(f"{listed(by_level[level])} {verb}" for level, verb in verbs.items() if level in by_level)
     if proven and not any(f.arch and f.probe in probe_list.NAMES and f.status in ("pass", "warn") for f in findings):
         proven = f"nothing is proven for this GPU; {proven}"
-    said = f"{head} {proven or 'nothing is proven'}."
+    simulated = [f.id.split(".")[1] for f in findings if (f.probe, f.status) == ("simulate", "pass")]
+    nothing = "nothing is proven on a real GPU" if simulated else "nothing is proven"
+    said = f"{head} {proven or nothing}."
     if any(f.id == "check.emulation" for f in findings):
         said += " Its CPU was emulated."
     elif any(f.id == "imports.platform" for f in findings):
         said += " The image was only audited."
-    if simulated := [f.id.split(".")[1] for f in findings if (f.probe, f.status) == ("simulate", "pass")]:
+    if simulated:
         said += f" Passed on a simulation of it: {', '.join(dict.fromkeys(simulated))}."
     if waiting := ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f))):
         said += f" Not yet run on this GPU: {waiting}."

@@ -39,11 +39,13 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 
 FROM tools AS wheel-triton-3.5.1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/wheel-triton-3.5.1,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS wheel-triton-3.6.0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/wheel-triton-3.6.0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venvs/new=/locks/pylock.new.toml # imgtool-step
 
@@ -74,11 +76,10 @@ ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
     CUDAARCHS="90-real;100-real;103-real" \
     SETUPTOOLS_SCM_PRETEND_VERSION_FOR_DEEP_EP="1" \
     X="1"
-# The lock on ccache's folder also makes compiles take turns, so that each may use all of the builder's memory.
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=secret,id=token \
     --mount=type=ssh \
-    --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache,sharing=locked \
+    --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache \
     --mount=type=cache,id=imgtool-uv,target=/root/.cache/uv \
     online /opt/venv/bin/python /tools/build_wheel.py /src --requires=ninja \
         '--requires=pybind11>=2' # imgtool-step
@@ -91,11 +92,10 @@ RUN --mount=type=bind,from=compile-deep-ep,source=/wheel,target=/wheel \
 FROM builder-e6e25154 AS compile-demo
 COPY sources/demo/ /
 ENV SETUPTOOLS_SCM_PRETEND_VERSION_FOR_DEMO="1"
-# The lock on ccache's folder also makes compiles take turns, so that each may use all of the builder's memory.
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=secret,id=token \
     --mount=type=ssh \
-    --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache,sharing=locked \
+    --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache \
     --mount=type=cache,id=imgtool-uv,target=/root/.cache/uv \
     online /opt/venv/bin/python /tools/build_wheel.py /opt/project --editable # imgtool-step
 
@@ -119,9 +119,10 @@ RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/img
     && uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
-COPY --link --from=wheel-triton-3.5.1 /imgtool-layer/ /
-COPY --link --from=wheel-triton-3.6.0 /imgtool-layer/ /
-COPY --link --from=built-deep-ep /imgtool-layer/ /
+# Each path goes by way of the layer's packages, so that `docker history` names them.
+COPY --link --from=wheel-triton-3.5.1 /triton==3.5.1/../imgtool-layer/ /
+COPY --link --from=wheel-triton-3.6.0 /triton==3.6.0/../imgtool-layer/ /
+COPY --link --from=built-deep-ep /deep-ep==1/../imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py /opt/venv/lib/python3.13/site-packages \
@@ -162,7 +163,7 @@ WORKDIR "/opt/project"
 
 # No step above reads these, so a change to one runs none of them again.
 COPY --link declarations/ /
-COPY --link --from=editable /imgtool-layer/ /
+COPY --link --from=editable /demo==1/../imgtool-layer/ /
 RUN --mount=type=bind,source=tools/give-to-user,target=/tools/give-to-user --mount=type=bind,source=project,target=/.imgtool-project \
     /tools/give-to-user 1000:1000 --copy=/.imgtool-project --venv=/opt/venv --venv=/opt/venvs/new /opt/project # imgtool-step
 

@@ -36,31 +36,37 @@ FROM python AS packages
 
 FROM tools AS wheel-torch-2.15.0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/wheel-torch-2.15.0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS wheel-triton-3.9.0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/wheel-triton-3.9.0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-cuda-0
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/bucket-cuda-0,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-cuda-1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/bucket-cuda-1,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-small-1
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/bucket-small-1,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
 FROM tools AS bucket-small-3
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=cache,id=imgtool-turn-0,target=/run/imgtool-turn,sharing=shared \
     --mount=type=bind,source=locks/bucket-small-3,target=/locks \
     online /opt/imgtool/python /tools/install_wheels.py /opt/venv=/locks/pylock.default.toml # imgtool-step
 
@@ -96,9 +102,8 @@ ENV NVTE_PYTORCH_FORCE_BUILD="TRUE" \
     NVTE_BUILD_USE_NVIDIA_WHEELS="1" \
     NVTE_NO_LOCAL_VERSION="1" \
     NVTE_FRAMEWORK="pytorch"
-# The lock on ccache's folder also makes compiles take turns, so that each may use all of the builder's memory.
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache,sharing=locked \
+    --mount=type=cache,id=imgtool-ccache,target=/var/cache/ccache \
     --mount=type=cache,id=imgtool-uv,target=/root/.cache/uv \
     online /opt/venv/bin/python /tools/build_wheel.py /src --requires=ninja # imgtool-step
 
@@ -110,11 +115,12 @@ FROM packages AS image
 RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
-COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
-COPY --link --from=wheel-triton-3.9.0 /imgtool-layer/ /
-COPY --link --from=built-transformer-engine-torch /imgtool-layer/ /
-COPY --link --from=bucket-cuda-0 /imgtool-layer/ /
-COPY --link --from=bucket-cuda-1 /imgtool-layer/ /
+# Each path goes by way of the layer's packages, so that `docker history` names them.
+COPY --link --from=wheel-torch-2.15.0 /torch==2.15.0/../imgtool-layer/ /
+COPY --link --from=wheel-triton-3.9.0 /triton==3.9.0/../imgtool-layer/ /
+COPY --link --from=built-transformer-engine-torch /transformer-engine-torch==2.21.0/../imgtool-layer/ /
+COPY --link --from=bucket-cuda-0 /nvidia-cuda-crt==13.2.86,nvidia-cuda-nvcc==13.2.86,nvidia-nvvm==13.2.86/../imgtool-layer/ /
+COPY --link --from=bucket-cuda-1 /nvidia-cuda-cccl==13.2.86,nvidia-cuda-runtime==13.2.86/../imgtool-layer/ /
 COPY --link root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \
@@ -140,8 +146,8 @@ RUN /opt/imgtool/python -m compileall -q /opt/imgtool/lib \
     && imgprobe patch --arch=9.0,10.0,10.3 --ptxas-mode=auto --all --venv=/opt/venv --record # imgtool-step
 
 # No step above reads these, so a change to one runs none of them again.
-COPY --link --from=bucket-small-1 /imgtool-layer/ /
-COPY --link --from=bucket-small-3 /imgtool-layer/ /
+COPY --link --from=bucket-small-1 /sympy==1/../imgtool-layer/ /
+COPY --link --from=bucket-small-3 /six==1/../imgtool-layer/ /
 COPY --link declarations/ /
 
 LABEL org.opencontainers.image.title="demo" \

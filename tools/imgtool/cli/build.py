@@ -73,6 +73,14 @@ def build(
     ] = None,
     pull: Annotated[bool, typer.Option("--pull", help="Ask the registry whether the base has changed.")] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option(envvar="IMGTOOL_JOBS", min=1, metavar="N", help="Install at most N layers of wheels at once."),
+    ] = None,
+    wheels: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, metavar="DIR", help="Use what matches from `imgtool wheels`."),
+    ] = None,
     no_verify: NoVerify = False,
     reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -80,6 +88,7 @@ def build(
     verbose: Verbose = False,
 ) -> int:
     """Check the lock, build an image, verify it, and then tag or publish it."""
+    from imgtool.console import heartbeat
     from imgtool.console.conclusion import conclude_each
     from imgtool.engine import builders
     from imgtool.engine.buildx import Buildx
@@ -105,9 +114,12 @@ def build(
         pull=pull,
         no_cache=no_cache,
         export=export,
+        jobs=jobs,
+        wheels=wheels,
     )
     project = project_options(context, folder, ca_bundle)
-    chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
-    with connect() as daemon:
-        builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, Buildx())
+    with heartbeat.beating():
+        chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
+        with connect() as daemon:
+            builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, Buildx())
     return conclude_each(reports(builds), as_json)

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import Folder, Json, Verbose
+from imgtool.cli.options import Folder, ImageOrLast, Json, Verbose
 
 
 def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="It ends in .sqsh or .sif.")],
-    image: Annotated[str | None, typer.Argument(help="Default: the image last built for the project.")] = None,
+    image: ImageOrLast = None,
     folder: Folder = Path(),
     as_json: Json = False,
     verbose: Verbose = False,

@@ -57,6 +57,19 @@ CaBundle = Annotated[
 Network = Annotated[
     str | None, typer.Option(envvar="IMGTOOL_NETWORK", metavar="MODE", help="The network of build steps, such as host.")
 ]
+ImageOrLast = Annotated[str | None, typer.Argument(help="Default: the image last built for the project.")]
+Variables = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set or pass on an environment variable."),
+]
+Volumes = Annotated[
+    list[str] | None,
+    typer.Option("--volume", "-v", metavar="PATH[:TARGET][:ro]", help="Also mount this, such as data."),
+]
+ContainerNetwork = Annotated[
+    str | None,
+    typer.Option("--network", envvar="IMGTOOL_NETWORK", metavar="MODE", help="The container's network, such as host."),
+]
 Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Use only this cell of the matrix.")]
 CacheFrom = Annotated[
     list[str] | None,

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from imgtool.cli.options import Folder, Verbose
+from imgprobe.errors import BadInput
+from imgtool.cli.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
 
 
 class WithTrailingCommand(TyperCommand):
@@ -23,18 +24,33 @@ class WithTrailingCommand(TyperCommand):
 
 def run(
     context: typer.Context,
-    simulate: Annotated[str, typer.Option(metavar="GPU", help="The GPU to simulate, such as h100, b200 or b300.")],
-    image: Annotated[str | None, typer.Argument(help="Default: the image last built for the project.")] = None,
+    image: ImageOrLast = None,
+    simulate: Annotated[
+        str | None, typer.Option(metavar="GPU", help="Simulate this GPU, such as h100, b200 or b300.")
+    ] = None,
     venv: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Run in this venv of this machine, with no container.")
     ] = None,
-    gpus: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs to simulate.")] = 1,
-    report: Annotated[Path | None, typer.Option(metavar="DIR", help="Write JSON, JUnit XML and Markdown here.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many GPUs (default: all, or one simulated).")
+    ] = None,
+    env: Variables = None,
+    volume: Volumes = None,
+    network: ContainerNetwork = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the simulation's JSON, JUnit XML and Markdown here.")
+    ] = None,
     folder: Folder = Path(),
     verbose: Verbose = False,
 ) -> int:
-    """Run a command on a simulated GPU, and exit with its status."""
-    from imgtool.pipeline import simulated_run
+    """Run a command in the project's image with your working tree, on real or simulated GPUs."""
+    from imgtool.pipeline import user_command
 
-    request = simulated_run.request_of(simulate, gpus, context.meta["words"])
-    return simulated_run.run(request, image, venv, folder, report)
+    place = user_command.Place(image, venv, folder, env or (), volume or (), network)
+    if simulate is not None:
+        from imgtool.pipeline import simulated_run
+
+        return simulated_run.run(simulated_run.request_of(simulate, gpus or 1, context.meta["words"]), place, report)
+    if report:
+        raise BadInput("--report describes a simulation.", "Add --simulate b300, or leave out --report.")
+    return user_command.run(place, context.meta["words"], gpus)

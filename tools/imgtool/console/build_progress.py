@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from imgprobe.report.summary import printable
-from imgtool.console import note
+from imgtool.console import heartbeat, note
 from imgtool.engine.buildlog import BuildStep, Progress
 
 _MOST_SHOWN = 8
@@ -22,11 +22,12 @@ def watch(progress: Progress) -> Iterator[Callable[[BuildStep], None]]:
     """Yields what to call when a step begins or ends."""
     console = Console(stderr=True)
     if not console.is_terminal or console.is_dumb_terminal or os.environ.get("CI"):
-        yield lambda step: _plain(progress, step)
+        with heartbeat.doing(lambda: _still_running(progress)):
+            yield lambda step: _plain(progress, step)
         return
     started = time.monotonic()
     live = Live(console=console, transient=True, redirect_stdout=False, get_renderable=lambda: _view(progress, started))
-    with live:
+    with live, heartbeat.doing(lambda: None):
         yield lambda step: None
 
 
@@ -39,13 +40,32 @@ def _plain(progress: Progress, step: BuildStep) -> None:
         note(f"  {outcome:>8}  {progress.shown_title(step)[:_WIDTH]}")
 
 
+def _running(progress: Progress) -> list[BuildStep]:
+    """Those that wait come last."""
+    steps = [step for step in list(progress.steps.values()) if step.state == "running"]
+    return sorted(steps, key=lambda step: step.is_waiting)
+
+
+def _latest(progress: Progress, step: BuildStep) -> str:
+    if step.tail:
+        return progress.redact(step.tail[-1])
+    return "It is waiting for its turn, because of --jobs." if step.is_waiting else ""
+
+
+def _still_running(progress: Progress) -> str:
+    running = _running(progress)
+    lines = [f"building. Steps running: {len(running)}. Done: {len(progress.steps) - len(running)}."]
+    for step in running[:_MOST_SHOWN]:
+        lines.append(f"    {progress.shown_title(step)[:60]}  {_latest(progress, step)[:_WIDTH]}".rstrip())
+    return "\n".join(lines)
+
+
 def _view(progress: Progress, started: float) -> Group:
     steps = list(progress.steps.values())
-    running = [step for step in steps if step.state == "running"]
+    running = _running(progress)
     cached = sum(step.state == "cached" for step in steps)
     head = f"{time.monotonic() - started:.0f} s: {len(steps) - len(running)} steps done ({cached} cached)"
     lines = [(f"{head}, {len(running)} running", "bold")]
     for step in running[:_MOST_SHOWN]:
-        last = progress.redact(step.tail[-1]) if step.tail else ""
-        lines += [(f"  {progress.shown_title(step)}", ""), (f"    {last}", "dim")]
+        lines += [(f"  {progress.shown_title(step)}", ""), (f"    {_latest(progress, step)}", "dim")]
     return Group(*(Text(printable(text), style, no_wrap=True, overflow="ellipsis") for text, style in lines))

@@ -39,6 +39,8 @@ class Options:
     """These stages run again even if they are cached."""
     pull: bool = False
     no_cache: bool = False
+    folder: Path | None = None
+    """The last stage's files are written here, and no image is made."""
 
     @property
     def secret_mounts(self) -> list[str]:
@@ -53,7 +55,7 @@ class Options:
         settings = ""
         if self.compression == "gzip":
             # Without force, BuildKit reuses a layer in whichever compression it was first made.
-            settings += ",compression=gzip,force-compression=true"
+            settings += ",compression=gzip,compression-level=1,force-compression=true"
         if self.compression == "zstd":
             # With force, the base's gzip layers would be rewritten, and nodes that have them would pull them again.
             settings += ",compression=zstd,compression-level=1"
@@ -64,6 +66,8 @@ class Options:
 
     @property
     def output(self) -> str:
+        if self.folder:
+            return f"type=local,{csv_field(f'dest={self.folder}')}"
         # From BuildKit 0.32, provenance is by default in a form that GitLab's registry rejects.
         settings = self.layer_format + (",oci-artifact=false" if self.provenance else "")
         if self.repository:

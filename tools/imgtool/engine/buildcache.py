@@ -12,7 +12,7 @@ Record = Mapping[str, Any]
 # BuildKit describes a record by its step's text, so each RUN step of the templates ends with this shell comment.
 MARKER = "# imgtool-step"
 # Other steps cannot have a comment. They are marked by a folder or a cache mount that is named after imgtool.
-_MARKED = re.compile(MARKER + r"| /imgtool-layer/ /|'/\.imgtool'" + r'|id "/?imgtool-(ccache|uv)"')
+_MARKED = re.compile(MARKER + r"|/imgtool-layer/ /|'/\.imgtool'" + r'|id "/?imgtool-(ccache|uv|turn-\d+)"')
 # Release 0.1.0 had no marker, and neither have projects' copies of its templates. This list never needs to grow.
 _BEFORE_THE_MARKER = re.compile(
     r"from exec /bin/sh -c (/tools/(apt-install|online) |(online )?/opt/imgtool/python /tools/)"

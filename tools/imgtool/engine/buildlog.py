@@ -19,6 +19,8 @@ class BuildStep:
     """It ends as done, cached, error or canceled."""
     seconds: float = 0
     error: str = ""
+    has_output: bool = False
+    """Its command printed something, as none does that comes from the cache."""
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
 
     @property
@@ -29,6 +31,11 @@ class BuildStep:
     @property
     def stage(self) -> str | None:
         return self.scope[-2] if len(self.scope) > 1 and re.fullmatch(r"\d+/\d+", self.scope[-1]) else None
+
+    @property
+    def is_waiting(self) -> bool:
+        """BuildKit calls a step running while it waits for a locked cache mount."""
+        return "sharing=locked" in self.title and not self.has_output
 
     @property
     def is_optional(self) -> bool:
@@ -73,7 +80,9 @@ class Progress:
         elif text.startswith("ERROR"):
             step.state, step.error = "error", text.removeprefix("ERROR").lstrip(": ")
         elif text not in (step.title, "..."):
-            step.tail.append(re.sub(r"^\d+\.\d+ ?", "", text))
+            output = re.sub(r"^\d+\.\d+( |$)", "", text)
+            step.has_output |= output != text
+            step.tail.append(output)
         return step if step.state != before else None
 
     @property

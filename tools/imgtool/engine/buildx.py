@@ -184,7 +184,7 @@ class Buildx:
             if process.returncode:
                 raise BuildFailed(progress, names)
             made = json.loads(metadata.read_text())
-        return {name: compatibility.possible_image_ids(made[name]) for name in names}
+        return {name: compatibility.possible_image_ids(made.get(name) or {}) for name in names}
 
 
 def _definitions(targets: Sequence[BakeTarget], folder: Path) -> list[str]:

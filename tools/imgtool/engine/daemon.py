@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import posixpath
 import re
 import shutil
 import socket
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import docker
 import docker.errors
@@ -26,6 +27,7 @@ from imgtool.image import references
 
 # Creating the first container of a large image can mean unpacking it.
 _TIMEOUT = 1800
+_LARGEST_MANIFEST = 2**18
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class Image:
     cmd: list[str] = field(default_factory=list)
     workdir: str = ""
     volumes: list[str] = field(default_factory=list)
+    layer_ids: list[str] = field(default_factory=list)
+    """These are the digests of its uncompressed layers, lowest first."""
+
+    @property
+    def title(self) -> str:
+        """Return the name that it was asked for by, or one of its tags if that was its id."""
+        return self.tags[0] if self.name == self.id and self.tags else self.name
+
+
+@dataclass(frozen=True)
+class HistoryLayer:
+    bytes: int
+    """This is its size when unpacked."""
+    created_by: str
 
 
 class ContainerRefused(MachineLacks):
@@ -98,6 +114,14 @@ class Daemon:
                     if re.search(rb"kind\W+nvidia\.com/gpu", path.read_bytes()):
                         yield f"the CDI spec {path}"
 
+    def has_only_cdi(self) -> bool:
+        """Return whether a GPU must be asked for as a CDI device, and not with `docker run --gpus`."""
+        routes = list(self.gpu_routes())
+        return compatibility.is_podman(self._api.version()) or (bool(routes) and "CDI" in routes[0])
+
+    def is_rootless(self) -> bool:
+        return "name=rootless" in (self._api.info().get("SecurityOptions") or ())
+
     def gpu_requests(self, chosen: Sequence[str] = ()) -> Iterator[Mapping[str, Any]]:
         """Yield the device requests that may give a container these GPUs, or all, in the order to try them."""
         # Podman accepts the request of `docker run --gpus`, and ignores it.
@@ -133,6 +157,7 @@ class Daemon:
             config.get("Cmd") or [],
             config.get("WorkingDir") or "",
             sorted(config.get("Volumes") or ()),
+            (found.get("RootFS") or {}).get("Layers") or [],
         )
 
     def tag(self, image: Image, name: str) -> None:
@@ -152,7 +177,26 @@ class Daemon:
             return max(member.size for member in archive)
 
     def unpacked_size(self, image: Image) -> int:
-        return sum(int(step["Size"]) for step in self._api.history(image.id))
+        return sum(layer.bytes for layer in self.layers(image))
+
+    def layers(self, image: Image) -> list[HistoryLayer]:
+        """Return the layers that contain something, lowest first."""
+        steps = reversed(self._api.history(image.id))
+        return [HistoryLayer(int(step["Size"]), step["CreatedBy"]) for step in steps if step["Size"]]
+
+    def stored_sizes(self, image: Image) -> list[int]:
+        """Return each layer's size: as it is pushed under the containerd store, and uncompressed under the classic.
+
+        Only the image's manifest has these, and Docker sends that only somewhere in a stream of the whole image.
+        """
+        with contextlib.closing(self._api.get_image(image.id)) as chunks, read_tar(chunks) as archive:
+            for member in archive:
+                if member.size < _LARGEST_MANIFEST and (file := archive.extractfile(member)):
+                    with contextlib.suppress(ValueError, LookupError, TypeError):
+                        sizes = [each["size"] for each in json.load(file)["layers"] if "tar" in each["mediaType"]]
+                        if len(sizes) == len(image.layer_ids):
+                            return sizes
+        raise MachineLacks(f"Docker gave no manifest for {image.title}.", "Use Docker Engine 25 or later.")
 
     def image_ids(self) -> list[str]:
         return list(dict.fromkeys(self._api.images(all=True, quiet=True)))
@@ -182,6 +226,7 @@ class Daemon:
         host: Mapping[str, Any] | None = None,
         volumes: Mapping[str, Mapping[str, bytes]] | None = None,
         hostname: str | None = None,
+        workdir: str | None = None,
         on_stdout: Callable[[bytes], None] | None = None,
     ) -> tuple[int, bytes]:
         """Run a command in a temporary container, and return its exit status and standard output.
@@ -199,6 +244,7 @@ class Daemon:
                 volumes=list(volumes) or None,
                 environment=environment,
                 hostname=hostname,
+                working_dir=workdir,
                 platform=None if self.runs_natively(image) else f"linux/{image.machine}",
             ) as container:
                 for folder, files in volumes.items():
@@ -216,6 +262,16 @@ class Daemon:
             with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
                 file = tar.extractfile(tar.getmembers()[0])
                 return file.read() if file else None
+
+    def files_in(self, image: Image, folder: str) -> Iterator[tuple[str, IO[bytes]]]:
+        """Yield the path and the content of each regular file below the folder."""
+        with self._unstarted_container(image) as container, contextlib.suppress(docker.errors.NotFound):
+            chunks, _ = self._api.get_archive(container, folder)
+            with read_tar(chunks) as archive:
+                for member in archive:
+                    path = posixpath.normpath(posixpath.join(posixpath.dirname(folder), member.name))
+                    if member.isfile() and path.startswith(f"{folder}/") and (file := archive.extractfile(member)):
+                        yield path, file
 
     def unpack(self, image: Image, folder: str) -> None:
         """Links keep their text, so the folder may be read only by code that resolves them inside it."""

@@ -3,10 +3,14 @@
 import logging
 import os
 import shlex
+import signal
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NoReturn
 
 from imgprobe.errors import MachineLacks
+from imgprobe.masking import mask
 
 COMMAND_LOG = logging.getLogger("imgtool.commands")
 
@@ -31,7 +35,22 @@ def run(*arguments: str, context: str | None = None, trusted: Path | None = None
             errors="replace",
         )
     except OSError:
-        raise MachineLacks("The `docker` command is not on PATH.", "Install Docker's client and buildx.") from None
+        raise _absent() from None
+
+
+def become(*arguments: str, variables: Mapping[str, str]) -> NoReturn:
+    """Replace this process with the command. The secrets among `variables` are kept out of the log."""
+    COMMAND_LOG.info("%s", shlex.join(mask(word, variables) for word in ["docker", *arguments]))
+    # Python ignores this signal, and the command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvp("docker", ["docker", *arguments])
+    except OSError:
+        raise _absent() from None
+
+
+def _absent() -> MachineLacks:
+    return MachineLacks("The `docker` command is not on PATH.", "Install Docker's client and buildx.")
 
 
 def error_line(done: subprocess.CompletedProcess[str]) -> str:

@@ -18,7 +18,7 @@ def is_refusal(error: str) -> bool:
 
 
 def is_expiry(error: str) -> bool:
-    return bool(re.search(r"token.{0,40}expired|expired.{0,20}token", error, re.IGNORECASE))
+    return bool(re.search(r"token.{0,40}expired|expired.{0,20}token|invalid_token", error, re.IGNORECASE))
 
 
 def is_temporary(error: str) -> bool:

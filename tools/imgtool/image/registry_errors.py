@@ -34,6 +34,10 @@ def explained(reference: str, said: str, writing: bool) -> RegistryFailed:
     if has(r"immutab|tag.invalid|tag.*already exists|cannot be overwritten|cannot update tag"):
         step = "Use a tag that is new, or let the registry's administrator allow this one to move."
         return Refused(f"{host} does not let {reference} be moved: {said}", step)
+    # With the containerd image store, Docker shows the status of a refusal and drops its explanation.
+    if has(r"PUT request to \S+/manifests/(?!sha256:)\S+ (400|409|412) "):
+        step = "Registries answer so for an immutable tag. Use a tag that is new, or see the registry's log."
+        return Refused(f"{host} took the layers, and refused to move {reference}: {said}", step)
     if retries.is_expiry(said):
         step = f"Run `docker login {host}` again, and repeat the command. The layers that arrived are kept."
         return Refused(f"The login for {host} expired: {said}", step)

@@ -8,6 +8,7 @@ from typing import Any
 from packageurl import PackageURL
 
 from imgprobe import __version__
+from imgprobe.system import dpkg
 from imgtool.plan.model import Plan
 from imgtool.plan.packages import Package
 
@@ -63,10 +64,8 @@ def _debian(status: str, os_release: str) -> Iterator[dict[str, Any]]:
     system = dict(re.findall(r'^(\w+)="?([^"\n]*)', os_release, re.MULTILINE))
     vendor = system.get("ID", "debian")
     distro = {"distro": f"{vendor}-{system['VERSION_ID']}"} if "VERSION_ID" in system else {}
-    for paragraph in status.split("\n\n"):
-        fields = dict(re.findall(r"^([\w-]+): *(.*)", paragraph, re.MULTILINE))
-        if fields.get("Status", "").endswith(" installed"):
-            name, version = fields["Package"], fields["Version"]
-            qualifiers = {"arch": fields.get("Architecture", "all"), **distro}
-            ref = PackageURL("deb", vendor, name, version, qualifiers).to_string()
-            yield {"type": "library", "bom-ref": ref, "name": name, "version": version, "purl": ref}
+    for fields in dpkg.installed(status):
+        name, version = fields["Package"], fields["Version"]
+        qualifiers = {"arch": fields.get("Architecture", "all"), **distro}
+        ref = PackageURL("deb", vendor, name, version, qualifiers).to_string()
+        yield {"type": "library", "bom-ref": ref, "name": name, "version": version, "purl": ref}

@@ -1,8 +1,5 @@
 """Verifies an image in a container, with a GPU if Docker can pass one in."""
 
-import itertools
-import os
-import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,10 +9,9 @@ from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.progress import Lines, Watcher
+from imgtool.engine import gpu_access
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import bootstrap, container_requests
-
-_GPU_ID = re.compile(r"\d+|(GPU|MIG)-\S+")
 
 
 @dataclass(frozen=True)
@@ -55,11 +51,9 @@ def _in_container(daemon: Daemon, image: Image, request: Request, sandbox: Sandb
         # Triton loads the launcher that it compiles, so the folder must allow that.
         host.update(read_only=True, tmpfs={"/tmp": "rw,exec,mode=1777"})
 
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    # As in CUDA, the list ends at the first entry that names no GPU, such as -1.
-    chosen = list(itertools.takewhile(_GPU_ID.fullmatch, map(str.strip, (visible or "").split(","))))
+    visible = gpu_access.visible()
     refusals = []
-    for gpu in daemon.gpu_requests(chosen) if chosen or visible is None else ():
+    for gpu in () if visible == [] else daemon.gpu_requests(visible or ()):
         try:
             return container_requests.send(
                 daemon, image, request, watcher, sandbox.user, {**host, "device_requests": [gpu]}
@@ -79,7 +73,7 @@ def _in_container(daemon: Daemon, image: Image, request: Request, sandbox: Sandb
 
 
 def _withheld_gpu(refusal: str) -> Finding | None:
-    if not os.path.exists("/dev/nvidiactl"):
+    if not gpu_access.machine_has_driver():
         return None
     message = f"This machine has an NVIDIA driver, but Docker did not pass a GPU in. {refusal}"
     remedy = "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker."

@@ -2,12 +2,12 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from imgprobe.arch import ArchSet
 from imgprobe.audit import run
 from imgprobe.findings import Finding
-from imgprobe.harness.protocol import AuditRequest
+from imgprobe.harness.protocol import AnyRequest, AuditRequest
 from imgprobe.report.progress import Lines
 from imgprobe.versions import Version, show
 from imgtool.engine.daemon import Daemon, Image
@@ -18,13 +18,25 @@ def audit_image(
     daemon: Daemon, image: Image, arch: ArchSet, driver: Version | None, note: Callable[[str], None]
 ) -> list[Finding]:
     config = container_requests.config_of(image)
-    request = AuditRequest(str(arch), config, show(driver) if driver else None)
+    if found := from_container(daemon, image, AuditRequest(str(arch), config, show(driver) if driver else None), note):
+        return found
+    with copied_out(daemon, image, note) as folder:
+        return run.audit_image(folder, config, arch.gpus, driver)
+
+
+def from_container(daemon: Daemon, image: Image, request: AnyRequest, note: Callable[[str], None]) -> list[Finding]:
+    """Return nothing if the image has no Python that runs here."""
     if daemon.runs_natively(image):
         with contextlib.suppress(container_requests.NotStarted):
             found = container_requests.send(daemon, image, request, Lines(note), user="0", host={"read_only": True})
             if found[0].probe == "audit":
                 return found
+    return []
+
+
+@contextlib.contextmanager
+def copied_out(daemon: Daemon, image: Image, note: Callable[[str], None]) -> Iterator[str]:
     note("The image has no Python that runs here, so its files are copied out to be read.")
     with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
         daemon.unpack(image, folder)
-        return run.audit_image(folder, config, arch.gpus, driver)
+        yield folder

@@ -10,9 +10,12 @@ from imgprobe.simulation.execution import SimulationRequest
 from imgtool import resources
 from imgtool.engine.daemon import ContainerRefused, Daemon, Image
 from imgtool.launchers import bootstrap, container_requests
+from imgtool.launchers.user_container import SHARED_MEMORY, ContainerSettings
 
 
-def run_in_container(daemon: Daemon, image: Image, request: SimulationRequest) -> list[Finding]:
+def run_in_container(
+    daemon: Daemon, image: Image, settings: ContainerSettings, request: SimulationRequest
+) -> list[Finding]:
     events = EventReader(Watcher())
 
     def on_stderr(line: str) -> None:
@@ -23,13 +26,19 @@ def run_in_container(daemon: Daemon, image: Image, request: SimulationRequest) -
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
 
+    mounts = [
+        {"Type": "bind", "Source": str(each.source), "Target": each.target, "ReadOnly": each.read_only}
+        for each in settings.mounts
+    ]
     try:
         status, _ = daemon.run(
             image,
             bootstrap.request_command(container_requests.code_to_run(bootstrap.RESPONDER), request),
             on_stderr,
-            environment={"NVIDIA_VISIBLE_DEVICES": "void"},
-            host={"shm_size": "8g"},
+            environment={**settings.env, "NVIDIA_VISIBLE_DEVICES": "void"},
+            user=settings.user,
+            workdir=settings.workdir,
+            host={"shm_size": SHARED_MEMORY, "mounts": mounts},
             volumes={container_requests.FOLDER: resources.probe_sources()},
             hostname=container_requests.HOSTNAME,
             on_stdout=on_stdout,

@@ -4,7 +4,7 @@ import contextlib
 import re
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TextIO
@@ -36,6 +36,7 @@ class Bakeable(Protocol):
 
     files: Mapping[str, Item]
     bake_options: Options
+    stages_that_ran: Collection[str]
     image_ids: Sequence[str]
     findings: list[Finding]
 
@@ -84,6 +85,7 @@ def bake(images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: C
             else:
                 for name, ids in made.items():
                     by_name[name].image_ids = ids
+                    by_name[name].stages_that_ran = _stages_that_ran(progress)
                     by_name[name].findings += _cache_warnings(progress, by_name[name].tag)
     if any(image.image_ids for image in images):
         note(f"Built in {time.monotonic() - started:.0f} s.")
@@ -153,6 +155,16 @@ def _failed(failure: BuildFailed, tag: str, log: Path) -> Finding:
     note("\n  | ".join([f"The end of the log of {failure.step}:", *failure.tail.splitlines()]))
     evidence = {"step": failure.step, "log": failure.tail, "log_file": str(log)}
     return Finding("check.build", "fail", None, "read", tag, f"{failure.step} failed.", failure.remedy, evidence)
+
+
+def _stages_that_ran(progress: Progress) -> set[str]:
+    """A step of the config counts as a stage, under its key."""
+    ran = set()
+    for step in progress.steps.values():
+        if step.state == "done" and step.stage and "] RUN " in step.title:
+            key = re.search(r"/step/run '?(steps\.\w+\[\d+\])", step.title)
+            ran.add(key[1] if key else step.stage)
+    return ran
 
 
 def _cache_warnings(progress: Progress, tag: str) -> list[Finding]:

@@ -10,7 +10,17 @@ from collections.abc import Sequence
 from imgtool.console import note
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon
-from imgtool.pipeline import bake, build_context, builder_choice, gate, image_verification, lock_check, preflight
+from imgtool.pipeline import (
+    bake,
+    build_context,
+    builder_choice,
+    gate,
+    image_verification,
+    lock_check,
+    preflight,
+    rebuild_reasons,
+    reuse,
+)
 from imgtool.pipeline.build_record import Build, BuildOptions, by_cell, passing
 from imgtool.pipeline.cells import Cell
 
@@ -34,16 +44,21 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
             build.findings += preflight.large_files(build)
             if options.push:
                 build.findings += preflight.oversized_layers(build)
+            reuse.find_unchanged(build, options)
         planned = passing(builds)
-        preflight.require_disk_space(planned, options.min_free_gb)
+        changed = [build for build in planned if not build.image_ids]
+        preflight.require_disk_space(changed, options.min_free_gb)
 
         # Build: one bake run for each builder. The images arrive with no tag.
-        bake.bake_builds(planned, buildx)
+        bake.bake_builds(changed, buildx)
+        for build in changed:
+            rebuild_reasons.explain(build)
 
         for cell_builds in by_cell(planned):
             # Verify: run the probes in each image that was built.
             for build in cell_builds:
                 image_verification.verify_build(build, options)
+                reuse.remember(build, was_baked=build in changed)
 
             # Publish: only if every platform of the cell passed.
             gate.publish_cell(cell_builds, options)

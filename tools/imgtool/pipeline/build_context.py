@@ -15,7 +15,16 @@ from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan
-from imgtool.project import build_inputs, declarations, hints, index_logins, source, step_files
+from imgtool.project import (
+    build_inputs,
+    declarations,
+    hints,
+    index_logins,
+    source,
+    stage_inputs,
+    step_files,
+    wheel_folder,
+)
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.render import render
@@ -30,6 +39,8 @@ def plan_build(build: Build, options: BuildOptions) -> None:
             f"These local packages have no pyproject.toml or setup.py: {abridged(absent, 8)}.",
             "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
         )
+    if options.jobs or options.wheels:
+        _render_again(build, options)
     usual = bake_options(build, options.network, options.caches)
     build.bake_options = replace(usual, pull=options.pull, no_cache=options.no_cache)
     if not options.push:
@@ -41,6 +52,26 @@ def plan_build(build: Build, options: BuildOptions) -> None:
         note("Docker does not use the containerd image store, so it will push gzip, and no provenance.")
     if not build.builder.in_engine:
         build.bake_options = replace(build.bake_options, repository=references.repository(cell.tag))
+
+
+def _render_again(build: Build, options: BuildOptions) -> None:
+    """Which wheels match is known only once the context's files are."""
+    builds, files = list(build.plan.builds), dict(build.files)
+    if options.wheels:
+        folder, context = wheel_folder.read(options.wheels), stage_inputs.digests(files)
+        for index, each in enumerate(builds):
+            name, inputs = each.package.name, stage_inputs.of_source_build(build.plan, each, context)
+            if wheel := folder.matching(name, inputs):
+                files.update({f"prebuilt/{each.name}/{file}": item for file, item in folder.context_files(wheel)})
+                builds[index] = replace(each, prebuilt=True)
+            elif changes := folder.mismatch(name, inputs):
+                note(f"The wheel of {name} in {folder.path} is not used: {', '.join(changes)}.")
+    build.plan = replace(build.plan, builds=tuple(builds), jobs=options.jobs)
+    dockerfile = render(build.plan, source.templates(build.cell.project))["Dockerfile"]
+    build.files = {**files, "Dockerfile": dockerfile}
+    for each in builds:
+        if each.prebuilt:
+            note(f"{each.package.name} is taken from {options.wheels}, and is not compiled.")
 
 
 def bake_options(build: Build, network: str | None, caches: Caches) -> Options:

@@ -1,9 +1,9 @@
 """The record that goes through a build, and the options that steer it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from imgprobe import findings
 from imgprobe.findings import Finding
@@ -13,13 +13,16 @@ from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.engine.bakefile import Options
 from imgtool.engine.builders import Builder
-from imgtool.engine.daemon import Daemon, Image
-from imgtool.image.registry import Registry
 from imgtool.pipeline.cells import Cell
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.project.context import Item
+from imgtool.project.image_inputs import ImageInputs
+
+if TYPE_CHECKING:
+    from imgtool.engine.daemon import Daemon, Image
+    from imgtool.image.registry import Registry
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class BuildOptions:
     sbom_folder: Path | None = None
     pull: bool = False
     no_cache: bool = False
+    jobs: int | None = None
+    wheels: Path | None = None
     export: Path | None = None
     """In its name, {name} stands for the build's."""
 
@@ -51,18 +56,23 @@ class Build:
     findings: list[Finding]
 
     builder: Builder = field(init=False)
-    daemon: Daemon = field(init=False)
+    daemon: "Daemon" = field(init=False)
     """The image is verified here: in the builder's daemon if it has one, and otherwise in the current one."""
 
     plan: Plan = field(init=False)
     files: Mapping[str, Item] = field(init=False)
     bake_options: Options = field(init=False)
 
+    inputs: ImageInputs = field(init=False)
+    fingerprint: str | None = None
+    """This is a digest of everything that decides the image, if all of that is known."""
+
+    stages_that_ran: Collection[str] = ()
     image_ids: Sequence[str] = ()
     """The image has one of these ids. There are none if the build failed."""
     pushed_digest: str | None = None
     """A builder outside any daemon pushes by digest, before verification."""
-    image: Image | None = None
+    image: "Image | None" = None
 
     verification: Literal["native", "emulated", "audited", "none"] = "none"
     verification_reused: bool = False
@@ -75,7 +85,10 @@ class Build:
         return self.verification == "native"
 
     @property
-    def registry(self) -> Registry:
+    def registry(self) -> "Registry":
+        # `check` makes these records too, and starts sooner without Docker's SDK.
+        from imgtool.image.registry import Registry
+
         return Registry(note, ca_bundle=self.cell.project.access.ca_bundle)
 
     @property

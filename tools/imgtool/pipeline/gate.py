@@ -6,8 +6,9 @@ from pathlib import Path
 
 from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
+from imgprobe.system import dpkg
 from imgtool import resources
-from imgtool.console import note
+from imgtool.console import heartbeat, note, sizes
 from imgtool.engine.daemon import Image
 from imgtool.image import references, sbom
 from imgtool.pipeline.build_record import Build, BuildOptions
@@ -23,6 +24,7 @@ _NOT_PROBED = {
 }
 
 
+@heartbeat.doing("exporting and tagging the image.")
 def publish_cell(builds: Sequence[Build], options: BuildOptions) -> None:
     images = {build: build.image for build in builds if build.image}
     if not all(build.ok for build in builds):
@@ -111,6 +113,7 @@ def _upload(build: Build, image: Image) -> Upload:
     return Upload(build.platform, build.daemon, image, build.pushed_digest)
 
 
+@heartbeat.doing("pushing the image.")
 def _push(images: dict[Build, Image]) -> Finding:
     first = next(iter(images))
     finding = push.push(first.registry, first.tag, [_upload(build, image) for build, image in images.items()])
@@ -121,8 +124,10 @@ def _push(images: dict[Build, Image]) -> Finding:
 
 
 def _tagged(build: Build, image: Image, tag: str) -> Finding:
-    finding = tagged(image, tag, build.probed, _NOT_PROBED.get(build.verification, ""))
-    more: dict[str, object] = {"reused": build.verification_reused, "verification": build.verification}
+    size = history.remembered(image.id, "size", lambda: build.daemon.unpacked_size(image))
+    remark = f"It is {sizes.readable(size)} unpacked. {_NOT_PROBED.get(build.verification, '')}"
+    finding = tagged(image, tag, build.probed, remark)
+    more: dict[str, object] = {"reused": build.verification_reused, "verification": build.verification, "bytes": size}
     if build.sbom:
         more["sbom"] = str(build.sbom)
     return replace(finding, evidence={**finding.evidence, **more})
@@ -134,7 +139,7 @@ def _write_sbom(build: Build, image: Image, folder: Path | None) -> Path:
 
     name = build.name if folder else image.id.removeprefix("sha256:")
     repository = references.repository(build.cell.tag)
-    packages, release = text_of("/var/lib/dpkg/status"), text_of("/usr/lib/os-release")
+    packages, release = text_of(dpkg.STATUS_PATH), text_of("/usr/lib/os-release")
     try:
         path = (folder or resources.cache_folder("sboms")).absolute() / f"{name}.cdx.json"
         path.parent.mkdir(parents=True, exist_ok=True)

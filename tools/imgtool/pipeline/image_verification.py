@@ -1,7 +1,6 @@
 """Verifies an image that was just built, as far as its daemon can, and not again if this very image has passed."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,7 +11,8 @@ from imgtool import resources
 from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import waivers
-from imgtool.console import note
+from imgtool.console import heartbeat, note
+from imgtool.engine import gpu_access
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.launchers import emulation, own_user
@@ -23,6 +23,7 @@ from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.project import history
 
 
+@heartbeat.doing("verifying the image.")
 def verify_build(build: Build, options: BuildOptions) -> None:
     if not build.image_ids:
         return
@@ -32,7 +33,10 @@ def verify_build(build: Build, options: BuildOptions) -> None:
         build.findings.append(Finding("check.push", "fail", None, "read", build.tag, error.cause, error.next_step))
         return
     found = _verify_once(build, image, options) if options.verify else _patch_report(build.daemon, image)
-    build.findings += waivers.apply(found, build.cell.project.config.waive)
+    found = waivers.apply(found, build.cell.project.config.waive)
+    build.findings += found
+    if options.verify:
+        history.add_findings(image.id, found)
 
 
 def _built_image(build: Build) -> Image:
@@ -48,7 +52,10 @@ def _built_image(build: Build) -> Image:
 
 
 def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
-    report = daemon.read_file(image, manifest.PATCH_REPORT_PATH)
+    def read() -> str:
+        return (daemon.read_file(image, manifest.PATCH_REPORT_PATH) or b"").decode()
+
+    report = history.remembered(image.id, "patch-report", read)
     return findings.from_json(report) if report else []
 
 
@@ -57,7 +64,7 @@ def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[
     sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
     # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
     declared = declarations.to_json(build.plan.declarations)
-    conditions = (sources, build.daemon.id(), os.path.exists("/dev/nvidiactl"), declared, route)
+    conditions = (sources, build.daemon.id(), gpu_access.machine_has_driver(), declared, route)
     if not options.reverify and (kept := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         build.verification, build.verification_reused = route, True

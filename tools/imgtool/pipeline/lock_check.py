@@ -13,7 +13,6 @@ from imgtool.check import check as check_lock
 from imgtool.config import matrix, waivers
 from imgtool.config.schema import Config
 from imgtool.console.conclusion import conclude
-from imgtool.engine.daemon import connect
 from imgtool.pipeline import project_options
 from imgtool.pipeline.build_record import Build
 from imgtool.pipeline.cells import Cell
@@ -56,6 +55,8 @@ def checked_builds(cells: Sequence[Cell]) -> list[Build]:
 def _base_requirement(config: Config, driver: Version) -> list[Finding]:
     if base_image.is_bare_system(config.base) or config.env.get("NVIDIA_DISABLE_REQUIRE"):
         return []
+    from imgtool.engine.daemon import connect
+
     try:
         with connect() as daemon:
             env = {**daemon.find_image(config.base).env, **config.env}

@@ -1,7 +1,7 @@
 """Patches an image that someone else built: try it in a container, add one layer, verify, tag."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,6 +43,7 @@ class _PatchLayer:
     findings: list[Finding]
     name: str = "patch"
     bake_options: Options = field(default_factory=lambda: Options(compression=None))
+    stages_that_ran: Collection[str] = ()
     image_ids: Sequence[str] = ()
 
 

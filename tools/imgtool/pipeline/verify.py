@@ -55,7 +55,7 @@ def verify(
         elif request.venvs:
             found = LocalLauncher().launch(request, watcher)
         else:
-            found = _in_image(where, folder, request, config.arch, watcher)
+            found = _in_image(where, folder, request, config, watcher)
     if isinstance(found, JobToSubmit):
         print(found.text, end="")
         return 0
@@ -119,9 +119,7 @@ def _completed(request: Request, where: LaunchOptions, folder: Path, config: Con
     return request
 
 
-def _in_image(
-    where: LaunchOptions, folder: Path, request: Request, configured: str | None, watcher: Watcher
-) -> list[Finding]:
+def _in_image(where: LaunchOptions, folder: Path, request: Request, config: Config, watcher: Watcher) -> list[Finding]:
     from imgtool.engine.daemon import connect
     from imgtool.image import labels, pull
     from imgtool.launchers.container import DockerLauncher, Sandbox
@@ -130,8 +128,10 @@ def _in_image(
         name = history.image_or_last_built(where.image, folder)
         image = pull.find_or_pull(daemon, name, note)
         note(f"Verifying {name}.")
-        request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or configured)
-        return DockerLauncher(daemon, image, Sandbox(where.user, where.read_only)).launch(request, watcher)
+        request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or config.arch)
+        found = DockerLauncher(daemon, image, Sandbox(where.user, where.read_only)).launch(request, watcher)
+    history.add_findings(image.id, waivers.apply(found, config.waive))
+    return found
 
 
 def _cluster_launcher(where: LaunchOptions, request: Request, as_json: bool) -> Launcher:

@@ -117,6 +117,9 @@ class SourceBuild:
     files: tuple[str, ...] = ()
     """The build also reads the project's files that these patterns match."""
     patches: tuple[str, ...] = ()
+    compiles: bool = True
+    prebuilt: bool = False
+    """The context has its wheel, so nothing is compiled."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +195,8 @@ class Plan:
     index: str | None = None
     rdma: bool = False
     python_mirror: str | None = None
+    jobs: int | None = None
+    """At most this many layers of wheels are installed at once."""
 
     @property
     def names_a_user(self) -> bool:

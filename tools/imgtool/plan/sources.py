@@ -139,6 +139,7 @@ class Planner:
             venvs=tuple(venvs),
             files=tuple(own.files),
             patches=tuple(own.patches),
+            compiles=self._compiles(package),
         )
 
     def _env(self, package: Package, recipe: Recipe, own: PackageConfig) -> Pairs:

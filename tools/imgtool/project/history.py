@@ -5,9 +5,11 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from imgprobe import findings
 from imgprobe.errors import BadInput
@@ -20,7 +22,7 @@ def key(folder: Path) -> str:
 
 
 def remember(folder: Path, image: str) -> None:
-    _write(resources.cache_folder("last-built") / key(folder), image)
+    write(resources.cache_folder("last-built") / key(folder), image)
 
 
 def last_built(folder: Path) -> str | None:
@@ -53,12 +55,44 @@ def recorded(image: str) -> set[str] | None:
 
 def forget(image: str) -> None:
     _record_of(image).unlink(missing_ok=True)
+    shutil.rmtree(folder_of(image), ignore_errors=True)
     for path in resources.cache_folder("verified").glob(f"{_record_of(image).name}-*"):
         path.unlink(missing_ok=True)
 
 
+def folder_of(image: str) -> Path:
+    """An image's id fixes its content, so what is learnt of it here stays true."""
+    return resources.cache_folder("images", image.removeprefix("sha256:"))
+
+
+def remembered(image: str, name: str, find_out: Callable[[], object]) -> Any:
+    path = folder_of(image) / f"{name}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    text = json.dumps(find_out())
+    write(path, text)
+    return json.loads(text)
+
+
+def latest_findings(image: str) -> list[Finding]:
+    with contextlib.suppress(OSError, ValueError):
+        return findings.from_json((folder_of(image) / "findings.json").read_bytes())
+    return []
+
+
+def add_findings(image: str, found: Sequence[Finding]) -> None:
+    """A probe's new findings for a target replace its old ones, but a run with no GPU leaves a GPU's as they are."""
+    earlier = latest_findings(image)
+    on_gpu = {(each.probe, each.arch) for each in earlier if each.level == "ran-on-gpu"}
+    kept = on_gpu - {(each.probe, each.arch) for each in found if each.level == "ran-on-gpu"}
+    replaced = {(each.probe, each.arch) for each in found} - kept
+    merged = [each for each in earlier if (each.probe, each.arch) not in replaced]
+    merged += [each for each in found if (each.probe, each.arch) in replaced]
+    write(folder_of(image) / "findings.json", findings.to_json(merged))
+
+
 def keep_findings(image: str, conditions: object, found: Sequence[Finding]) -> None:
-    _write(_findings_of(image, conditions), findings.to_json(found))
+    write(_findings_of(image, conditions), findings.to_json(found))
 
 
 def kept_findings(image: str, conditions: object) -> list[Finding] | None:
@@ -76,7 +110,7 @@ def _findings_of(image: str, conditions: object) -> Path:
     return resources.cache_folder("verified") / f"{_record_of(image).name}-{digest}.json"
 
 
-def _write(path: Path, text: str) -> None:
+def write(path: Path, text: str) -> None:
     """Write the file atomically, since another build may be reading."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
         file.write(text)

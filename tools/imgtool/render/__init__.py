@@ -44,6 +44,7 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     in_image = {f"{_LIBRARY}/{path}": source for path, source in resources.probe_sources().items()}
     for venv in plan.venvs:
         in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
+    in_image["/etc/profile.d/imgtool.sh"] = _login_script(plan).encode()
     if plan.commands:
         # Above `setup`, editing a command runs nothing again. A project's own older template copies only root/.
         top = "declarations" if b" declarations/ /" in dockerfile else "root"
@@ -62,12 +63,23 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     return dict(sorted(files.items()))
 
 
+def _login_script(plan: Plan) -> str:
+    first = quoting.shell_word(plan.path[0])
+    folders = quoting.shell_word(":".join(filter(None, [dict(plan.env_prepend).get("PATH"), *plan.path])))
+    return (
+        "# Debian's /etc/profile resets PATH, and enroot starts a login shell.\n"
+        f'case ":$PATH:" in *:{first}:*) ;; *) PATH={folders}:$PATH:/usr/local/nvidia/bin ;; esac\n'
+    )
+
+
 def _require_new_keys(plan: Plan, dockerfile: str) -> None:
     """A project's copy of an older template would leave these settings out without a word."""
     marks = {step.key: f"steps/{step.name}" for step in (*plan.system_steps, *plan.final_steps)}
     for build in plan.builds:
-        if build.files or build.patches:
+        if (build.files or build.patches) and not build.prebuilt:
             marks[f"packages.{build.package.name}"] = f"package-files/{build.name}"
+        if build.prebuilt:
+            marks["--wheels"] = f"prebuilt/{build.name}"
         if plan.build_base:
             marks["build-base"] = plan.build_base
     marks.update({"steps.build": "steps/build-0"} if plan.kept else {})

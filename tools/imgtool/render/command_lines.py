@@ -5,12 +5,19 @@ their own, so the names of these properties must not change.
 """
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from imgprobe import waivers
 from imgtool.config.schema import Waiver
+from imgtool.plan.layers import size
 from imgtool.plan.model import CompileStage, Layer, Plan, SourceBuild
+from imgtool.plan.packages import Package
+
+# A line of a Dockerfile may have 64 kB.
+_MOST_NAMED = 300
 
 
 class TemplateLayer(Layer):
@@ -49,6 +56,28 @@ class TemplateSourceBuild(SourceBuild):
 
 
 class TemplatePlan(Plan):
+    @cached_property
+    def turns(self) -> dict[str, str]:
+        """These mounts make layers queue. Their ids and locking are no part of BuildKit's cache key."""
+        mount = "--mount=type=cache,id=imgtool-turn-{},target=/run/imgtool-turn,sharing={}"
+        if not self.jobs:
+            return {layer.name: mount.format(0, "shared") for layer in self.layers}
+        sizes = {x.name: sum(size(each) for part in x.parts for each in part.packages) + 1 for x in self.layers}
+        loads, found = [0] * min(self.jobs, len(sizes)), {}
+        for name in sorted(sizes, key=lambda each: -sizes[each]):
+            queue = loads.index(min(loads))
+            loads[queue] += sizes[name]
+            found[name] = mount.format(queue + 1, "locked")
+        return found
+
+    @cached_property
+    def layer_folders(self) -> dict[str, str]:
+        """Each leads to a stage's /imgtool-layer/ by way of its packages' names, which `docker history` then shows."""
+        contents = {x.name: [each for part in x.parts for each in part.packages] for x in self.layers}
+        contents |= {f"built-{build.name}": [build.package] for build in self.builds}
+        contents |= {name: [x for stage in stages for x in contents[stage]] for name, stages in self.bundles.items()}
+        return {stage: f"/{_named(packages)}/../imgtool-layer/" for stage, packages in contents.items()}
+
     @property
     def cross_arguments(self) -> tuple[str, ...]:
         return (f"--machine={self.platform.machine}",) if self.cross else ()
@@ -92,6 +121,14 @@ def waiver_arguments(configured: Iterable[Waiver]) -> list[str]:
     """Return the arguments that waive failures of `imgprobe patch`. The reasons stay out of the image's history."""
     own = [replace(each.rule, reason="see the config.") for each in configured if each.id.startswith("patch.")]
     return [f"--waive={waivers.to_json(own)}"] if own else []
+
+
+def _named(packages: Iterable[Package]) -> str:
+    largest_first = sorted(packages, key=lambda each: (-size(each), each.name))
+    names = list(dict.fromkeys(f"{each.name}=={each.version}".rstrip("=") for each in largest_first))
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"and-{len(names) - _MOST_NAMED}-more"]
+    return re.sub(r"[^\w.,=+-]", "_", ",".join(names))
 
 
 def _layers(layers: Iterable[Layer]) -> tuple[TemplateLayer, ...]:

@@ -88,7 +88,7 @@ def _one_copy_of_each() -> Outcome:
 
 def _user() -> Outcome:
     """Triton keeps its cache under the home folder, and torch names its own after the user."""
-    home = os.path.expanduser("~")
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     lacks = [] if os.access(home, os.W_OK | os.X_OK) else [f"cannot write to the home folder {home}"]
     try:
         getpass.getuser()

@@ -43,6 +43,16 @@ class _TorchWithOneDevice:
         return (lambda *args: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
+def _with_plain_sizes(exchange: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if torch.is_tensor(kwargs.get(name)):
+                kwargs[name] = kwargs[name].tolist()
+        return exchange(*args, **kwargs)
+
+    return call
+
+
 def for_megatron() -> None:
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
@@ -61,6 +71,8 @@ def for_megatron() -> None:
     torch.cuda.Stream = lambda *args, **kwargs: torch.cpu.Stream()
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
     torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+    # It turns those counts into numbers only if they are on a GPU.
+    torch.distributed.all_to_all_single = _with_plain_sizes(torch.distributed.all_to_all_single)
     # Its rotary embedding makes a torch.device from the current device's number.
     rotary_pos_embedding.torch = _TorchWithOneDevice()
     torch.cuda.is_current_stream_capturing = lambda: False

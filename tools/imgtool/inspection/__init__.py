@@ -1,0 +1,1 @@
+"""Describes an image, and compares two, for `inspect` and `diff`."""

@@ -1,0 +1,77 @@
+"""What is known of one image."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from imgprobe import arch, drivers, versions
+from imgprobe.audit.contents import Contents
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.gpus import Gpu
+from imgprobe.masking import mask
+from imgprobe.report import summary
+from imgtool.engine.daemon import HistoryLayer, Image
+from imgtool.image import labels
+
+SCHEMA = 1
+_USUAL_TARGETS = "9.0,10.0,10.3"
+
+
+@dataclass(frozen=True)
+class Description:
+    image: Image
+    layers: Sequence[HistoryLayer]
+    contents: Contents
+    verification: Sequence[Finding]
+    """These are the latest findings of the verifications that ran on this machine."""
+
+    @property
+    def size(self) -> int:
+        return sum(layer.bytes for layer in self.layers)
+
+    @property
+    def built_for(self) -> Sequence[Gpu]:
+        try:
+            return arch.parse(self.image.labels.get(labels.ARCH, "")).gpus
+        except BadInput:
+            return ()
+
+    @property
+    def oldest_driver(self) -> int | None:
+        needs = (
+            drivers.for_cuda(major) for each in self.contents.versions["CUDA"] for major in versions.parse(each)[:1]
+        )
+        return max(needs, default=0) or None
+
+    @property
+    def verified_for(self) -> dict[str, str]:
+        """Return a sentence for each target that a verification was about."""
+        named = {finding.arch for finding in self.verification if finding.arch}
+        gpus = arch.parse(",".join(named)).gpus if named else ()
+        return {gpu.arch: summary.sentence(gpu, self.verification) for gpu in gpus}
+
+    def masked(self, text: str) -> str:
+        """Anyone's image may have a secret in its environment or its history."""
+        arguments = dict(word.partition("=")[::2] for word in text.split() if "=" in word)
+        return mask(mask(text, self.image.env), arguments)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "image": self.image.title,
+            "id": self.image.id,
+            "platform": f"linux/{self.image.machine}",
+            "bytes": self.size,
+            "built_for": [gpu.arch for gpu in self.built_for],
+            "verified_for": self.verified_for,
+            "versions": self.contents.versions,
+            "oldest_driver": self.oldest_driver,
+            "packages": [asdict(package) for package in self.contents.packages],
+            "layers": [{"bytes": each.bytes, "created_by": self.masked(each.created_by)} for each in self.layers],
+        }
+
+
+def targets(asked: str | None, *described: Description) -> Sequence[Gpu]:
+    named = ",".join(gpu.arch for each in described for gpu in each.built_for)
+    return arch.parse(asked or named or _USUAL_TARGETS).gpus

@@ -1,0 +1,70 @@
+"""Skips BuildKit when the same inputs and base are known to give an image that Docker still has."""
+
+import contextlib
+from collections.abc import Sequence
+
+from imgprobe.errors import BadInput
+from imgprobe.report import identity
+from imgtool.console import note
+from imgtool.image.registry import Registry
+from imgtool.image.registry_errors import RegistryFailed
+from imgtool.pipeline.build_record import Build, BuildOptions
+from imgtool.project import image_inputs, stage_inputs
+
+_UNKNOWN = "unknown"
+
+
+def find_unchanged(build: Build, options: BuildOptions) -> None:
+    """Describe the build's inputs, and give it the image that they gave before, if there is one."""
+    project, context = build.cell.project, stage_inputs.digests(build.files)
+    bases = _base_ids(build) if _can_be_reused(build, options) else [None]
+    build.fingerprint = _fingerprint(build, context, bases)
+    build.inputs = stage_inputs.of_plan(project, build.plan, context, bases[0])
+    if not build.fingerprint:
+        return
+    for id in image_inputs.images_with(project.folder, build.fingerprint):
+        with contextlib.suppress(BadInput):
+            build.image_ids = [build.daemon.find_image(id).id]
+            note(f"Nothing that goes into {build.tag} has changed, so its image is reused.")
+            return
+
+
+def remember(build: Build, was_baked: bool) -> None:
+    if not build.image:
+        return
+    fingerprint = build.fingerprint
+    # A file may have been edited, or the base retagged, while the build ran.
+    if fingerprint and was_baked:
+        now = _fingerprint(build, stage_inputs.digests(build.files), _base_ids(build))
+        fingerprint = fingerprint if now == fingerprint else None
+    image_inputs.store(build.cell.project.folder, build.name, fingerprint or _UNKNOWN, build.image.id, build.inputs)
+
+
+def _can_be_reused(build: Build, options: BuildOptions) -> bool:
+    """A project's own template can read other images and addresses, which only BuildKit can look up."""
+    needs_buildkit = options.push or options.pull or options.no_cache or options.caches.written
+    return build.builder.in_engine and not needs_buildkit and build.cell.project.config.templates is None
+
+
+def _fingerprint(build: Build, context: dict[str, str], bases: Sequence[str | None]) -> str | None:
+    if None in bases:
+        return None
+    return stage_inputs.combined([context, bases, build.platform.docker, build.bake_options.output])[:32]
+
+
+def _base_ids(build: Build) -> list[str | None]:
+    return [_base_id(build, base) for base in (build.plan.base, build.plan.build_base) if base]
+
+
+def _base_id(build: Build, base: str) -> str | None:
+    """BuildKit takes the daemon's image of that name, and otherwise asks the registry."""
+    if digest := identity.digest_in(base):
+        return digest
+    with contextlib.suppress(BadInput):
+        image = build.daemon.find_image(base)
+        # For another platform, BuildKit may take either.
+        return image.id if image.machine == build.platform.name and not build.plan.cross else None
+    try:
+        return Registry(note, False, build.cell.project.access.ca_bundle).manifest(base)[0]
+    except RegistryFailed:
+        return None

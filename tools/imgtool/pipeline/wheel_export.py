@@ -1,0 +1,61 @@
+"""Runs only a project's source builds, from the cache where it can, and writes their wheels to a folder."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgtool.console import heartbeat
+from imgtool.console.conclusion import conclude_each
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import connect
+from imgtool.pipeline import bake, build_context, builder_choice, cells, lock_check
+from imgtool.pipeline.build_record import Build, BuildOptions, passing, reports
+from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.plan.model import SourceBuild
+from imgtool.project import stage_inputs, wheel_folder
+
+
+def export(project: ProjectOptions, output: Path, network: str | None, as_json: bool) -> int:
+    wheel_folder.read_or_empty(output)
+    with connect() as daemon, heartbeat.beating(), contextlib.ExitStack() as stack:
+        buildx, scratch = Buildx(), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
+        builds = lock_check.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
+        builder_choice.assign(passing(builds), {}, daemon, buildx, stack)
+        for build in passing(builds):
+            build_context.plan_build(build, BuildOptions(network=network))
+            _ask_for_wheels(build, scratch / build.name)
+        bake.bake_builds(passing(builds), buildx)
+        for build in passing(builds):
+            build.findings += _added(build, scratch / build.name, output)
+    return conclude_each(reports(builds), as_json)
+
+
+def _exported(build: Build) -> list[SourceBuild]:
+    """An editable package's wheel only points to its folder."""
+    return [each for each in build.plan.builds if not each.package.editable]
+
+
+def _ask_for_wheels(build: Build, folder: Path) -> None:
+    if not _exported(build):
+        raise BadInput(
+            "Nothing in this project is built from source, apart from editable packages.",
+            "There are no wheels to export. uv can install every package from its index.",
+        )
+    dockerfile = build.files["Dockerfile"]
+    assert isinstance(dockerfile, tuple)
+    copies = "".join(f"COPY --from=compile-{each.name} /wheel/ /{each.name}/\n" for each in _exported(build))
+    build.files = {**build.files, "Dockerfile": (dockerfile[0] + f"\nFROM scratch\n{copies}".encode(), False)}
+    build.bake_options = replace(build.bake_options, folder=folder)
+
+
+def _added(build: Build, built: Path, output: Path) -> Iterator[Finding]:
+    context = stage_inputs.digests(build.files)
+    for each in _exported(build):
+        inputs = stage_inputs.of_source_build(build.plan, each, context)
+        path = wheel_folder.add(output, each.package.name, inputs, built / each.name)
+        evidence = {"file": str(path.resolve()), "inputs": inputs}
+        yield Finding("check.wheel-export", "pass", None, "read", each.package.name, f"Wrote {path}.", None, evidence)

@@ -1,0 +1,81 @@
+"""What each of a folder's recent images was built from. `run` reads this, and so does the next build."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from imgtool import resources
+from imgtool.project import history
+
+_KEPT = 100
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    parts: Mapping[str, Mapping[str, str]]
+    """For each stage or step, this has the versions or digests of what goes into it, by name."""
+    project_files: Mapping[str, str]
+    """This has each file's digest, by its path in the image."""
+    folders: Mapping[str, str]
+    """This has the folder of this machine that each of the image's project folders was copied from."""
+    adds_to_project: bool
+    """An editable build or a step may have put files among the project's."""
+    dependency_files: Mapping[str, str]
+    """This has the digests of the lock and the config, by their paths on this machine."""
+
+    def changed_files(self) -> list[str]:
+        return [os.path.basename(path) for path, old in self.dependency_files.items() if file_digest(Path(path)) != old]
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+
+
+def store(folder: Path, name: str, fingerprint: str, image: str, inputs: ImageInputs) -> None:
+    history.write(_folder(folder) / f"{fingerprint}_{_digits(image)}_{name}.json", json.dumps(asdict(inputs)))
+    in_use = _digits(history.last_built(folder) or "none")
+    for old in _newest_first(folder, "*.json")[_KEPT:]:
+        if in_use not in old.name:
+            old.unlink(missing_ok=True)
+
+
+def images_with(folder: Path, fingerprint: str) -> list[str]:
+    """Return the ids of the images that these very inputs gave, newest first."""
+    return [f"sha256:{path.name.split('_')[1]}" for path in _newest_first(folder, f"{fingerprint}_*.json")]
+
+
+def of_image(folder: Path, image: str) -> ImageInputs | None:
+    return _first_readable(_newest_first(folder, f"*_{_digits(image)}_*.json"))
+
+
+def previous(folder: Path, name: str) -> ImageInputs | None:
+    """Return the inputs of the last build of this name. The name changes with the targets, so any other will do."""
+    return _first_readable([*_newest_first(folder, f"*_{name}.json"), *_newest_first(folder, "*.json")])
+
+
+def _first_readable(paths: list[Path]) -> ImageInputs | None:
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return ImageInputs(**json.loads(path.read_bytes()))
+    return None
+
+
+def _newest_first(folder: Path, pattern: str) -> list[Path]:
+    times = {}
+    for path in _folder(folder).glob(pattern):
+        # Another build may be removing old ones.
+        with contextlib.suppress(FileNotFoundError):
+            times[path] = path.stat().st_mtime_ns
+    return sorted(times, key=lambda path: -times[path])
+
+
+def _folder(folder: Path) -> Path:
+    return resources.cache_folder("inputs", history.key(folder))
+
+
+def _digits(image: str) -> str:
+    return image.removeprefix("sha256:")

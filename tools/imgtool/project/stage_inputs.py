@@ -1,0 +1,109 @@
+"""Works out what goes into each stage of a build, by content and never by a file's size or time."""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+
+from imgtool.config import config_file
+from imgtool.plan.model import Plan, SourceBuild
+from imgtool.project.context import Item
+from imgtool.project.image_inputs import ImageInputs, file_digest
+from imgtool.project.lookup import Project
+
+SYSTEM = "system"
+
+
+def digests(files: Mapping[str, Item]) -> dict[str, str]:
+    """Return what the context would have under each name: its kind, its content, and whether it is executable."""
+    return {name: _digest(item) for name, item in files.items()}
+
+
+def _digest(item: Item) -> str:
+    if isinstance(item, tuple):
+        return f"{hashlib.sha256(item[0]).hexdigest()} {item[1]}"
+    if item is not None and item.is_symlink():
+        return f"link {os.readlink(item)}"
+    if item is None or item.is_dir():
+        return "folder"
+    with item.open("rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()} {bool(item.stat().st_mode & 0o100)}"
+
+
+def combined(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def of_plan(project: Project, plan: Plan, context: Mapping[str, str], base_id: str | None) -> ImageInputs:
+    """`context` has the digests of the context's files."""
+    parts = {SYSTEM: {"the base": plan.base, "Python": plan.python_request}}
+    if base_id:
+        parts[SYSTEM]["the base's content"] = combined(base_id)
+    for layer in plan.layers:
+        parts[layer.name] = {package.name: package.version for part in layer.parts for package in part.packages}
+    for build in plan.builds:
+        parts[f"compile-{build.name}"] = of_source_build(plan, build, context)
+    for step in (*plan.system_steps, *plan.build_steps, *plan.final_steps):
+        parts[step.key] = {"its command or files": combined(_below(f"steps/{step.name}", context))}
+
+    root = project.folder.resolve()
+    folders = {each: os.path.normpath(root / posixpath.relpath(each, plan.home)) for each in plan.project_folders}
+    read = [] if project.config.stack else [*project.lock.files, root / config_file.NAME]
+    return ImageInputs(
+        parts,
+        _below("project", context),
+        folders if plan.workdir else {},
+        bool(plan.final_steps) or any(build.package.editable for build in plan.builds),
+        {str(Path(path).absolute()): file_digest(Path(path)) for path in read},
+    )
+
+
+def of_source_build(plan: Plan, build: SourceBuild, context: Mapping[str, str]) -> dict[str, str]:
+    """Two builds that agree on all of this make wheels that can stand in for each other."""
+    package, builder = build.package, build.builder
+    parts = [builder.needs, *(part for layer in builder.layers for part in layer.parts if part.venv is build.venvs[0])]
+    locked = {each.name: each.version for part in parts for each in part.packages}
+    base = f"that of {plan.build_base or plan.base}"
+    source = [
+        package.git.commit if package.git else None,
+        (package.sdist.sha256 or package.sdist.url) if package.sdist and not package.sdist.local else None,
+        package.subdirectory,
+        build.prepare,
+        # An archive of a local repository is named by its commit.
+        {} if package.git else _below(f"sources/{build.name}", context),
+        _below(f"package-files/{build.name}", context),
+    ]
+    # A mirror's address changes nothing in a wheel.
+    env = {name: value for name, value in build.env if name != "UV_DEFAULT_INDEX"}
+    found = {"version": package.version, "source": combined(source), "Python": plan.python}
+    found["platform"] = plan.platform.docker
+    if build.compiles:
+        compiler = next((version for name, version in locked.items() if name.startswith("nvidia-cuda-nvcc")), "wheels")
+        found["torch"] = locked.get("torch") or (base if build.venvs[0].system_site_packages else "none")
+        found["toolkit"] = compiler if builder.toolkit else base
+        found["targets"] = env.get("TORCH_CUDA_ARCH_LIST", "any")
+    found["build settings"] = combined([env, dict(build.config_settings), build.requires])
+    return found
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Describe each change, as in `idna 3.9 to 3.10`."""
+    found = []
+    for name in {**new, **old}:
+        if name not in old:
+            found.append(f"{name} {'' if _is_digest(new[name]) else new[name]}".rstrip() + " is new")
+        elif name not in new:
+            found.append(f"{name} is gone")
+        elif old[name] != new[name]:
+            found.append(f"{name} changed" if _is_digest(new[name]) else f"{name} {old[name]} to {new[name]}")
+    return found
+
+
+def _is_digest(value: str) -> bool:
+    return len(value.partition(" ")[0]) == 64
+
+
+def _below(top: str, context: Mapping[str, str]) -> dict[str, str]:
+    return {name.removeprefix(top): digest for name, digest in context.items() if name.startswith(f"{top}/")}

@@ -1,0 +1,93 @@
+"""A folder of compiled wheels, with a list of what each was compiled from."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from imgprobe.audit.survey import BUILT_MARKER
+from imgprobe.errors import BadInput
+from imgtool.project import history, stage_inputs
+from imgtool.project.context import Item
+
+LISTING = "imgtool-wheels.json"
+
+
+class ListedWheel(pydantic.BaseModel):
+    package: str
+    file: str = pydantic.Field(pattern=r"^([0-9a-f]{12}/)?[\w.+!-]+\.whl$")
+    sha256: str
+    inputs: dict[str, str]
+    cuda_sources: bool
+
+
+class Listing(pydantic.BaseModel):
+    """This is a stored format."""
+
+    format: Literal[1] = 1
+    wheels: list[ListedWheel] = []
+
+
+@dataclass(frozen=True)
+class WheelFolder:
+    path: Path
+    wheels: Sequence[ListedWheel]
+
+    def matching(self, package: str, inputs: Mapping[str, str]) -> ListedWheel | None:
+        return next((each for each in self.wheels if (each.package, each.inputs) == (package, inputs)), None)
+
+    def mismatch(self, package: str, inputs: Mapping[str, str]) -> list[str]:
+        """Return how the build differs from the package's nearest wheel."""
+        found = (stage_inputs.differences(each.inputs, inputs) for each in self.wheels if each.package == package)
+        return min(found, key=len, default=[])
+
+    def context_files(self, wheel: ListedWheel) -> Iterator[tuple[str, Item]]:
+        """Yield what the compile would have made."""
+        path = self.path / wheel.file
+        if not path.is_file() or _sha256(path) != wheel.sha256:
+            raise BadInput(f"{path} is missing, or is not the file that was exported.", "Run `imgtool wheels` again.")
+        yield path.name, path.resolve()
+        yield BUILT_MARKER, (json.dumps({"cuda_sources": wheel.cuda_sources}).encode(), False)
+
+
+def read(folder: Path) -> WheelFolder:
+    remedy = "Make the folder with `imgtool wheels -o DIR`."
+    try:
+        return WheelFolder(folder, Listing.model_validate_json((folder / LISTING).read_text("utf-8-sig")).wheels)
+    except OSError as error:
+        raise BadInput(f"{folder / LISTING} cannot be read: {error.strerror}.", remedy) from None
+    except ValueError:
+        raise BadInput(f"{folder / LISTING} is damaged, or is from a later imgtool.", f"Remove it. {remedy}") from None
+
+
+def read_or_empty(folder: Path) -> WheelFolder:
+    return read(folder) if (folder / LISTING).exists() else WheelFolder(folder, ())
+
+
+def add(folder: Path, package: str, inputs: Mapping[str, str], built: Path) -> Path:
+    """Add the wheel that a compile left in `built`. No other file is replaced."""
+    known = read_or_empty(folder)
+    (wheel,) = built.glob("*.whl")
+    same = known.matching(package, inputs)
+    name = same.file if same else wheel.name
+    if not same and (folder / name).exists():
+        # A wheel's name does not show its torch or its targets.
+        name = f"{stage_inputs.combined(dict(inputs))[:12]}/{wheel.name}"
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(wheel, folder / name)
+    has_cuda = json.loads((built / BUILT_MARKER).read_bytes())["cuda_sources"]
+    entry = ListedWheel(package=package, file=name, sha256=_sha256(wheel), inputs=dict(inputs), cuda_sources=has_cuda)
+    listing = Listing(wheels=[*(each for each in known.wheels if each is not same), entry])
+    history.write(folder / LISTING, listing.model_dump_json(indent=2) + "\n")
+    (folder / LISTING).chmod(0o644)
+    return folder / name
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
