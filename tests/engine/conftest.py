@@ -159,7 +159,9 @@ def triton_image(triton_build):
 @pytest.fixture
 def triton_layers(build, tmp_path_factory):
     """As a build gives them now. After any prune, BuildKit may run a step again, and only wheels' layers repeat."""
-    tag, _ = build(tmp_path_factory.mktemp("triton-now"), "--stack=triton", "--arch", ALL, "--no-verify")
+    # With no record of an earlier build, imgtool has to ask BuildKit.
+    env = {"IMGTOOL_CACHE_DIR": tmp_path_factory.mktemp("no-records")}
+    tag, _ = build(tmp_path_factory.mktemp("triton-now"), "--stack=triton", "--arch", ALL, "--no-verify", env=env)
     return inspect(tag)["RootFS"]["Layers"]
 
 

@@ -45,10 +45,12 @@ def test_missing_image(name):
     imgtool("verify", name).refused(2, "has no image")
 
 
-def test_too_little_disk(taken_tag):
+def test_too_little_disk_is_refused_for_a_new_image_and_for_one_that_would_be_reused(triton_image, taken_tag):
     if not os.path.isdir(docker("info", "--format={{.DockerRootDir}}")):
         pytest.skip("the engine's disk is on another machine")
-    imgtool(*BUILD, "--tag", taken_tag, "--min-free-gb=1000000").refused(3, "is free", "prune")
+    command = [*BUILD, "--tag", taken_tag, "--min-free-gb=1000000"]
+    imgtool(*command).refused(3, "is free", "prune")
+    imgtool(*command, "--no-cache").refused(3, "is free", "prune")
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a GPU")

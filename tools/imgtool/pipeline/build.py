@@ -47,7 +47,8 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
             reuse.find_unchanged(build, options)
         planned = passing(builds)
         changed = [build for build in planned if not build.image_ids]
-        preflight.require_disk_space(changed, options.min_free_gb)
+        # A reused image needs no room, but a limit that the user set holds for every build.
+        preflight.require_disk_space(changed if options.min_free_gb is None else planned, options.min_free_gb)
 
         # Build: one bake run for each builder. The images arrive with no tag.
         bake.bake_builds(changed, buildx)
