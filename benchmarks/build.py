@@ -182,7 +182,7 @@ def main():
                 inner.callback(use, outer["DOCKER_HOST"])
                 use(own)
                 (ours if side.startswith("imgtool") else baseline)(side, scratch / side, base, f"{address}/{side}:1")
-    timed("imgtool", "--help", lambda: imgtool("--help"))
+    timed("imgtool", "--help", lambda: imgtool("--help"), repeats=5)
 
 
 def use(host):
