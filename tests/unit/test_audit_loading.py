@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from helpers import imgtool
+from imgprobe.audit.settlement import settle
+from imgprobe.findings import Finding
 from small_image import EXTENSION, SITE
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -82,6 +84,41 @@ def test_a_broken_library_fails_unless_it_is_an_optional_part(image, name, sourc
     image.write(f"{SITE}/pkg/__init__.py", source)
     image.package("pkg", "pkg/__init__.py", "pkg/_core.so", f"pkg/{name}.so")
     assert image.faults() == {"libraries": status}
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "status"),
+    [
+        ("_extra.cpython-313-x86_64-linux-gnu.so", "def feature():\n    import torch._extra", "warn"),
+        ("_extra.abi3.so", "try:\n    import torch._extra\nexcept ImportError:\n    pass", "warn"),
+        ("_extra.abi3.so", "import torch._extra", "fail"),
+        ("lib/libextra.so", "def feature():\n    load('libextra.so')", "fail"),
+    ],
+    ids=["imported by a function", "guarded", "always imported", "not a module"],
+)
+def test_only_a_side_module_of_torch_may_lack_a_cuda_library(image, file, source, status):
+    image.library(f"{SITE}/torch/_C.abi3.so")
+    image.library(f"{SITE}/torch/{file}", EXTENSION, ["libnccl_extra.so.0"])
+    image.write(f"{SITE}/torch/feature.py", source)
+    image.package("torch", "torch/feature.py", "torch/_C.abi3.so", f"torch/{file}")
+    assert image.faults() == {"libraries": status}
+    for venv, imported, settled in (
+        ("/opt/venv", "pass", "skip" if status == "warn" else "fail"),
+        ("/opt/venv", "fail", status),
+        ("/opt/other", "pass", status),
+    ):
+        step = Finding("imports.torch", imported, None, "ran", venv, "Importing torch.", "Reinstall it.")
+        assert settle([*image.findings(), step])[0].status == settled
+    image.library(f"{SITE}/torch/_C.abi3.so", EXTENSION, ["libcudart.so.13"])
+    assert any(f.status == "fail" and "/_C." in f.subject for f in image.findings())
+
+
+def test_an_nvidia_wheels_guarded_module_fails_if_it_has_no_other_main_library(image):
+    image.library(f"{SITE}/pkg/libhelper.so")
+    image.library(f"{SITE}/pkg/_compiled.abi3.so", EXTENSION, ["libcudart.so.12"])
+    image.write(f"{SITE}/pkg/__init__.py", "import_module('._compiled', __name__)")
+    image.package("nvidia_pkg", "pkg/__init__.py", "pkg/libhelper.so", "pkg/_compiled.abi3.so")
+    assert image.faults() == {"libraries": "fail"}
 
 
 def test_an_optional_library_does_not_hide_a_missing_cuda_library(image):

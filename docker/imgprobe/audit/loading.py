@@ -43,14 +43,14 @@ class LoadingJudge:
     """Those of the site that are for the system's CPU."""
 
     def findings(self) -> Iterator[Finding]:
-        warnings: dict[tuple[Owner | None, str], list[Finding]] = {}
+        warnings: dict[tuple[Owner | None, str, bool], list[Finding]] = {}
         for members in variants.families(self.libraries).values():
             for library, finding in self._of_family(members):
                 if finding.status == "fail":
                     yield finding
                 else:
-                    warnings.setdefault((library.owner, finding.id), []).append(finding)
-        for (owner, _), group in warnings.items():
+                    warnings.setdefault((library.owner, finding.id, finding.details.side_module), []).append(finding)
+        for (owner, _, _), group in warnings.items():
             yield from [_merged(owner, group)] if owner else group
 
     def _of_family(self, members: list[Library]) -> Iterator[tuple[Library, Finding]]:
@@ -81,6 +81,8 @@ class LoadingJudge:
             return finding
         if any(self.linker.fault(each) is None for each in self._other_parts(library)):
             finding.evidence["loaded_on_demand"] = usage is Usage.CONDITIONAL
+            if self.usage.is_side_module(library):
+                finding.evidence["side_module"] = True
             return _unsettled(finding, " The package's other libraries load.")
         if usage is Usage.CONDITIONAL and not library.binary.fatbins and not self.linker.uses_gpu(library):
             finding.evidence["loaded_on_demand"] = True

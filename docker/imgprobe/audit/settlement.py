@@ -45,7 +45,9 @@ def settle(findings: Sequence[Finding]) -> list[Finding]:
             files = set(map(os.path.realpath, finding.details.files or [finding.subject]))
             finding = replace(finding, message=finding.message.replace(UNSETTLED, ""))
             own = _import_of(finding, imports)
-            if finding.id in _LINKING:
+            if finding.details.side_module and _has_own_passing_step(finding, findings):
+                finding = _changed(finding, "skip", "It serves an opt-in feature, and the package imports without it.")
+            elif finding.id in _LINKING:
                 finding = _linking(finding, own, files <= loaded, not files.isdisjoint(refused))
             elif finding.id == "audit.device-code":
                 finding = _device_code(finding, own, files <= loaded, loaded)
@@ -60,6 +62,12 @@ def _import_of(finding: Finding, imports: Sequence[_Import]) -> _Import | None:
         if in_site and finding.details.package in each.seen.packages:
             return each
     return None
+
+
+def _has_own_passing_step(finding: Finding, findings: Sequence[Finding]) -> bool:
+    """torch and Transformer Engine are imported by steps of their own, such as `imports.torch`, with no Observation."""
+    steps = (each for each in findings if each.id == f"imports.{finding.details.package}" and each.status == "pass")
+    return any(finding.subject.startswith(os.path.realpath(step.subject) + "/") for step in steps)
 
 
 def _changed(finding: Finding, status: Status, reason: str) -> Finding:

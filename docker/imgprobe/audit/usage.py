@@ -14,6 +14,7 @@ from imgprobe.audit.survey import Library, Owner, Survey
 
 # What torch's extension template calls a package's main library.
 _MAIN_NAME = re.compile(r"(lib)?_?C(_stable\w*)?")
+_MODULE_FILE = re.compile(r"\.(cpython-[\w-]+|abi3)\.so$")
 
 
 class Usage(IntEnum):
@@ -38,10 +39,21 @@ class UsageReader:
 
     def is_main(self, library: Library) -> bool:
         """Packages often guard the import of their main library, and are useless without it all the same."""
-        owner, stem = library.owner, _stem(library)
-        if not owner or owner.built_here or owner.name in known_libraries.STRICT or owner.name.startswith("nvidia-"):
+        if not library.owner or library.owner.built_here:
             return True
-        return bool(_MAIN_NAME.fullmatch(stem)) or stem.removeprefix("lib").strip("_") == owner.name.replace("-", "_")
+        if _needs_all_its_libraries(library.owner):
+            return not self.is_side_module(library)
+        return _has_main_name(library)
+
+    def is_side_module(self, library: Library) -> bool:
+        """Even torch and NVIDIA's wheels may have an extension module, beside their main one, for an opt-in feature."""
+        owner = library.owner
+        if not owner or not _needs_all_its_libraries(owner):
+            return False
+        if not _MODULE_FILE.search(library.path) or _has_main_name(library):
+            return False
+        has_main = any(other.owner == owner and _has_main_name(other) for other in self._survey.libraries)
+        return has_main and self.of(library) is Usage.CONDITIONAL
 
     def _read(self, library: Library) -> Usage:
         if not library.owner or posixpath.dirname(library.path) in self._survey.sites:
@@ -62,6 +74,16 @@ class UsageReader:
                     return Usage.REQUIRED
                 found = Usage.CONDITIONAL
         return found
+
+
+def _needs_all_its_libraries(owner: Owner) -> bool:
+    return owner.name in known_libraries.STRICT or owner.name.startswith("nvidia-")
+
+
+def _has_main_name(library: Library) -> bool:
+    stem = _stem(library)
+    package = library.owner.name.replace("-", "_") if library.owner else None
+    return bool(_MAIN_NAME.fullmatch(stem)) or stem.removeprefix("lib").strip("_") == package
 
 
 def _stem(library: Library) -> str:
