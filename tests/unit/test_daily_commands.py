@@ -14,7 +14,7 @@ from imgtool.console import build_progress, heartbeat
 from imgtool.engine import gpu_access
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.daemon import Image
-from imgtool.inspection import comparison, text
+from imgtool.inspection import differences, presentation
 from imgtool.inspection.description import Description
 from imgtool.launchers import user_container
 from imgtool.pipeline import rebuild_reasons
@@ -55,8 +55,8 @@ def test_gpu_code_that_is_lost_or_falls_back_to_ptx_is_shown_for_each_target():
         return Description(Image("id", "name", {}, [], "", {}, "amd64", [], []), [], Contents([package], {}), [])
 
     old, new = described({"9.0": "native", "10.0": "native"}), described({"9.0": "ptx-only", "10.3": "native"})
-    found = comparison.compare(old, new, arch.parse("9.0,10.0,10.3").gpus, [])
-    (table,) = (each for each in text.of_comparison(found) if each.rows)
+    found = differences.compare(old, new, arch.parse("9.0,10.0,10.3").gpus, [])
+    (table,) = (each for each in presentation.of_comparison(found) if each.rows)
     assert [(row[0], row[-1]) for row in table.rows] == [("9.0", "changed"), ("10.0", "lost"), ("10.3", "gained")]
 
 

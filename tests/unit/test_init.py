@@ -6,7 +6,7 @@ import pytest
 
 from helpers import imgtool, tiny_wheel, uv_project, write_files
 from imgtool.migration import dockerfile, placement
-from imgtool.project import variants
+from imgtool.project import default_venvs
 
 LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
 NO_BASE = {"IMGTOOL_BASE": None}
@@ -159,7 +159,7 @@ def test_conflicts_give_one_cuda_no_other_hardware_and_keep_the_default_groups()
         [{"group": "old"}, {"group": "new"}],
         [{"extra": "lean"}, {"group": "dev"}],
     ]
-    found = {name: (each.extras, each.groups) for name, each in variants.venvs(pyproject, conflicts).items()}
+    found = {name: (each.extras, each.groups) for name, each in default_venvs.venvs(pyproject, conflicts).items()}
     assert found == {
         "default": (["cu130"], None),
         "lean": (["lean", "cu130"], []),

@@ -32,7 +32,7 @@ from imgtool.config.field_types import REFERENCE as REFERENCE
 from imgtool.config.field_types import Base as Base
 from imgtool.config.field_types import Name as Name
 from imgtool.config.platforms import Platform
-from imgtool.config.steps import Steps
+from imgtool.config.step_tables import Steps
 
 _PYTHON = r"3\.1[0-9](\.[0-9]{1,2})?"
 

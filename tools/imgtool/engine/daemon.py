@@ -21,7 +21,7 @@ import requests
 from docker.types import DeviceRequest
 
 from imgprobe.errors import BadInput, MachineLacks
-from imgtool.engine import buildcache, compatibility, containers, docker_command, export
+from imgtool.engine import buildcache, compatibility, containers, docker_command, extraction
 from imgtool.engine.streams import read_tar
 from imgtool.image import references
 
@@ -276,7 +276,7 @@ class Daemon:
     def unpack(self, image: Image, folder: str) -> None:
         """Links keep their text, so the folder may be read only by code that resolves them inside it."""
         with self.exported(image) as chunks:
-            export.unpack(chunks, folder)
+            extraction.unpack(chunks, folder)
 
     @contextlib.contextmanager
     def exported(self, image: Image) -> Iterator[Iterable[bytes]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from imgtool.config.platforms import Platform
-from imgtool.engine import compatibility, docker_command, logins, retries
+from imgtool.engine import compatibility, docker_command, registry_credentials, retries
 from imgtool.image import references, write_access
 from imgtool.image.registry_errors import Absent, Refused, RegistryFailed, explained
 from imgtool.locks import authorities
@@ -70,7 +70,7 @@ class Registry:
 
     def require_write_access(self, tag: str) -> None:
         """Raise if a push to the tag is sure to fail. Nothing is written."""
-        login = logins.find(tag)
+        login = registry_credentials.find(tag)
         # Some registries refuse to speak of a repository that a first push would make.
         with contextlib.suppress(Absent, Refused):
             self.manifest(tag)
@@ -96,7 +96,7 @@ class Registry:
 
     def _trusted(self, reference: str) -> Path | None:
         """`docker push` trusts the certificates in certs.d, and `docker buildx imagetools` does not look there."""
-        bundles = logins.authorities(reference)
+        bundles = registry_credentials.authorities(reference)
         if self._ca_bundle:
             bundles.append(self._ca_bundle)
         return authorities.extended(*bundles) if bundles else None

@@ -3,7 +3,7 @@
 import re
 
 from imgprobe.errors import MachineLacks
-from imgtool.engine import logins, retries
+from imgtool.engine import registry_credentials, retries
 from imgtool.image import references
 
 
@@ -26,7 +26,7 @@ def explained(reference: str, said: str, writing: bool) -> RegistryFailed:
         return bool(re.search(pattern, said, re.IGNORECASE))
 
     if has(r"error getting credentials|docker-credential-"):
-        failure = logins.helper_failure(host, said)
+        failure = registry_credentials.helper_failure(host, said)
         return RegistryFailed(failure.cause, failure.next_step)
     if has(r"x509|certificate"):
         step = f"Put its authority's certificate in /etc/docker/certs.d/{host}/ca.crt."

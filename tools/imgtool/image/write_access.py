@@ -9,7 +9,7 @@ from urllib.request import parse_http_list, parse_keqv_list
 
 import requests
 
-from imgtool.engine.logins import RegistryLogin
+from imgtool.engine.registry_credentials import RegistryLogin
 from imgtool.image import references
 
 _SECONDS = 20

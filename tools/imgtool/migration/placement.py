@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from imgtool.migration import copies, dockerfile, installs, shell_script, variables
+from imgtool.migration import copies, dockerfile, environment_lines, installs, shell_script
 from imgtool.migration.copies import Copy
 from imgtool.migration.dockerfile import Line, Stage
 from imgtool.migration.draft import SECRET_NAME, Draft, has_secret
@@ -120,13 +120,13 @@ class Placement:
             self._runs.place(line, only_compiles)
         elif kind == "ENV":
             for name, value in line.pairs():
-                variables.place(draft, line, name, value, "build-env" if only_compiles else "env")
-                if not only_compiles and not self._runs.has_installed and variables.is_for_compiles(name):
-                    variables.place(draft, line, name, value, "build-env")
+                environment_lines.place(draft, line, name, value, "build-env" if only_compiles else "env")
+                if not only_compiles and not self._runs.has_installed and environment_lines.is_for_compiles(name):
+                    environment_lines.place(draft, line, name, value, "build-env")
         elif kind == "ARG":
             for name, _, default in (word.partition("=") for word in line.instruction.args):
-                if default and (variables.is_for_compiles(name) or name == "TORCH_CUDA_ARCH_LIST"):
-                    variables.place(draft, line, name, line.expand(default), "build-env")
+                if default and (environment_lines.is_for_compiles(name) or name == "TORCH_CUDA_ARCH_LIST"):
+                    environment_lines.place(draft, line, name, line.expand(default), "build-env")
         elif kind in ("COPY", "ADD"):
             self._note_copy(line, builder)
         elif only_compiles or kind in ("USER", "WORKDIR", "SHELL"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from imgtool.config import config_file
-from imgtool.migration import copies, installs, shell_script, variables
+from imgtool.migration import copies, environment_lines, installs, shell_script
 from imgtool.migration.copies import Copy
 from imgtool.migration.dockerfile import INHERITED, Line
 from imgtool.migration.draft import SECRET_NAME, Draft, has_secret
@@ -73,7 +73,7 @@ class RunLines:
             if not command.words and not command.text.startswith("export"):
                 return False
             for name, value in command.assigned.items():
-                variables.place(self.draft, line, name, value, "build-env")
+                environment_lines.place(self.draft, line, name, value, "build-env")
             if not command.words:
                 return True
         if installs.is_not_needed(command):

@@ -11,7 +11,7 @@ from imgprobe.errors import BadInput
 from imgtool.console import heartbeat, note
 from imgtool.engine.daemon import Daemon, HistoryLayer, Image, connect
 from imgtool.image import pull
-from imgtool.inspection import comparison, description, text
+from imgtool.inspection import description, differences, presentation
 from imgtool.inspection.description import Description
 from imgtool.project import history
 
@@ -23,7 +23,8 @@ def inspect(name: str | None, folder: Path, targets: str | None, everything: boo
     if as_json:
         print(json.dumps(described.as_json(), indent=2))
     else:
-        print(text.plain(text.of_description(described, description.targets(targets, described), everything)))
+        gpus = description.targets(targets, described)
+        print(presentation.plain(presentation.of_description(described, gpus, everything)))
     return 0
 
 
@@ -34,12 +35,12 @@ def diff(old_name: str, new_name: str, targets: str | None, as_markdown: bool, a
     with connect() as daemon:
         images = [pull.find_or_pull(daemon, name, note) for name in (old_name, new_name)]
         old, new = (_describe(daemon, image) for image in images)
-        found = comparison.compare(old, new, description.targets(targets, old, new), _to_pull(daemon, *images))
+        found = differences.compare(old, new, description.targets(targets, old, new), _to_pull(daemon, *images))
     if as_json:
         print(json.dumps({"schema": description.SCHEMA, **asdict(found)}, indent=2))
     else:
-        show = text.markdown if as_markdown else text.plain
-        print(show(text.of_comparison(found)))
+        show = presentation.markdown if as_markdown else presentation.plain
+        print(show(presentation.of_comparison(found)))
     return 0
 
 

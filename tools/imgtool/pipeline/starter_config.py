@@ -19,7 +19,7 @@ from imgtool.migration.draft import Draft
 from imgtool.pipeline import project_options
 from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.model import PlannedVenv
-from imgtool.project import declarations, lookup, manifests, resolve, variants
+from imgtool.project import declarations, default_venvs, lookup, manifests, resolve
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
 _IDEAS = """# tag = "team/train:latest"
@@ -88,7 +88,7 @@ def _read_dockerfile(folder: Path, old: DockerfileOptions, for_stack: bool) -> t
     note(f"Reading {name}" + (f", up to its stage {stage.name} (see --target)." if len(stages) > 1 else "."))
     if others:
         note(f"--dockerfile chooses another, such as {', '.join(others[:3])}.")
-    groups = variants.default_groups(config_file.read_toml(folder / "pyproject.toml"))
+    groups = default_venvs.default_groups(config_file.read_toml(folder / "pyproject.toml"))
     return name, placement.Placement(folder, found[0], stages, groups).draft(stage)
 
 

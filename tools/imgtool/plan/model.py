@@ -12,7 +12,7 @@ from imgprobe.assembler.selection import Mode
 from imgprobe.declarations import Declarations
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import Waiver
-from imgtool.config.steps import Step
+from imgtool.config.step_tables import StepTable
 from imgtool.plan.packages import File, Git, Package
 
 Pairs = tuple[tuple[str, str], ...]
@@ -126,7 +126,7 @@ class SourceBuild:
 class PlannedStep:
     place: Literal["system", "build", "final"]
     index: int
-    config: Step
+    config: StepTable
 
     @property
     def name(self) -> str:

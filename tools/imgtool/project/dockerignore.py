@@ -36,7 +36,7 @@ class Pattern:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class IgnoreResult:
     ignored: bool = False
     applied: frozenset[int] = frozenset()
     """The patterns at these positions changed the verdict on the path or on a folder above it."""
@@ -51,7 +51,7 @@ class Dockerignore:
         self._stems = [pattern.text.removesuffix("/**").removesuffix("/*") for pattern in self.exceptions]
         self._has_wild_exception = any(map(_WILDCARD.search, self._stems))
 
-    def judge(self, path: str, parent: Verdict, is_file: bool) -> Verdict:
+    def judge(self, path: str, parent: IgnoreResult, is_file: bool) -> IgnoreResult:
         """The last pattern that applies decides. BuildKit hands down only those that changed a folder's verdict."""
         own = [number for number, pattern in enumerate(self._patterns) if pattern.matches(path)]
         if not own and not parent.matched:
@@ -66,7 +66,7 @@ class Dockerignore:
         # BuildKit asks again as it opens a file, with every pattern that matches. It withholds what that one ignores.
         if is_file and not self._patterns[max(matched)].is_exception:
             ignored = True
-        return Verdict(ignored, frozenset(applied), matched)
+        return IgnoreResult(ignored, frozenset(applied), matched)
 
     def looks_inside(self, folder: str) -> bool:
         """Return whether an exception can take back something from this ignored folder."""

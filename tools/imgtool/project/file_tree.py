@@ -10,7 +10,7 @@ from pathlib import Path
 
 from imgprobe.errors import BadInput
 from imgtool.project import context, dockerignore, own_output
-from imgtool.project.dockerignore import Pattern, Verdict
+from imgtool.project.dockerignore import IgnoreResult, Pattern
 
 MOST_FILES = 200_000
 DEEPEST = 100
@@ -28,9 +28,9 @@ _SAMPLES = _any_of(".env*.example", ".env*.sample", ".env*.template")
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _TreeEntry:
     path: str = ""
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: IgnoreResult = field(default_factory=IgnoreResult)
     awaited: tuple[Pattern, ...] | None = None
     """If this is not None, the path is left out by default, and only these exceptions can take back a part of it."""
     taken_back: bool = False
@@ -52,14 +52,14 @@ class FileTree:
         self._routes = {*packages, *context.folders_of(packages)}
         self._ignore = dockerignore.read(top)
         self._written: set[str] = set()
-        pending = [_Entry()] if top.is_dir() else []
+        pending = [_TreeEntry()] if top.is_dir() else []
         while pending:
             pending += self._visit(pending.pop())
         # A folder that holds nothing but imgtool's output is not the user's either.
         self.names -= context.folders_of(self._written)
         self.names |= context.folders_of(self.names)
 
-    def _visit(self, folder: _Entry) -> list[_Entry]:
+    def _visit(self, folder: _TreeEntry) -> list[_TreeEntry]:
         """Add the folder's own entries, and return the folders to visit next."""
         found = self._entries(folder)
         prefix = f"{folder.path}/" if folder.path else ""
@@ -93,7 +93,7 @@ class FileTree:
             return False
         return not Path(real).is_relative_to(self._top.resolve())
 
-    def _entries(self, folder: _Entry) -> list[os.DirEntry[str]]:
+    def _entries(self, folder: _TreeEntry) -> list[os.DirEntry[str]]:
         if folder.path.count("/") >= DEEPEST:
             if not folder.is_kept:
                 return []
@@ -111,17 +111,17 @@ class FileTree:
                 "Make it readable, or name it in .dockerignore.",
             ) from error
 
-    def _judged(self, path: str, parent: _Entry, is_file: bool) -> _Entry:
+    def _judged(self, path: str, parent: _TreeEntry, is_file: bool) -> _TreeEntry:
         verdict = self._ignore.judge(path, parent.verdict, is_file)
         name, awaited = posixpath.basename(path), parent.awaited
         if not parent.taken_back and _is_left_out_by_default(name):
             candidates = self._ignore.exceptions if awaited is None else awaited
             awaited = tuple(pattern for pattern in candidates if pattern.spells_out(name))
         if awaited and any(pattern.matches(path) for pattern in awaited):
-            return _Entry(path, verdict, None, taken_back=True)
-        return _Entry(path, verdict, awaited, parent.taken_back)
+            return _TreeEntry(path, verdict, None, taken_back=True)
+        return _TreeEntry(path, verdict, awaited, parent.taken_back)
 
-    def _looks_inside(self, folder: _Entry) -> bool:
+    def _looks_inside(self, folder: _TreeEntry) -> bool:
         if folder.awaited is not None and not any(pattern.may_match_below(folder.path) for pattern in folder.awaited):
             return False
         return not folder.verdict.ignored or self._ignore.looks_inside(folder.path)

@@ -20,7 +20,7 @@ from imgtool.locks.unlocked import UnlockedProject, WrongPython
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.plan.target import Target
-from imgtool.project import advisory_files, cuda_sources, python_version, torch_requirements, variants
+from imgtool.project import advisory_files, cuda_sources, default_venvs, python_version, torch_requirements
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"
@@ -29,7 +29,7 @@ _PYTHONS = ("3.13", "3.12", "3.14", "3.11", "3.10")
 
 
 def inferred_venvs(project: Project) -> dict[str, VenvConfig]:
-    return variants.venvs(project.pyproject, project.lock.data.get("conflicts", ()))
+    return default_venvs.venvs(project.pyproject, project.lock.data.get("conflicts", ()))
 
 
 def venv_configs(project: Project) -> dict[str, VenvConfig]:

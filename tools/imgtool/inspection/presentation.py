@@ -9,21 +9,21 @@ from imgprobe.report import formats
 from imgprobe.report.summary import printable
 from imgtool.console.sizes import readable
 from imgtool.engine.buildlog import short_title
-from imgtool.inspection.comparison import Change, Comparison
 from imgtool.inspection.description import Description
+from imgtool.inspection.differences import Change, Comparison
 
 _LARGEST_SHOWN = 15
 _WIDEST_CELL = 100
 
 
 @dataclass(frozen=True)
-class Section:
+class TextSection:
     title: str
     headings: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
 
 
-def plain(sections: Sequence[Section]) -> str:
+def plain(sections: Sequence[TextSection]) -> str:
     lines = []
     for section in sections:
         rows = [[" ".join(printable(cell).splitlines()) for cell in row] for row in (section.headings, *section.rows)]
@@ -33,7 +33,7 @@ def plain(sections: Sequence[Section]) -> str:
     return "\n".join(lines)
 
 
-def markdown(sections: Sequence[Section]) -> str:
+def markdown(sections: Sequence[TextSection]) -> str:
     parts = []
     for section in sections:
         title = formats.markdown_text(section.title)
@@ -41,7 +41,7 @@ def markdown(sections: Sequence[Section]) -> str:
     return "\n\n".join(parts)
 
 
-def of_description(described: Description, gpus: Sequence[Gpu], everything: bool) -> list[Section]:
+def of_description(described: Description, gpus: Sequence[Gpu], everything: bool) -> list[TextSection]:
     image, most = described.image, None if everything else _LARGEST_SHOWN
     versions = [f"{name} {' and '.join(found)}" for name, found in described.contents.versions.items() if found]
     lines = [
@@ -58,17 +58,17 @@ def of_description(described: Description, gpus: Sequence[Gpu], everything: bool
     layers = sorted(described.layers, key=lambda each: -each.bytes)
     with_code = [each for each in packages if each.code]
     tables = [
-        Section(
+        TextSection(
             _largest("packages", len(packages), most) + ", without bytecode",
             ("size", "package", "version", "in"),
             [(readable(each.bytes), each.name, each.version, each.place) for each in packages[:most]],
         ),
-        Section(
+        TextSection(
             _largest("layers", len(layers), most),
             ("size", "made by"),
             [(readable(each.bytes), _maker(described.masked(each.created_by), everything)) for each in layers[:most]],
         ),
-        Section(
+        TextSection(
             "GPU code. This is the best that any of a package's libraries has; `imgtool audit` judges each",
             ("package", "in", *(gpu.arch for gpu in gpus), "has code for"),
             [
@@ -77,7 +77,7 @@ def of_description(described: Description, gpus: Sequence[Gpu], everything: bool
             ],
         ),
     ]
-    return [*map(Section, lines), *(each for each in tables if each.rows)]
+    return [*map(TextSection, lines), *(each for each in tables if each.rows)]
 
 
 def _largest(things: str, count: int, most: int | None) -> str:
@@ -92,7 +92,7 @@ def _maker(created_by: str, whole: bool) -> str:
     return text if whole or len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
 
 
-def of_comparison(found: Comparison) -> list[Section]:
+def of_comparison(found: Comparison) -> list[TextSection]:
     lines = [f"{found.old} is {readable(found.old_bytes)}, and {found.new} is {readable(found.new_bytes)}."]
     if found.pull_layers:
         layers = "1 layer" if found.pull_layers == 1 else f"{found.pull_layers} layers"
@@ -100,18 +100,18 @@ def of_comparison(found: Comparison) -> list[Section]:
     else:
         lines.append("A node that has the first has every layer of the second.")
     tables = [
-        Section(
+        TextSection(
             "Packages",
             ("package", "in", "old", "new", "size"),
             [(each.name, each.place, *_sides(each), readable(each.bytes, signed=True)) for each in found.packages],
         ),
-        Section("GPU code", ("target", "package", "in", "old", "new", "change"), list(_code_rows(found))),
-        Section("Environment variables", ("name", "old", "new"), [(x.name, *_sides(x)) for x in found.environment]),
-        Section("Settings", ("setting", "old", "new"), [(each.name, *_sides(each)) for each in found.settings]),
+        TextSection("GPU code", ("target", "package", "in", "old", "new", "change"), list(_code_rows(found))),
+        TextSection("Environment variables", ("name", "old", "new"), [(x.name, *_sides(x)) for x in found.environment]),
+        TextSection("Settings", ("setting", "old", "new"), [(each.name, *_sides(each)) for each in found.settings]),
     ]
     if not any(each.rows for each in tables):
         lines.append("They have the same package versions, GPU code, environment variables and settings.")
-    return [*map(Section, lines), *(each for each in tables if each.rows)]
+    return [*map(TextSection, lines), *(each for each in tables if each.rows)]
 
 
 def _code_rows(found: Comparison) -> Iterator[tuple[str, ...]]:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from imgtool.config.field_types import PlainImagePath, ProjectPath, Table, Value, Variable, like
 
 
-class Step(Table):
+class StepTable(Table):
     run: Annotated[Value, like(r"(?s).*\S.*", "a command")] | None = Field(
         default=None, description="A command for bash, or the path of a script in the project."
     )
@@ -22,7 +22,7 @@ class Step(Table):
         return self
 
 
-class BuildStep(Step):
+class BuildStepTable(StepTable):
     keep: list[PlainImagePath] = Field(default=[], description="Files or folders that it makes, to copy to the image.")
 
 
@@ -30,11 +30,11 @@ def _as_table(value: object) -> object:
     return {"run": value} if isinstance(value, str) else value
 
 
-_Step = Annotated[Step, BeforeValidator(_as_table, json_schema_input_type=Step | str)]
-_BuildStep = Annotated[BuildStep, BeforeValidator(_as_table, json_schema_input_type=BuildStep | str)]
+_StepTable = Annotated[StepTable, BeforeValidator(_as_table, json_schema_input_type=StepTable | str)]
+_BuildStepTable = Annotated[BuildStepTable, BeforeValidator(_as_table, json_schema_input_type=BuildStepTable | str)]
 
 
 class Steps(Table):
-    system: list[_Step] = Field(default=[], description="These run before any compile, below every package layer.")
-    build: list[_BuildStep] = Field(default=[], description="These run after `system`, only where compiles do.")
-    final: list[_Step] = Field(default=[], description="These run last, in the project's folder.")
+    system: list[_StepTable] = Field(default=[], description="These run before any compile, below every package layer.")
+    build: list[_BuildStepTable] = Field(default=[], description="These run after `system`, only where compiles do.")
+    final: list[_StepTable] = Field(default=[], description="These run last, in the project's folder.")
