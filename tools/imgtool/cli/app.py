@@ -29,7 +29,7 @@ from imgtool.cli import (
     promote,
     prune,
     render,
-    run,
+    run_command,
     schema,
     shell,
     verify,
@@ -102,7 +102,7 @@ for command in (
     check.check,
     render.render,
     verify.verify,
-    run.run,
+    run_command.run,
     shell.shell,
     inspect.inspect,
     diff.diff,
@@ -119,5 +119,5 @@ for command in (
     schema.schema,
 ):
     # Without short_help, the list of commands cuts each summary off at the end of the line.
-    kind = run.WithTrailingCommand if command is run.run else None
+    kind = run_command.WithTrailingCommand if command is run_command.run else None
     app.command(short_help=command.__doc__, cls=kind)(_with_error_handling(command))
