@@ -7,12 +7,9 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, cast
 
 from imgprobe.gpus import Gpu
 from imgprobe.simulation import hardware
-
-FaultKind = Literal["no-kernel-image", "threads", "grid", "shared-memory", "out-of-memory", "capture"]
 
 STATIC_RUNTIME = "a statically linked CUDA runtime"
 # These ask for the driver's private tables as they load or compile, and carry on without them.
@@ -48,7 +45,8 @@ class NotSimulated:
 class Fault:
     """An error that the simulated GPU returned, as the real one would."""
 
-    kind: FaultKind
+    kind: str
+    """A key of `faults.KINDS`."""
     kernel: str
     library: str
     package: str
@@ -143,19 +141,19 @@ class _Reader:
                 peak = Peak(rank, int(device), int(size))
                 if peak.bytes >= self.peaks.get((rank, peak.device), peak).bytes:
                     self.peaks[rank, peak.device] = peak
-            case "not-simulated", [call, library]:
+            case "not-simulated", [call, library, *_]:
                 self.add_not_simulated(call, library)
             case "private-table", [library]:
                 if not _NEEDS_NO_TABLES.match(os.path.basename(library)):
                     self.add_not_simulated(STATIC_RUNTIME, library)
-            case "made-up", [what]:
+            case "made-up", [what, *_]:
                 summary.made_up_value_read = True
                 self.made_up_size |= what == "integer"
             case "fault", [fault_kind, kernel, library, codes, detail, line]:
                 for indexes in (self.unnoticed, self.unsurvived):
                     indexes.setdefault(process, []).append(len(summary.faults))
                 where = (kernel, library, package_of(library), tuple(dict.fromkeys(codes.split())))
-                summary.faults.append(Fault(cast(FaultKind, fault_kind), *where, detail, line, rank, self.made_up_size))
+                summary.faults.append(Fault(fault_kind, *where, detail, line, rank, self.made_up_size))
             case "error-read", _:
                 for index in self.unnoticed.pop(process, []):
                     summary.faults[index] = replace(summary.faults[index], noticed=True)

@@ -30,6 +30,8 @@ class SimulationRequest:
     words: list[str]
     system: str | None = None
     """The user named this one of the architecture's GPUs."""
+    steps: int | None = None
+    """The command is ended, with a pass, after this many optimizer steps."""
 
     @property
     def gpu(self) -> Gpu:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 from imgprobe.simulation.activity import Fault, NotSimulated, Summary
+from imgprobe.simulation.faults import KINDS
 
 _LONGEST_NAME = 200
 
@@ -64,14 +65,9 @@ def describe_fault(fault: Fault, summary: Summary) -> str:
     kernel = f"The kernel {_demangle(fault.kernel)}" if fault.kernel else "A module"
     if fault.library:
         kernel += f" in {_origin(fault.library, fault.package)}"
-    what = {
-        "no-kernel-image": f"{kernel} has no code for the {gpu}. It has {', '.join(fault.architectures)}.",
-        "threads": f"{kernel} was launched with a block that the {gpu} refuses.",
-        "grid": f"{kernel} was launched with a grid that the {gpu} refuses.",
-        "shared-memory": f"{kernel} needs more shared memory than it can have on the {gpu}.",
-        "out-of-memory": f"The command ran out of memory on the {gpu}, which has {gibibytes(summary.model.memory)}.",
-        "capture": "The command made a call that is not permitted while a CUDA graph is being captured.",
-    }[fault.kind]
+    memory, architectures = gibibytes(summary.model.memory), ", ".join(fault.architectures)
+    fields = {"kernel": kernel, "gpu": gpu, "memory": memory, "architectures": architectures}
+    what = KINDS[fault.kind].what.format(**fields, sm=summary.gpu.sm, arch=summary.gpu.arch)
     return " ".join(filter(None, (what, fault.detail, describe_place(fault.python_line, fault.rank))))
 
 

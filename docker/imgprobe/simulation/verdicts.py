@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import signal
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from imgprobe.findings import Finding, Level, Status
 from imgprobe.simulation import text
-from imgprobe.simulation.activity import Fault, FaultKind, Summary, Uncaught
+from imgprobe.simulation.activity import Fault, Summary, Uncaught
+from imgprobe.simulation.faults import KINDS
 
 LEVEL: Level = "simulated"
 _CONFIRM = "Run it on a real GPU to find out."
@@ -21,38 +22,6 @@ _CRASHED_RANK = re.compile(r"(?:ChildFailedError|ProcessExitedException).*\b(SIG
 _FAILED_COMPILE = re.compile(r"Compil\w+Error|PTXASError|Error building extension|NVRTC_ERROR_COMPILATION|nvrtc: error")
 _DRIVER_FILES = re.compile(r"nvidia-smi|/dev/nvidia|/proc/driver/nvidia")
 _TOO_FEW_GPUS = re.compile(r"invalid device (ordinal|id)|Duplicate GPU detected", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class _Rule:
-    words: str
-    """A pattern for the exceptions that the fault causes."""
-    remedy: str
-    depends_on_sizes: bool = False
-    routine: bool = False
-    """Whether allocators and autotuners cause it on purpose, and recover."""
-
-
-_RULES: dict[FaultKind, _Rule] = {
-    "no-kernel-image": _Rule(
-        r"no kernel image|NoKernelImage|NO_BINARY_FOR_GPU|\b209\b",
-        "Install a build of that library for {sm}, or rebuild it with {arch} in TORCH_CUDA_ARCH_LIST.",
-    ),
-    "threads": _Rule("invalid (configuration|argument)|out of resource", "Launch it with fewer threads.", True),
-    "grid": _Rule("invalid (configuration|argument)", "Check the sizes from which the grid is computed.", True),
-    "shared-memory": _Rule(
-        "invalid argument|shared memory",
-        "Use smaller blocks or fewer stages. Above 48 KB, a CUDA kernel must also opt in with cudaFuncSetAttribute.",
-        routine=True,
-    ),
-    "out-of-memory": _Rule(
-        "out of memory|OutOfMemory",
-        "Use a smaller batch, activation checkpointing, or sharding over more GPUs.",
-        depends_on_sizes=True,
-        routine=True,
-    ),
-    "capture": _Rule("captur", "Move that call out of the captured code."),
-}
 
 
 def judge(
@@ -88,7 +57,7 @@ def _verdict(
     if status:
         return _of_failure(summary, status, exception, last_line)
     for fault in summary.faults:
-        if not _RULES[fault.kind].routine:
+        if not KINDS[fault.kind].routine:
             message = f"{text.describe_fault(fault, summary)} The command saw the error and carried on."
             return "warn", message, _remedy(fault, summary)
     kernels = sum(len(names) for names in summary.kernels.values())
@@ -103,30 +72,30 @@ def _verdict(
 
 
 def _is_fatal(fault: Fault, status: int, exception: Uncaught | None) -> bool:
-    if fault.kernel and not fault.noticed:
+    if KINDS[fault.kind].silent or (fault.kernel and not fault.noticed):
         # The kernel did not run and the program does not know, so its results are wrong whatever its status.
         return True
     if exception:
-        return bool(re.search(_RULES[fault.kind].words, exception.text))
+        return bool(re.search(KINDS[fault.kind].words, exception.text))
     return status != 0 and not fault.survived
 
 
 def _latest_like(fault: Fault, summary: Summary) -> Fault:
     """Earlier faults of a routine kind were recovered from."""
-    if not _RULES[fault.kind].routine or not fault.noticed:
+    if not KINDS[fault.kind].routine or not fault.noticed:
         return fault
     return [other for other in summary.faults if (other.kind, other.rank) == (fault.kind, fault.rank)][-1]
 
 
 def _remedy(fault: Fault, summary: Summary) -> str:
-    return _RULES[fault.kind].remedy.format(sm=summary.gpu.sm, arch=summary.gpu.arch)
+    return KINDS[fault.kind].remedy.format(sm=summary.gpu.sm, arch=summary.gpu.arch)
 
 
 def _of_fault(fault: Fault, summary: Summary, exception: Uncaught | None) -> tuple[Status, str, str]:
     if exception and not fault.python_line:
         fault = replace(fault, python_line=exception.python_line, rank=exception.rank)
     message = text.describe_fault(fault, summary)
-    if _RULES[fault.kind].depends_on_sizes and fault.after_made_up_size:
+    if KINDS[fault.kind].depends_on_sizes and fault.after_made_up_size:
         return "warn", f"{message} The size may have come from a value that the simulator made up.", _CONFIRM
     return "fail", message, _remedy(fault, summary)
 

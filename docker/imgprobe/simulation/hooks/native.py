@@ -12,6 +12,7 @@ begin_operation = _library.imgtool_begin_operation
 end_operation = _library.imgtool_end_operation
 note_made_up_read = _library.imgtool_note_made_up_read
 set_line_finder = _library.imgtool_set_line_finder
+set_doubt_watcher = _library.imgtool_set_doubt_watcher
 unfollowed_launches = _library.imgtool_unfollowed_launches
 unfollowed_launches.restype = ctypes.c_long
 clear_memory = _library.imgtool_clear_memory

@@ -8,6 +8,7 @@
 
 static char folder[PATH_MAX];
 static void (*find_python_line)(char *text, size_t size);
+static void (*watch_doubt)(const char *kind, const char *name);
 
 /* The folder is read as the library loads, because a program may clear its environment later. */
 __attribute__((constructor)) static void read_folder(void) {
@@ -49,6 +50,13 @@ API void imgtool_record(const char *kind, const char *fields) { record(kind, "%s
 
 API void imgtool_set_line_finder(void (*finder)(char *, size_t)) { find_python_line = finder; }
 
+API void imgtool_set_doubt_watcher(void (*watcher)(const char *, const char *)) { watch_doubt = watcher; }
+
+/* Tells hooks/doubts.py, if this is a Python process, of something that may differ on a real GPU. */
+void note_doubt(const char *kind, const char *name) {
+    if (watch_doubt) watch_doubt(kind, name);
+}
+
 void record_fault(const char *kind, const char *kernel, const char *library, const char *codes, const char *detail) {
     char line[1024] = "";
     if (find_python_line) find_python_line(line, sizeof line);
@@ -59,5 +67,6 @@ void record_fault(const char *kind, const char *kernel, const char *library, con
 int not_simulated(const char *name, const void *caller, bool *recorded, int error) {
     if (!*recorded) record("not-simulated", "%s\t%s", name, library_at(caller));
     *recorded = true;
+    note_doubt("call", name);
     return error;
 }

@@ -12,6 +12,7 @@ API void imgtool_note_made_up_read(bool is_integer) {
     static bool recorded[2];
     if (!recorded[is_integer]) record("made-up", "%s", is_integer ? "integer" : "float");
     recorded[is_integer] = true;
+    note_doubt(is_integer ? "integer" : "float", "");
 }
 
 void note_uncomputed_work(void) {
