@@ -1,5 +1,6 @@
 """The decisions behind `run`, `inspect`, `diff`, `wheels` and a build's progress, with no Docker."""
 
+import csv
 import time
 from types import SimpleNamespace
 
@@ -86,6 +87,18 @@ def test_run_gives_the_container_the_visible_gpus(monkeypatch, visible, count, c
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert user_container.gpu_flags(SimpleNamespace(has_only_cdi=lambda: cdi), count, print) == flags
+
+
+@pytest.mark.parametrize("name", ["a, b", 'say "x"', "12:30", "ends:/below", "it's", "space "])
+def test_a_mount_is_written_as_every_docker_client_reads_it(tmp_path, name):
+    (folder := tmp_path / name).mkdir(parents=True)
+    path = f"{folder}/" if name == "space " else str(folder)
+
+    def fields(flag):
+        return next(csv.reader([user_container.parse_volume(flag).flag().removeprefix("--mount=")]))
+
+    assert fields(f"{folder}") == fields(f"{folder}:rw") == ["type=bind", f"source={path}", f"target={path}"]
+    assert fields(f"{folder}:/a:b:ro") == ["type=bind", f"source={path}", "target=/a:b", "readonly"]
 
 
 def test_what_run_cannot_do_is_refused(monkeypatch, tmp_path):

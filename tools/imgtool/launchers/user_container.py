@@ -23,6 +23,11 @@ class Mount:
     target: str
     read_only: bool = False
 
+    def flag(self) -> str:
+        fields = ["type=bind", f"source={self.source}", f"target={self.target}", *["readonly"] * self.read_only]
+        # Docker's client refuses a value that ends in a space.
+        return "--mount=" + ",".join(csv_field(f"{each}/" if each[-1].isspace() else each) for each in fields)
+
 
 @dataclass(frozen=True)
 class ContainerSettings:
@@ -51,13 +56,15 @@ def parse_variables(flags: Sequence[str]) -> dict[str, str]:
 
 
 def parse_volume(flag: str) -> Mount:
-    match = re.fullmatch(r"(.+?)(?::(/[^:]*))?(:ro)?", flag)
-    if not match or not Path(match[1]).exists():
-        raise BadInput(
-            f"--volume {flag} names nothing on this machine.", "Write PATH or PATH:/IN/CONTAINER, and :ro if needed."
-        )
-    source = Path(match[1]).resolve()
-    return Mount(source, match[2] or str(source), bool(match[3]))
+    """Either path may have a colon, so the source is the shortest start of the text that exists."""
+    paths = re.sub(r":r[ow]\Z", "", flag)
+    for end in [*(match.start() for match in re.finditer(":/", paths)), len(paths)]:
+        if end and os.path.exists(paths[:end]):
+            source = Path(paths[:end]).resolve()
+            return Mount(source, paths[end + 1 :] or str(source), flag.endswith(":ro"))
+    raise BadInput(
+        f"--volume {flag} names nothing on this machine.", "Write PATH or PATH:/IN/CONTAINER, and :ro if needed."
+    )
 
 
 def gpu_flags(daemon: Daemon, count: int | None, note: Callable[[str], None]) -> list[str]:
@@ -87,9 +94,7 @@ def arguments(image: Image, settings: ContainerSettings, gpus: Sequence[str], wo
         flags.append("--hostname=localhost")
     if settings.workdir:
         flags.append(f"--workdir={settings.workdir}")
-    for mount in settings.mounts:
-        fields = ["type=bind", f"source={mount.source}", f"target={mount.target}", f"readonly={mount.read_only}"]
-        flags.append("--mount=" + ",".join(map(csv_field, fields)))
+    flags += [mount.flag() for mount in settings.mounts]
     for name, value in settings.env.items():
         # A value that Docker can take from the environment stays out of the list of processes.
         flags.append(f"--env={name}" if os.environ.get(name) == value else f"--env={name}={value}")
