@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from imgprobe import masking
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
@@ -60,3 +62,8 @@ def _own_settings(tmp_path_factory):
         patch.setenv("IMGTOOL_CACHE_DIR", str(tmp_path_factory.mktemp("imgtool-cache")))
         patch.chdir(tmp_path_factory.mktemp("cwd"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests(monkeypatch):
+    monkeypatch.setattr(masking, "_registered", set())
