@@ -1,7 +1,7 @@
 """Classes every entry point of the libraries that the simulator replaces, and generates those not written by hand.
 
-`names/` lists the public functions of CUDA 12.9 and 13.1, cuBLAS 13.1, cuDNN 9.24, NCCL 2.30 and NVML. A function of a
-later release reaches the real library, which then asks for the driver's private tables and is reported for that.
+`names/` lists the public functions of the releases that tools/update-names pins. A function of a later
+release reaches the real library, which then asks for the driver's private tables and is reported for that.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NATIVE = Path(__file__).with_name("native")
-_NAMES = Path(__file__).with_name("names")
+NAMES = Path(__file__).with_name("names")
 
 
 class Treatment(Enum):
@@ -59,6 +59,7 @@ INTERFACES = (
             r"cu(Module|Library)Unload|cuFuncLoad|cu(Ctx|Func|Kernel)Set(CacheConfig|SharedMemConfig)",
             r"cuDevicePrimaryCtx(Release|SetFlags)_v2|cuCtx(En|Dis)ablePeerAccess|cuStreamDestroy_v2",
             r"cuMem(Map|SetAccess)|cuGraph(Exec)?Destroy|cuLogs(Unr|R)egisterCallback",
+            r"cuProfiler(Start|Stop)",
             # Only a kernel reads a tensor map.
             r"cuTensorMap\w+",
         ),
@@ -74,8 +75,9 @@ INTERFACES = (
         ),
         computes=(
             r"cublasLt(Matmul|MatrixTransform)",
-            r"cublas(?:[SDCZH][a-z]|I[sdcz]a)\w+(_v2|Batched|Ex)",
-            r"cublas\w+Ex",
+            r"cublas(?:[SDCZH][a-z]|I[sdcz]a)\w+(_v2|Batched|Ex)(_64)?",
+            r"cublas\w+Ex(_64)?",
+            r"cublas(Hgemm|[CZ]gemm3m|[SDCZ](geam|dgmm)|(HSH|HSS|TS[ST])gemv\w*Batched)(_64)?",
         ),
         real=(r"cublas(Lt)?Get(Version(_v2)?|Property|CudartVersion|Status(Name|String))",),
     ),
@@ -92,7 +94,7 @@ INTERFACES = (
         "NCCL",
         "5",
         harmless=(r"ncclComm(Destroy|Finalize|Deregister)|ncclRedOpDestroy",),
-        real=(r"ncclGet(Version|ErrorString|LastError)|ncclParam\w+|ncclResetDebugInit\w*",),
+        real=(r"ncclGet(Version|ErrorString|LastError)|ncclParam\w+",),
     ),
 )
 
@@ -117,7 +119,7 @@ def classify() -> dict[str, tuple[Interface, Treatment]]:
             Treatment.HARMLESS: interface.harmless,
             Treatment.COMPUTES: interface.computes,
         }
-        for name in (_NAMES / f"{interface.file}.txt").read_text().split():
+        for name in (NAMES / f"{interface.file}.txt").read_text().split():
             matching = (treatment for treatment, each in patterns.items() if re.fullmatch("|".join(each), name))
             treatment = Treatment.MODELLED if name in modelled else next(matching, Treatment.NOT_SIMULATED)
             classes[name] = interface, treatment

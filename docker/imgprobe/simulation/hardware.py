@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from imgprobe.gpus import Gpu
@@ -17,7 +17,7 @@ CONTEXT_MEMORY = 552_402_944
 # The numbers of CUdevice_attribute.
 _MULTIPROCESSORS, _PCI_BUS, _L2_CACHE, _MAJOR, _MINOR = 16, 33, 38, 75, 76
 _SHARED_PER_MULTIPROCESSOR, _SHARED_OPT_IN, _CLUSTER_LAUNCH, _TENSOR_MAPS = 81, 97, 120, 127
-_INTEGRATED, _THREADS_PER_MULTIPROCESSOR = 18, 39
+_INTEGRATED, _THREADS_PER_MULTIPROCESSOR, _BLOCKS_PER_MULTIPROCESSOR, _SHARED_OVERSIZED = 18, 39, 106, 150
 
 # Every cuDeviceGetAttribute value that is not 0, read from an H100 80GB HBM3 with driver 580.178.04.
 _H100_ATTRIBUTES = """
@@ -94,9 +94,9 @@ MODELS = {
     107: GpuModel(
         "NVIDIA VR200",
         285_247 * _MIB,
-        {_MULTIPROCESSORS: 148, _L2_CACHE: 126 * _MIB, _SHARED_PER_MULTIPROCESSOR: 335_872, _SHARED_OPT_IN: 334_848},
-        "The memory and driver are a pre-release board's, in NVIDIA/k8s-test-infra. The shared memory is from "
-        "CUTLASS's arch.h. The rest is the B200's.",
+        {_MULTIPROCESSORS: 148, _L2_CACHE: 126 * _MIB, _SHARED_OVERSIZED: 334_848},
+        "The memory and driver are a pre-release board's, in NVIDIA/k8s-test-infra. The oversized shared memory is "
+        "from CUTLASS's arch.h, and Triton 3.9 asserts the B200's limit for opting in. The rest is the B200's.",
         driver=("615.23", 13040),
     ),
     110: GpuModel(
@@ -119,7 +119,14 @@ MODELS = {
     ),
 }
 # These boards have another's architecture, and their own memory.
-_BY_NAME = {"H200": GpuModel("NVIDIA H200", 143_156 * _MIB, {}, "torch's device properties in public logs.")}
+_FROM_NVIDIA_SMI = "The memory is the total less what is reserved, in public dumps of nvidia-smi."
+_BY_NAME = {
+    "H200": GpuModel("NVIDIA H200", 143_156 * _MIB, {}, "torch's device properties in public logs."),
+    "GB200": replace(MODELS[100], name="NVIDIA GB200", memory=188_729 * _MIB, source=_FROM_NVIDIA_SMI),
+    "GB300": replace(MODELS[103], name="NVIDIA GB300", memory=283_261 * _MIB, source=_FROM_NVIDIA_SMI),
+}
+# cuda_occupancy.h gives these. The other GPUs have the H100's 32.
+_RESIDENT_BLOCKS = {86: 16, 89: 24, 107: 16, 110: 24, 120: 24, 121: 24}
 
 
 def model_of(gpu: Gpu) -> GpuModel:
@@ -157,6 +164,7 @@ FIELDS = (
     Field("textureAlignment", 14, "Q", 368, 368),
     Field("texturePitchAlignment", 51, "Q", 376, 376),
     Field("multiProcessorCount", 16, "i", 388, 384),
+    Field("integrated", 18, "i", 396, 388),
     Field("canMapHostMemory", 19, "i", 400, 392),
     Field("concurrentKernels", 31, "i", 576, 560),
     Field("ECCEnabled", 32, "i", 580, 564),
@@ -195,6 +203,7 @@ def attributes(gpu: Gpu, index: int = 0) -> list[int]:
         number, value = map(int, pair.split("="))
         values[number] = value
     own = {_MAJOR: gpu.capability // 10, _MINOR: gpu.capability % 10, _PCI_BUS: index + 1}
+    own[_BLOCKS_PER_MULTIPROCESSOR] = _RESIDENT_BLOCKS.get(gpu.capability, values[_BLOCKS_PER_MULTIPROCESSOR])
     for number, value in {**model_of(gpu).differences, **own}.items():
         values[number] = value
     return values

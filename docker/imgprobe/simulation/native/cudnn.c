@@ -1,9 +1,12 @@
-/* cuDNN offers one engine for every graph. It needs no workspace, and has no notes and no knobs. */
+/* cuDNN proposes one engine for every graph. No engine needs a workspace, or has notes or knobs. */
 #include "simulator.h"
 
 /* These are from cudnnBackendAttributeName_t and cudnnBackendAttributeType_t. */
 enum { HEURISTIC_RESULTS = 202, CONFIGURATION_ENGINE = 300, ENGINE_COUNT = 802 };
 enum { BOOLEAN = 2, INT64 = 3, NUMERICAL_NOTE = 11, DESCRIPTOR = 15, BEHAVIOR_NOTE = 19, INT32 = 23, CHAR = 24 };
+
+/* cuDNN's frontend also asks for engines by number, such as 5 and 17 for deterministic attention on Blackwell. */
+enum { ENGINES = 128 };
 
 CREATES_HANDLE(cudnnCreate)
 CREATES_HANDLE(cudnnCreateActivationDescriptor)
@@ -39,7 +42,7 @@ API int cudnnBackendGetAttribute(UNUSED void *descriptor, int attribute, int typ
     bool is_list = type == DESCRIPTOR || type == NUMERICAL_NOTE || type == BEHAVIOR_NOTE;
     if (count) *count = !is_list || attribute == HEURISTIC_RESULTS || attribute == CONFIGURATION_ENGINE;
     if (!values || !wanted) return SUCCESS;
-    if (type == INT64) *(int64_t *)values = attribute == ENGINE_COUNT;
+    if (type == INT64) *(int64_t *)values = attribute == ENGINE_COUNT ? ENGINES : 0;
     if (type == INT32) *(int32_t *)values = 0;
     if (type == CHAR || type == BOOLEAN) *(char *)values = 0;
     return SUCCESS;

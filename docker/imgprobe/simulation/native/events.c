@@ -52,14 +52,25 @@ API void imgtool_set_line_finder(void (*finder)(char *, size_t)) { find_python_l
 
 API void imgtool_set_doubt_watcher(void (*watcher)(const char *, const char *)) { watch_doubt = watcher; }
 
-/* Tells hooks/doubts.py, if this is a Python process, of something that may differ on a real GPU. */
+bool is_python_thread(void) {
+    static void *(*state_of_thread)(void);
+    if (!state_of_thread) state_of_thread = (void *(*)(void))real_dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState");
+    return state_of_thread && state_of_thread();
+}
+
+void python_line(char *text, size_t size) {
+    *text = '\0';
+    if (find_python_line) find_python_line(text, size);
+}
+
+/* Tells hooks/doubts.py of something that may differ on a real GPU. This takes Python's lock, so hold no other. */
 void note_doubt(const char *kind, const char *name) {
-    if (watch_doubt) watch_doubt(kind, name);
+    if (watch_doubt && is_python_thread()) watch_doubt(kind, name);
 }
 
 void record_fault(const char *kind, const char *kernel, const char *library, const char *codes, const char *detail) {
-    char line[1024] = "";
-    if (find_python_line) find_python_line(line, sizeof line);
+    char line[1024];
+    python_line(line, sizeof line);
     record("fault", "%s\t%s\t%s\t%s\t%s\t%s", kind, kernel, library, codes, detail, line);
 }
 

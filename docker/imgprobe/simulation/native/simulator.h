@@ -81,6 +81,8 @@ void *new_handle(void);
 const char *scratch_folder(void);
 const char *library_at(const void *address);
 void record(const char *kind, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool is_python_thread(void);
+void python_line(char *text, size_t size);
 void note_doubt(const char *kind, const char *name);
 void record_fault(const char *kind, const char *kernel, const char *library, const char *codes, const char *detail);
 int not_simulated(const char *name, const void *caller, bool *recorded, int error);
