@@ -10,6 +10,7 @@ from pathlib import Path
 from imgprobe import __version__, arch, drivers, manifest, probe_list, recipes, stored_commands, waivers
 from imgprobe.assembler import patch, selection
 from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
+from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request, validate, verify_here
@@ -87,6 +88,7 @@ def _verify(args: argparse.Namespace, targets: str | None) -> int:
         recipes=tuple(args.recipe or ()),
         ranks=args.ranks,
         commands=tuple(stored_commands.parse(args.commands)) if args.commands else (),
+        declarations=Declarations(systems=arch.systems(targets)),
         image=args.image,
     )
     validate(request)

@@ -56,6 +56,11 @@ def system_named(word: str) -> str | None:
     return _NAMES.get(word.removesuffix("+ptx"))
 
 
+def systems(text: str | None) -> tuple[str, ...]:
+    """Return the GPUs that a list names. A number stands for the first GPU of its architecture."""
+    return tuple(dict.fromkeys(system_named(word) or _entry(word).gpu.names[0] for word in words(text or "")))
+
+
 def parse(text: str | None) -> ArchSet:
     entries = {_entry(word) for word in words(text or "")}
     if not entries:

@@ -72,6 +72,9 @@ class Evidence:
     log_name = _Text()
     ended_early = _Switch()
 
+    # A simulated step names the GPU that it was given.
+    system = _Text()
+
     # Waivers add these.
     waivable = _Switch()
     waived = _Text()

@@ -16,12 +16,16 @@ class StoredCommand:
     run: tuple[str, ...]
     gpu: bool
     env: dict[str, str]
+    steps: int | None = None
+    """On a simulated GPU it is ended, with a pass, after this many optimizer steps."""
 
 
 def parse(text: str, source: str = "The list of commands") -> list[StoredCommand]:
     try:
         found = [
-            StoredCommand(name, tuple(each["run"]), bool(each.get("gpu")), dict(each.get("env") or {}))
+            StoredCommand(
+                name, tuple(each["run"]), bool(each.get("gpu")), dict(each.get("env") or {}), each.get("steps")
+            )
             for name, each in json.loads(text)["commands"].items()
         ]
         for command in found:
@@ -42,4 +46,5 @@ def stored(path: Path = Path(COMMANDS_PATH)) -> list[StoredCommand]:
 
 
 def to_json(commands: tuple[StoredCommand, ...]) -> str:
-    return json.dumps({"schema": 1, "commands": {c.name: {"run": c.run, "gpu": c.gpu, "env": c.env} for c in commands}})
+    tables = {each.name: {"run": each.run, "gpu": each.gpu, "env": each.env, "steps": each.steps} for each in commands}
+    return json.dumps({"schema": 1, "commands": tables})

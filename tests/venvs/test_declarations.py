@@ -31,7 +31,7 @@ workspace.members = ["packages/*"]
 sources.member.workspace = true
 """
 MEMBER = '[project]\nname = "member"\nversion = "1"\ndependencies = ["of-member"]\n[tool.uv]\npackage = false\n'
-CONFIG = 'arch = "9.0"\nvenvs.main.extras = ["chosen"]\nimports = { also = ["a.b"], skip = ["c*"] }\n'
+CONFIG = 'arch = "h200"\nvenvs.main.extras = ["chosen"]\nimports = { also = ["a.b"], skip = ["c*"] }\n'
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,13 @@ def project(tmp_path_factory):
 def test_an_image_stores_them_above_every_run_step(project, tmp_path):
     imgtool("render", "-C", project, "-o", tmp_path, check=True)
     assert declarations.stored(tmp_path / f"declarations{declarations.PATH}") == Declarations(
-        ("of-extra", "of-group", "of-member", "plain-lib"), ("deep", "gone"), ("a.b",), ("c*",)
+        ("of-extra", "of-group", "of-member", "plain-lib"),
+        ("deep", "gone"),
+        ("a.b",),
+        ("c*",),
+        (),
+        ("H200",),
+        ("/opt/project",),
     )
     assert "RUN" not in (tmp_path / "Dockerfile").read_text().split("COPY --link declarations/ /")[1]
 

@@ -89,6 +89,22 @@ def test_a_gpu_command_runs_for_each_absent_target_and_is_still_a_skip_for_the_r
     verify("--probe=simulate", "--require-gpu").refused(3, "A GPU is required")
 
 
+@pytest.mark.parametrize(("named", "status"), [("h200", "pass"), ("h200,h100", "fail")])
+def test_a_gpu_that_is_named_has_its_own_memory(venv, tmp_path, named, status):
+    write_files(tmp_path, {"imgtool.toml": f"commands.train = {{ gpu = true, {python(ALLOCATES_100_GIB)} }}"})
+    result = imgtool("verify", "--venv", venv, "-C", tmp_path, "--arch", named, "--probe=simulate", "--json")
+    assert result.finding("simulate.commands.train")["status"] == status
+    assert not result.findings("simulate.job")
+
+
+def test_the_report_says_when_no_job_was_simulated_and_how_to_add_one(venv, tmp_path):
+    said = imgtool("verify", "--venv", venv, "-C", tmp_path, "--arch=9.0", "--probe=simulate", check=True).stdout
+    assert "No training job of the project's was simulated" in said
+    write_files(tmp_path, {"train.py": "", "imgtool.toml": said.split("Add this to the config: ")[1].splitlines()[0]})
+    result = imgtool("verify", "--venv", venv, "-C", tmp_path, "--arch=9.0", "--probe=simulate", "--json")
+    assert [f["id"] for f in result.findings() if f["id"].startswith("simulate.")] == ["simulate.commands.train"]
+
+
 def test_what_may_be_the_simulators_doing_is_a_warning(verify):
     result = verify(
         "--probe=simulate",

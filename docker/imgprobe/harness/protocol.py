@@ -24,9 +24,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TextIO
 
+from imgprobe import declarations
 from imgprobe.assembler.selection import Mode
 from imgprobe.audit.run import ImageConfig
-from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
@@ -91,7 +91,7 @@ def decode_request(text: str) -> AnyRequest:
     if command == "simulate":
         return SimulationRequest(**data)
     data["commands"] = [StoredCommand(**_with_tuples(each)) for each in data["commands"]]
-    data["declarations"] = Declarations(**_with_tuples(data["declarations"]))
+    data["declarations"] = declarations.parse(json.dumps(data["declarations"]))
     return Request(**_with_tuples(data))
 
 

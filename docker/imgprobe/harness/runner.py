@@ -198,7 +198,7 @@ def _child(
         "module": task.module,
         "function": task.function,
         "venv": asdict(task.venv),
-        "archs": [gpu.arch for gpu in task.gpus],
+        "gpus": [[gpu.arch, gpu.names] for gpu in task.gpus],
         "options": task.options,
         "time_limit": time_limit,
         "done": done,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from imgprobe import probe_list, recipes
@@ -12,7 +12,7 @@ from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.harness.runner import Task
 from imgprobe.recipes import Setting
-from imgprobe.simulation.hardware import MAX_DEVICES
+from imgprobe.simulation.hardware import MAX_DEVICES, model_of
 from imgprobe.system.venvs import Venv
 
 # torchrun, accelerate and deepspeed take the number of processes like this.
@@ -97,6 +97,12 @@ class SimulatedSchedule:
             if seen.needs_driver or (finding.status == "pass" and (direct or seen.needs_torch)):
                 folder = self.folder if is_named else None
                 yield GpuPackage(finding.subject, seen.modules, direct, seen.needs_torch, folder)
+
+
+def as_named(gpu: Gpu, systems: Sequence[str]) -> Gpu:
+    """Of the architecture's GPUs that were named, a job must fit the one with the least memory."""
+    named = [replace(gpu, names=(name,)) for name in gpu.names if name in systems]
+    return min(named, key=lambda each: model_of(each).memory, default=gpu)
 
 
 def _failed_needs(probe: str, venv: Venv, gpu: Gpu, earlier: Sequence[Finding]) -> str:

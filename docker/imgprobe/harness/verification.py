@@ -23,7 +23,7 @@ from imgprobe.harness import node_findings
 from imgprobe.harness.nodes import NodePlace
 from imgprobe.harness.runner import Runner
 from imgprobe.harness.schedule import Schedule, place_command
-from imgprobe.harness.simulated_schedule import SimulatedSchedule
+from imgprobe.harness.simulated_schedule import SimulatedSchedule, as_named
 from imgprobe.manifest import Manifest, source_digests
 from imgprobe.manifest import read as read_manifest
 from imgprobe.probe_list import DEFAULT_TIMEOUT, Probe
@@ -133,11 +133,19 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
         why = "no venv has torch, and no command is marked `gpu`" if simulated.gpus else "every target GPU is present"
         message = f"There is nothing to simulate, because {why}."
         findings.append(Finding("simulate.start", "skip", None, "read", "simulator", message, None, {"lacks": message}))
+    if simulated.gpus and not simulated.commands:
+        findings.append(_no_job())
     if request.require_gpu and schedule.alone and all(finding.level != "ran-on-gpu" for finding in findings):
         remedy = "See why its steps were skipped; running kernels needs torch in the venv."
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
     order = {probe.name: index for index, probe in enumerate(probe_list.PROBES)}
     return sorted(findings, key=lambda f: (order.get(f.probe, -1), f.subject, f.status == "skip"))
+
+
+def _no_job() -> Finding:
+    message = "No training job of the project's was simulated, so nothing shows that yours starts or fits in memory."
+    remedy = 'Add this to the config: commands.train = { run = "python train.py", gpu = true, steps = 3 }'
+    return Finding("simulate.job", "skip", None, "read", "config", message, remedy, {"lacks": message})
 
 
 def _require_gpus(schedule: Schedule) -> None:
@@ -193,6 +201,7 @@ def _simulated_schedule(request: Request, gpus: Sequence[Gpu], environments: Seq
     places: Sequence[Venv | None] = environments if request.venvs else [None]
     commands = [place_command(each, folder, place) for each in request.commands if each.gpu for place in places]
     named = recipes.select(request.recipes) if request.recipes else ()
+    gpus = [as_named(gpu, request.declarations.systems) for gpu in gpus]
     return SimulatedSchedule(gpus, environments, named, request.ranks, folder, commands)
 
 

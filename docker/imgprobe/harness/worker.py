@@ -9,7 +9,7 @@ import resource
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -43,7 +43,8 @@ def _main(request: dict[str, Any]) -> None:
         # The log's size marks where one step's output ends and the next one's begins.
         print(json.dumps([kind, value, os.fstat(1).st_size]), file=events, flush=True)
 
-    venv, gpus = Venv(**request["venv"]), tuple(BY_ARCH[arch] for arch in request["archs"])
+    venv = Venv(**request["venv"])
+    gpus = tuple(replace(BY_ARCH[arch], names=tuple(names)) for arch, names in request["gpus"])
     context = Context(venv, gpus, Path.cwd(), request["options"], request["time_limit"], partial(tell, "status"))
     steps: Iterable[Step] = getattr(importlib.import_module(request["module"]), request["function"])(context)
     for step in islice(steps, request["done"], None):

@@ -288,7 +288,9 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     elif any(f.id == "imports.platform" for f in findings):
         said += " The image was only audited."
     if simulated:
-        said += f" Passed on a simulation of it: {', '.join(dict.fromkeys(simulated))}."
+        other = next((f.details.system for f in findings if f.details.system in gpu.names[1:]), None)
+        where = f"a simulated {other}" if other else "a simulation of it"
+        said += f" Passed on {where}: {', '.join(dict.fromkeys(simulated))}."
     if waiting := ", ".join(dict.fromkeys(f.probe for f in findings if _waits(f))):
         said += f" Not yet run on this GPU: {waiting}."
     if waived:

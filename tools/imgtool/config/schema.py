@@ -47,8 +47,12 @@ def _canonical(parse: Callable[[Any], object]) -> Callable[[Any], object]:
     return check
 
 
+def _as_text(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def _arch(value: object) -> str:
-    return str(arch.parse(" ".join(map(str, value)) if isinstance(value, list) else str(value)))
+    return str(arch.parse(_as_text(value)))
 
 
 def _platforms(value: object) -> list[str]:
@@ -139,8 +143,25 @@ class Command(Table):
     run: Annotated[
         list[Value], Field(min_length=1), BeforeValidator(_words, json_schema_input_type=str | list[str])
     ] = Field(description="A program and its arguments, or a shell script. It passes if it exits with 0.")
-    gpu: bool = Field(default=False, description="It needs a target GPU, and is skipped where there is none.")
+    gpu: bool = Field(default=False, description="It needs a target GPU, and is simulated where there is none.")
     env: dict[Variable, Value] = {}
+    steps: Annotated[int, Field(ge=1)] | None = Field(
+        default=None, description="On a simulated GPU, it is ended with a pass after this many optimizer steps."
+    )
+
+    @model_validator(mode="after")
+    def _steps_are_simulated(self) -> Self:
+        if self.steps and not self.gpu:
+            raise ValueError("`steps` needs `gpu = true`")
+        return self
+
+
+class Compiler(Table):
+    package: Name = Field(description="It is tried in each venv that has this package.")
+    code: Annotated[str, like(r"(?s).*\S.*", "Python code")] = Field(
+        description="Python that builds one small kernel for the GPU that it sees, and raises if that fails."
+    )
+    remedy: Line | None = Field(default=None, description="What the report advises if it fails.")
 
 
 class Imports(Table):
@@ -255,6 +276,7 @@ class Config(Table):
     )
     packages: dict[Name, PackageConfig] = Field(default={}, description="How to build a package from source.")
     commands: dict[Name, Command] = Field(default={}, description="Your own checks, which `verify` runs as a probe.")
+    compilers: dict[Name, Compiler] = Field(default={}, description="Run-time compilers that `verify` builds with.")
     imports: Imports = Field(default=Imports(), description="Changes to what the `imports` probe imports.")
     advisories: list[Line] = Field(default=[], description="Files of known bad combinations, beside imgtool's own.")
     waive: list[Waiver] = []
@@ -262,6 +284,7 @@ class Config(Table):
     matrix: Matrix | None = None
 
     _implied_platforms: tuple[Platform, ...] = PrivateAttr(default=())
+    _systems: tuple[str, ...] = PrivateAttr(default=())
 
     @model_validator(mode="wrap")
     @classmethod
@@ -269,7 +292,13 @@ class Config(Table):
         config = validate(data)
         if isinstance(data, dict):
             config._implied_platforms = platforms.implied(str(data.get("arch")))
+            config._systems = arch.systems(_as_text(data["arch"]) if config.arch else None)
         return config
+
+    @property
+    def systems(self) -> tuple[str, ...]:
+        """Return the GPUs that `arch` named, before those names became numbers."""
+        return self._systems
 
     @property
     def implied_platforms(self) -> tuple[Platform, ...]:
@@ -281,6 +310,7 @@ class Config(Table):
         checked = self.model_validate(settings)
         merged = self.model_copy(update={key: getattr(checked, key) for key in settings})
         merged._implied_platforms = (checked if "arch" in settings else self).implied_platforms
+        merged._systems = (checked if "arch" in settings else self).systems
         return merged
 
     @model_validator(mode="after")

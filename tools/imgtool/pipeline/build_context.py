@@ -100,9 +100,10 @@ def context_of(
     inputs = build_inputs.completed(hints.inputs(project, resolved, files), project)
     plan = make_plan(project.config, wanted, inputs, cross)
     waived = any(waiver.id == base_image.ID for waiver in project.config.waive)
+    declared = declarations.of_project(project, resolved)
     plan = replace(
         plan,
-        declarations=declarations.of_project(project, resolved),
+        declarations=replace(declared, systems=project.config.systems, sources=(plan.workdir,) if plan.workdir else ()),
         base_torch=() if waived else declarations.venvs_that_need_base_torch(project, resolved),
     )
     own = index_logins.removed_from({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)

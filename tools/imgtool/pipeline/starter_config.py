@@ -46,7 +46,9 @@ def init(options: ProjectOptions, old: DockerfileOptions | None = None) -> int:
 
     keys: dict[str, Any] = {"arch": ["9.0", "10.0", "10.3"], "base": flags.base, **draft.keys}
     if flags.arch:
-        keys["arch"] = flags.arch.split(",")
+        # An H200 keeps its name, since its number would stand for an H100.
+        keeps_names = not set(flags.systems) <= set(arch.systems(flags.arch))
+        keys["arch"] = arch.words(str(options.settings["arch"])) if keeps_names else flags.arch.split(",")
     if options.settings.get("base"):
         keys["base"] = flags.base
     if flags.implied_platforms:

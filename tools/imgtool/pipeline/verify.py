@@ -105,12 +105,15 @@ def _completed(request: Request, where: LaunchOptions, folder: Path, config: Con
     """Add what the config and the other flags imply."""
     targets = None if request.arch is None else str(arch.parse(request.arch))
     own = tuple(stored_commands.parse(commands_json(config)))
+    systems = arch.systems(request.arch)
     request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
     if request.venvs:
         request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))
-        request = replace(request, declarations=declarations.of_venvs(folder, config, request.venvs))
+        declared = replace(declarations.of_venvs(folder, config, request.venvs), systems=systems or config.systems)
     else:
-        request = replace(request, declarations=declarations.of_config(config))
+        # Unless --arch names others, an image is verified for the GPUs that it records.
+        declared = replace(declarations.of_config(config), systems=systems)
+    request = replace(request, declarations=declared)
     if where.gpus or where.launcher == "kubernetes":
         request = replace(request, require_gpu=True, ranks=request.ranks or where.gpus)
     probing.validate(request)

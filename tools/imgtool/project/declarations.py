@@ -2,13 +2,14 @@
 
 import importlib.metadata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from imgprobe.declarations import Declarations
+from imgprobe.declarations import Compiler, Declarations
 from imgprobe.system import venvs
 from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
@@ -20,7 +21,11 @@ from imgtool.project.resolve import resolutions, venv_configs
 
 
 def of_config(config: Config) -> Declarations:
-    return Declarations(also=tuple(config.imports.also), skip=tuple(config.imports.skip))
+    compilers = tuple(
+        Compiler(name, canonicalize_name(each.package), each.code, each.remedy or "")
+        for name, each in config.compilers.items()
+    )
+    return Declarations(also=tuple(config.imports.also), skip=tuple(config.imports.skip), compilers=compilers)
 
 
 def of_project(project: Project, resolved: Resolved) -> Declarations:
@@ -38,7 +43,20 @@ def of_project(project: Project, resolved: Resolved) -> Declarations:
 def of_venvs(folder: Path, config: Config, venv_folders: Sequence[str]) -> Declarations:
     """Return the declarations for venvs of this machine. They need no lock, and may belong to another project."""
     direct = _direct_in_venvs(folder, [Path(root) for root in venvs.find(venv_folders)])
-    return _with_overrides(direct, folder).extended(of_config(config))
+    sources = (str(folder.resolve()),) if direct or _uses(folder, config, venv_folders) else ()
+    return replace(_with_overrides(direct, folder).extended(of_config(config)), sources=sources)
+
+
+def _uses(folder: Path, config: Config, venv_folders: Sequence[str]) -> bool:
+    """Return whether the code in the folder is meant for these venvs, though it is not installed in them."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    if manifests.is_imgtool(pyproject):
+        return False
+    roots = [Path(root).resolve() for root in venvs.find(venv_folders)]
+    if config.model_fields_set or any(root.parent == folder.resolve() for root in roots):
+        return True
+    needed = {_name(each) for each in _requirements(pyproject.get("project", {}).get("dependencies", ()))}
+    return bool(needed) and any(needed <= _installed(root) for root in roots)
 
 
 def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:

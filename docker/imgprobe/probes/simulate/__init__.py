@@ -22,7 +22,9 @@ def steps(context: Context) -> Iterator[Step]:
     for module, function in context.options["parts"]:
         for step in getattr(importlib.import_module(module), function)(context):
             doing = step.doing.replace(" on sm_", " on a simulated sm_")
-            yield replace(step, id=f"simulate.{step.id}", doing=doing, run=partial(_run, context, step))
+            evidence = {**step.evidence, "system": context.gpus[0].names[0]}
+            run = partial(_run, context, step)
+            yield replace(step, id=f"simulate.{step.id}", doing=doing, run=run, evidence=evidence)
     # These come last, since a package may change torch as it loads.
     yield from gpu_imports.steps(context)
 
