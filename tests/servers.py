@@ -20,14 +20,14 @@ from helpers import DEV_HOME, docker, environment, free_port, run, wait_until
 
 USER, PASSWORD = "tester", "open-sesame"
 _HTPASSWD = "tester:$2b$04$ACSjeFwFP508oKkhHbxrxOGki67ZOduYUZg05mjMNm68R73N5Hu6u"
+_PROGRAMS = DEV_HOME / ("newest" if os.environ.get("IMGTOOL_DEV_DOCKER") == "newest" else "") / "programs/usr"
 _TYPES = ("oci.image.index.v1", "oci.image.manifest.v1", "docker.distribution.manifest.v2")
 
 
 @contextlib.contextmanager
 def engine(data, containerd_store=True):
     """Yields its address."""
-    programs = DEV_HOME / "programs/usr"
-    path = f"{programs}/sbin:{programs}/bin:{os.environ['PATH']}"
+    path = f"{_PROGRAMS}/sbin:{_PROGRAMS}/bin:{os.environ['PATH']}"
     if os.geteuid() or not (dockerd := shutil.which("dockerd", path=path)):
         pytest.skip("a second engine needs root, and dockerd")
     # A socket's path must be short, and containerd is strict about a namespace's name.

@@ -1,9 +1,8 @@
 # shellcheck shell=bash
-# Debian 13's engine programs and base image, fetched through a private apt state. Nothing is installed on the machine.
+# Debian's engine programs and a Debian 13 base image, fetched through a private apt state. Nothing is installed on the machine.
 
 SUITE=trixie
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
-PROGRAMS=$DEV_HOME/programs
 
 # The address of Debian's archive in the machine's own apt settings.
 debian_mirror() {
@@ -28,13 +27,14 @@ provide_programs() {
   own=$(own_suite)
   rm -rf "$state"
   mkdir -p "$state"/{none,lists/partial,cache,debs,root}
-  for suite in "$SUITE" "$own"; do
+  for suite in "$ENGINE_SUITE" "$SUITE" "$own"; do
     echo "deb [signed-by=$KEYRING] $(debian_mirror) $suite main"
   done | sort -u >"$state/sources.list"
   private_apt update
-  # Debian 13's runc needs glibc 2.38, so that one comes from the machine's own release.
+  # Later releases of runc need glibc 2.38, so that one comes from the machine's own release.
   (cd "$state/debs" && private_apt download \
-    {docker.io,docker-cli,docker-buildx,docker-compose,containerd,tini}/"$SUITE" {runc,mmdebstrap}/"$own")
+    {docker.io,docker-cli,docker-buildx,docker-compose,containerd}/"$ENGINE_SUITE" tini/"$SUITE" \
+    {runc,mmdebstrap}/"$own")
   for deb in "$state"/debs/*.deb; do dpkg -x "$deb" "$state/root"; done
   ln -sf tini-static "$state/root/usr/bin/docker-init"
   mv "$state/root" "$PROGRAMS"
@@ -43,11 +43,13 @@ provide_programs() {
 
 provide_base() {
   docker image inspect "$1" >/dev/null 2>&1 && return
-  say "bootstrapping a Debian 13 base image (about a minute)"
-  local tarball=$DEV_HOME/base.tar
-  logged base "$PROGRAMS/usr/bin/mmdebstrap" --variant=minbase --include=ca-certificates \
-    --keyring="$KEYRING" "$SUITE" "$tarball" "deb $(debian_mirror) $SUITE main"
+  local tarball=$DEV_HOME/base-$SUITE.tar
+  if [ ! -f "$tarball" ]; then
+    say "bootstrapping a Debian 13 base image (about a minute)"
+    logged base "$PROGRAMS/usr/bin/mmdebstrap" --variant=minbase --include=ca-certificates \
+      --keyring="$KEYRING" "$SUITE" "$DEV_HOME/base.tar" "deb $(debian_mirror) $SUITE main"
+    mv "$DEV_HOME/base.tar" "$tarball"
+  fi
   logged base docker import --change 'CMD ["bash"]' \
     --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' "$tarball" "$1"
-  rm -f "$tarball"
 }
