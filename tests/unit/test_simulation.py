@@ -6,8 +6,6 @@ import re
 import shutil
 import struct
 import subprocess
-import sys
-import textwrap
 
 import pytest
 
@@ -15,51 +13,13 @@ from imgprobe.audit import coverage
 from imgprobe.binaries.fatbin import MAGIC, Code
 from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
-from imgprobe.simulation import entry_points, hardware, library, simulator, text, verdicts
+from imgprobe.simulation import entry_points, hardware, library, simulator, text
 from imgprobe.simulation.execution import run_command
 from imgtool.pipeline import simulated_run
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the simulator needs a C compiler")
 
 H100, B300 = BY_ARCH["9.0"], BY_ARCH["10.3"]
-PRELUDE = """
-import ctypes, os, sys
-from ctypes import byref, c_int, c_size_t, c_void_p
-cuda = ctypes.CDLL("libcuda.so.1")
-
-def check(error):
-    if error:
-        cuda.cuGetErrorString(error, byref(said := ctypes.c_char_p()))
-        raise RuntimeError(said.value.decode())
-
-def launch(threads=1, shared=0, target=b"sm_80"):
-    check(cuda.cuModuleLoadData(byref(module := c_void_p()), b".target " + target))
-    check(cuda.cuModuleGetFunction(byref(kernel := c_void_p()), module, b"scale"))
-    check(cuda.cuLaunchKernel(kernel, 1, 1, 1, threads, 1, 1, shared, None, None, None))
-
-def allocate(size):
-    check(cuda.cuMemAlloc_v2(byref(pointer := c_void_p()), c_size_t(size)))
-    return pointer
-
-def read_device():
-    check(cuda.cuMemcpyDtoH_v2(byref(c_int()), allocate(4), c_size_t(4)))
-
-def capture():
-    check(cuda.cuStreamCreate(byref(stream := c_void_p()), 1))
-    check(cuda.cuStreamBeginCapture_v2(stream, 0))
-    return stream
-"""
-
-
-@pytest.fixture
-def simulate(tmp_path):
-    def run(source, gpu=H100, count=1, **variables):
-        script = tmp_path / "train.py"
-        script.write_text(PRELUDE + textwrap.dedent(source))
-        status, summary = run_command([sys.executable, str(script)], gpu, count, {**os.environ, **variables})
-        return summary, verdicts.judge(summary, status, "train.py")
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -82,29 +42,6 @@ def test_a_fault_fails_with_its_cause_and_passes_once_fixed(simulate, broken, fi
     assert words in finding.message
     assert "train.py:" in finding.message
     assert [finding.status for finding in simulate(fixed)[1]] == ["pass"]
-
-
-@pytest.mark.parametrize(
-    ("source", "status", "words"),
-    [
-        ("launch(); raise KeyError('typo')", "fail", "KeyError: 'typo'"),
-        ("read_device(); launch(); sys.exit(3)", "fail", "status 3"),
-        ("launch(); read_device(); raise ValueError('loss is 0')", "warn", "made up"),
-        ("launch(); read_device(); allocate(1 << 40)", "warn", "made up"),
-        ("launch(); read_device(); launch(target=b'sm_100a')", "fail", "no code"),
-        ("launch(); read_device(); raise RuntimeError('Error building extension')", "fail", "building"),
-        ("check(cuda.cuIpcGetMemHandle())", "warn", "not simulated"),
-        ("launch(); ctypes.string_at(0)", "warn", "SIGSEGV"),
-        ("try: launch(target=b'sm_100a')\nexcept RuntimeError: launch()", "warn", "carried on"),
-        ("try: allocate(1 << 40)\nexcept RuntimeError: launch()", "pass", "ran to its end"),
-        ("try: allocate(1 << 40)\nexcept RuntimeError: launch()\nraise KeyError('typo')", "fail", "typo"),
-        ("pass", "skip", "launched no kernel"),
-    ],
-)
-def test_only_what_a_real_gpu_would_do_is_a_failure(simulate, source, status, words):
-    _, (finding, *_) = simulate(source)
-    assert finding.status == status
-    assert words in finding.message
 
 
 def test_a_call_that_is_not_simulated_is_named(simulate):

@@ -10,7 +10,7 @@ import pytest
 
 from imgprobe.gpus import BY_ARCH
 from imgprobe.simulation import verdicts
-from imgprobe.simulation.execution import run_command
+from imgprobe.simulation.execution import SimulationRequest, run_and_judge, run_command
 
 pytestmark = [pytest.mark.wheels, pytest.mark.slow]
 
@@ -130,3 +130,18 @@ def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python,
 def test_small_operations_have_real_values(python):
     finding, summary = python("9.0", PROGRAMS / "values.py")
     assert (finding.status, summary.made_up_value_read) == ("pass", False)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "dtype", "warnings"), [((), "float64", ["simulate.attention"]), (TWO_RANKS, "bfloat16", [])]
+)
+def test_a_job_ends_after_its_steps_and_names_its_attention(venv, capfd, launcher, dtype, warnings):
+    count = 2 if launcher else 1
+    words = [str(venv / "bin/python"), *launcher, str(PROGRAMS / "endless.py"), dtype]
+    verdict, *others = run_and_judge(SimulationRequest("9.0", count, words, steps=3))
+    assert (verdict.status, verdict.evidence["exit_status"]) == ("pass", 0)
+    assert "took 3 optimizer steps" in verdict.message
+    assert sorted(capfd.readouterr().out.splitlines()) == sorted(["step 1", "step 2", "step 3"] * count)
+    assert [finding.id for finding in others] == warnings
+    assert [("unfused" in backend) for backend in verdict.evidence["attention"]] == [bool(warnings)]
+    assert all("dtype" in finding.message for finding in others)

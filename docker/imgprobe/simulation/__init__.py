@@ -13,7 +13,8 @@ text to `judge` as `error`.
 |---|---|
 | `simulator` | the environment variables that put a process tree on the simulated GPU |
 | `activity` | what happened, read from the log that the simulated processes write |
-| `verdicts`, `text` | the `simulate.*` findings, and the summary for people |
+| `ending` | ends a command after its optimizer steps, or on a signal |
+| `verdicts`, `failures`, `faults`, `text` | the `simulate.*` findings, and the summary for people |
 | `hardware` | what each GPU says about itself |
 | `library`, `entry_points`, `native/`, `names/` | the library that replaces CUDA, NVML, cuBLAS, cuDNN and NCCL |
 | `startup/`, `hooks/` | what runs in each simulated Python process |

@@ -16,6 +16,14 @@ STATIC_RUNTIME = "a statically linked CUDA runtime"
 _NEEDS_NO_TABLES = re.compile(r"lib(nvrtc|nvJitLink)[.-]")
 # A process does not repeat these, so they apply to all that it does later.
 _WRITTEN_ONCE = "made-up|not-simulated|private-table"
+# These name the kernels of attention libraries that neither torch nor Transformer Engine chooses between.
+_ATTENTION_KERNELS = {
+    "FlashAttention 4": r"flash_attn.*(Forward|Backward)Sm\d+",
+    "FlashAttention 3": r"FlashAttn(Fwd|Bwd)Sm\d+",
+    "FlashAttention 2": r"(?<!pytorch_)flash\d+flash_(fwd|bwd)|^_Z\d+flash_(fwd|bwd)",
+    "FlashInfer": r"flashinfer.*(Prefill|Decode)",
+    "FlexAttention": r"triton_tem_.*flex_attention",
+}
 
 
 @dataclass(frozen=True)
@@ -63,14 +71,36 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """Something that would have been otherwise on a real GPU."""
+
+    kind: str
+    """It is `call` for a call that is not simulated, and `float` or `integer` for a made-up value that was read."""
+    call: str
+    python_line: str
+
+
+@dataclass(frozen=True)
+class Attention:
+    backend: str
+    is_fused: bool = True
+    reason: str = ""
+    """Why no fused backend ran, unless the program asked for that."""
+    python_line: str = ""
+
+
+@dataclass(frozen=True)
 class Uncaught:
-    """An exception that ended a Python process."""
+    """An exception that ended a Python process, or that a process printed or sent to another."""
 
     text: str
     """The type and the message of it and of each exception that led to it."""
     python_line: str
     rank: int | None
-    after_made_up_value: bool
+    cause: Doubt | None = None
+    """The doubt that could have caused it."""
+    survived: bool = False
+    """Whether the job went on to use the GPU, as when a helper process fails or an error is only logged."""
 
 
 @dataclass
@@ -82,15 +112,25 @@ class Summary:
     library_calls: dict[str, set[str]] = field(default_factory=dict)
     """The functions of cuBLAS and cuDNN that were asked to compute. They accept every problem."""
     compiles: list[Compile] = field(default_factory=list)
-    compiler_error: str = ""
-    """The first complaint of the last torch extension that failed to build."""
+    compiler_output: str = ""
+    """What the last torch extension that failed to build printed."""
     graphs: int = 0
     peaks: list[Peak] = field(default_factory=list)
     not_simulated: list[NotSimulated] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     exceptions: list[Uncaught] = field(default_factory=list)
     """The first is the earliest, and under torchrun the others follow from it."""
+    handled: list[Uncaught] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
     made_up_value_read: bool = False
+    attention: list[Attention] = field(default_factory=list)
+    venv_writes: dict[str, str] = field(default_factory=dict)
+    """Each path, with the Python line that wrote it."""
+    hosts: dict[str, str] = field(default_factory=dict)
+    """Each other machine that the command tried to reach, with the Python line."""
+    steps: int = 0
+    """The optimizer steps that were counted, if a number of them was asked for."""
+    ended_after_steps: bool = False
 
     @property
     def model(self) -> hardware.GpuModel:
@@ -104,7 +144,7 @@ def read(log: Path, gpu: Gpu, count: int, since: int = 0, running: int | None = 
     # What follows the last newline is a line that a running or killed process has not finished.
     for line in (*lasting, *data[since:].split(b"\n")[:-1]):
         try:
-            process, rank, kind, *fields = line.decode(errors="replace").split("\t")
+            process, rank, kind, *fields = line.decode(errors="replace").replace("\x1f", "\n").split("\t")
             reader.add(int(process), None if rank == "-1" else int(rank), kind, fields)
         except ValueError:
             reader.add_not_simulated("an event that could not be read from the simulator's log", "")
@@ -120,21 +160,28 @@ class _Reader:
         # These are indexes into the summary's faults, by process.
         self.unnoticed: dict[int, list[int]] = {}
         self.unsurvived: dict[int, list[int]] = {}
+        # These are the exceptions that a process would survive by going on, each as its list and its index.
+        self.pending: dict[int, list[tuple[list[Uncaught], int]]] = {}
 
     def add(self, process: int, rank: int | None, kind: str, fields: list[str]) -> None:
         summary = self.summary
         if kind in ("kernel", "library-call", "memory"):
             for index in self.unsurvived.pop(process, []):
                 summary.faults[index] = replace(summary.faults[index], survived=True)
+            for exceptions, index in self.pending.pop(process, []):
+                exceptions[index] = replace(exceptions[index], survived=True)
         match kind, fields:
             case "kernel", [name, library]:
                 summary.kernels.setdefault(package_of(library), set()).add(name)
+                for backend, pattern in _ATTENTION_KERNELS.items():
+                    if re.search(pattern, name):
+                        self.add_attention(Attention(backend))
             case "library-call", [name, library]:
                 summary.library_calls.setdefault(library, set()).add(name)
             case "compile", [compiler, name, seconds, succeeded]:
                 summary.compiles.append(Compile(compiler, name, float(seconds), succeeded == "1"))
-            case "compiler-error", [complaint]:
-                summary.compiler_error = complaint
+            case "compiler-output", [output]:
+                summary.compiler_output = output
             case "graph", _:
                 summary.graphs += 1
             case "memory", [device, size]:
@@ -157,10 +204,31 @@ class _Reader:
             case "error-read", _:
                 for index in self.unnoticed.pop(process, []):
                     summary.faults[index] = replace(summary.faults[index], noticed=True)
-            case "exception", [text, line]:
-                summary.exceptions.append(Uncaught(text, line, rank, summary.made_up_value_read))
+            case "exception" | "handled", [text, line, parent, *cause]:
+                exceptions = summary.exceptions if kind == "exception" else summary.handled
+                survivor = process if kind == "handled" else int(parent)
+                # A job does not survive one of its ranks, even if the rank that started it goes on for a while.
+                if kind == "handled" or not rank:
+                    self.pending.setdefault(survivor, []).append((exceptions, len(exceptions)))
+                exceptions.append(Uncaught(text, line, rank, Doubt(*cause) if cause[0] else None))
+            case "doubt", [doubt_kind, call, line]:
+                summary.doubts.append(Doubt(doubt_kind, call, line))
+            case "attention", [backend, is_fused, reason, line]:
+                self.add_attention(Attention(backend, is_fused == "1", reason, line))
+            case "venv-write", [path, line]:
+                summary.venv_writes.setdefault(path, line)
+            case "network", [host, line]:
+                summary.hosts.setdefault(host, line)
+            case "step", [taken, _]:
+                summary.steps = max(summary.steps, int(taken))
+            case "held", _:
+                summary.ended_after_steps = True
             case _:
                 raise ValueError(kind)
+
+    def add_attention(self, attention: Attention) -> None:
+        if attention not in self.summary.attention:
+            self.summary.attention.append(attention)
 
     def add_not_simulated(self, call: str, library: str) -> None:
         entry = NotSimulated(call, library, package_of(library))

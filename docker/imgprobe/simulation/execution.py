@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import signal
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,10 +15,11 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
 from imgprobe.masking import mask
-from imgprobe.simulation import simulator, text, verdicts
+from imgprobe.simulation import ending, simulator, text, verdicts
 from imgprobe.simulation.activity import Summary
 
-_SECONDS_TO_STOP = 30
+# These run the command that follows their own options.
+_WRAPPERS = ("chrt", "env", "ionice", "nice", "nohup", "numactl", "setsid", "stdbuf", "taskset", "time", "timeout")
 
 
 @dataclass(frozen=True)
@@ -41,38 +42,39 @@ class SimulationRequest:
 
 def run_and_judge(request: SimulationRequest, environment: Mapping[str, str] = os.environ) -> list[Finding]:
     """Print what happened to standard error. The first finding is the verdict, and has the command's exit status."""
-    status, summary = run_command(request.words, request.gpu, request.count, environment)
+    status, summary = run_command(request.words, request.gpu, request.count, environment, request.steps)
     print(f"\n{text.describe(summary)}\n", file=sys.stderr, flush=True)
-    found = verdicts.judge(summary, status, subject=os.path.basename(request.words[0]))
+    found = verdicts.judge(summary, status, _subject(request.words, environment))
     return [replace(finding, message=mask(finding.message, environment)) for finding in found]
 
 
+def _subject(words: Sequence[str], environment: Mapping[str, str]) -> str:
+    programs = (word for word in words if shutil.which(word, path=environment.get("PATH")))
+    return next((name for name in map(os.path.basename, programs) if name not in _WRAPPERS), os.path.basename(words[0]))
+
+
 def run_command(
-    command: Sequence[str], gpu: Gpu, count: int = 1, environment: Mapping[str, str] = os.environ
+    command: Sequence[str],
+    gpu: Gpu,
+    count: int = 1,
+    environment: Mapping[str, str] = os.environ,
+    steps: int | None = None,
 ) -> tuple[int, Summary]:
-    """Run with this process's input and output. The status is a shell's: 128 and its number for a signal."""
+    """Run with this process's input and output. The status is a shell's: 128 and its number for a signal.
+
+    A signal that asks this process to stop ends the command, and what happened until then is still returned.
+    """
     with (
         tempfile.TemporaryDirectory(prefix="imgtool-") as scratch,
         simulator.simulate(gpu, count, Path(scratch), inherited=environment) as simulation,
+        ending.collecting_signals() as signals,
     ):
+        added = {**simulation.environment, ending.STEPS_VARIABLE: str(steps or "")}
         try:
-            process = subprocess.Popen(command, env={**environment, **simulation.environment})
+            process = subprocess.Popen(command, env={**environment, **added})
         except OSError as error:
             raise BadInput(
                 f"{command[0]} cannot be started: {error.strerror}.", "Check the command's name and PATH."
             ) from error
-        try:
-            status = process.wait()
-        except KeyboardInterrupt:
-            _stop(process)
-            raise
+        status = ending.wait(process, simulation.folder, signals=signals)
         return (status if status >= 0 else 128 - status), simulation.summary()
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Let a launcher such as torchrun end its own ranks."""
-    process.send_signal(signal.SIGTERM)
-    try:
-        process.wait(_SECONDS_TO_STOP)
-    except subprocess.TimeoutExpired:
-        process.kill()

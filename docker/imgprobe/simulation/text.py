@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 
-from imgprobe.simulation.activity import Fault, NotSimulated, Summary
+from imgprobe.simulation.activity import Doubt, Fault, NotSimulated, Summary
 from imgprobe.simulation.faults import KINDS
 
 _LONGEST_NAME = 200
@@ -19,6 +19,7 @@ def describe(summary: Summary) -> str:
     sections = {
         "Distinct kernels launched, by package": kernels or ["none"],
         "Accepted without a check": calls,
+        "Attention ran in": list(dict.fromkeys(each.backend for each in summary.attention)),
         "Compiled at run time": _compiles(summary),
         "Peak GPU memory": _peaks(summary),
         "Not simulated": [describe_not_simulated(entry) for entry in summary.not_simulated],
@@ -58,6 +59,14 @@ def _peaks(summary: Summary) -> list[str]:
 
 def describe_not_simulated(entry: NotSimulated) -> str:
     return f"{entry.call}, in {_origin(entry.library, entry.package)}" if entry.library else entry.call
+
+
+def describe_doubt(doubt: Doubt) -> str:
+    if doubt.kind == "call":
+        what, where = f"{doubt.call}, which is not simulated", f"It was called at {doubt.python_line}."
+    else:
+        what, where = "a value that the simulator made up", f"That value was read at {doubt.python_line}."
+    return f"The cause may be {what}. {where}" if doubt.python_line else f"The cause may be {what}."
 
 
 def describe_fault(fault: Fault, summary: Summary) -> str:

@@ -22,6 +22,13 @@ spec.loader.exec_module(sys.modules.setdefault("imgprobe", importlib.util.module
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 _ANSWER = "imgprobe-answer:"
+# The linker's own line says more than the compiler's "error: ld returned 1 exit status", which follows it.
+_COMPLAINTS = (
+    r"LLVM ERROR|\bfatal\b",
+    r"(?<!collect2: )\berror\b(\[[^]]*\])? ?:",
+    r"cannot find -l|undefined reference to|\bld: ",
+    r"\berror\b ?:",
+)
 
 
 class ChildFailed(Exception):
@@ -76,9 +83,24 @@ def ending(returncode: int) -> str:
 
 def telling_line(output: str, otherwise: str = "") -> str:
     """The line of a compiler's or interpreter's output that is most likely to name the cause."""
-    lines = [" ".join(line.split()) for line in output.splitlines() if line.strip()]
-    for pattern in (r"LLVM ERROR|\bfatal\b", r"\berror\b ?:"):
+    lines = _plain_lines(output)
+    return (complaint(output) or otherwise or (lines[-1] if lines else ""))[:300]
+
+
+def complaint(output: str) -> str:
+    """The first line in which a compiler or a linker says what is wrong, if there is one."""
+    lines = _plain_lines(output)
+    for pattern in _COMPLAINTS:
         for line in lines:
-            if re.search(pattern, line):
-                return line[:300]
-    return (otherwise or (lines[-1] if lines else ""))[:300]
+            if match := re.search(pattern, line):
+                # A long path may come before the words.
+                return line[max(0, match.start() - 120) :][:300]
+    return ""
+
+
+def _plain_lines(output: str) -> list[str]:
+    return [" ".join(line.split()) for line in without_colours(output).splitlines() if line.strip()]
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)

@@ -11,6 +11,8 @@ from imgprobe.harness.steps import Context, Outcome, ProcessLost, Unsupported, c
 from imgprobe.simulation import verdicts
 from imgprobe.simulation.simulator import Simulation
 
+_OF_ANY_JOB = ("simulate.venv-write", "simulate.network")
+
 
 class Recording:
     """It begins when it is made. With `in_new_process`, nothing that this process did earlier bears on it."""
@@ -41,17 +43,20 @@ class Recording:
             error_text = "" if "last_line" in outcome.evidence else outcome.message
         summary = self._simulation.summary(self._start, self._running)
         actor = "The command" if is_users_code else "The step"
-        verdict, *gaps = verdicts.judge(summary, status, "", error_text, seen.last_line, actor)
+        verdict, *warnings = verdicts.judge(summary, status, "", error_text, seen.last_line, actor)
         # The step's own measurements are of made-up values.
         kept = {key: value for key, value in outcome.evidence.items() if key in ("left_out", "graphed_layers", "ranks")}
         evidence = {**kept, **verdict.evidence}
-        if not gaps:
-            # As on a real GPU, a step that ends well has passed even if it launched no kernel.
-            return Outcome(
-                verdict.message, "pass" if verdict.status == "skip" else verdict.status, evidence, verdict.remedy
+        for warning in warnings:
+            evidence.update(
+                {"not_simulated" if key == "calls" else key: each for key, each in warning.evidence.items()}
             )
-        message = f"{verdict.message} {gaps[0].message}"
-        evidence["not_simulated"] = gaps[0].evidence["calls"]
-        if is_users_code and verdict.status in ("pass", "skip"):
-            return Outcome(message, "warn", evidence, gaps[0].remedy)
+        message = " ".join(finding.message for finding in (verdict, *warnings))
+        # What imgtool's own step leaves out or falls back to says nothing of the user's job.
+        notable = [each for each in warnings if is_users_code or each.id in _OF_ANY_JOB]
+        if notable and verdict.status in ("pass", "skip"):
+            return Outcome(message, "warn", evidence, " ".join(filter(None, (each.remedy for each in notable))))
+        if verdict.status == "skip" and not summary.not_simulated:
+            # As on a real GPU, a step that ends well has passed even if it launched no kernel.
+            return Outcome(message, "pass", evidence)
         return Outcome(message, verdict.status, evidence, verdict.remedy)

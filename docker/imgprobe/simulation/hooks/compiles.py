@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import subprocess
 import time
 from collections.abc import Callable
@@ -40,8 +39,7 @@ def watch_extensions(module: Any) -> None:
         except RuntimeError:
             # In verbose mode the exception lacks the compiler's output. Only the failed steps are run again.
             again = subprocess.run(["ninja"], cwd=build_directory, capture_output=True, text=True, errors="replace")
-            if complaint := re.search(r"^.*(\bfatal\s*:|\berror:).*$", again.stdout, re.MULTILINE):
-                native.record("compiler-error", complaint[0][:400])
+            native.record("compiler-output", again.stdout[:100_000])
             raise
 
     module._run_ninja_build = build_and_record_complaint

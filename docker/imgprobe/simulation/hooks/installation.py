@@ -3,31 +3,43 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import compiles, exceptions, native
+from . import compiles, doubts, exceptions, native, places
 
 
-def _give_values(_: ModuleType) -> None:
-    from . import values
+def _watch_torch(_: ModuleType) -> None:
+    from . import attention, steps, values
 
     values.install()
+    if os.environ.get("IMGTOOL_SIMULATION_STEPS"):
+        steps.install()
+    attention.watch_torch()
 
 
-def _hide_from_dynamo(_: ModuleType) -> None:
+def _watch_transformer_engine(_: ModuleType) -> None:
+    from . import attention
+
+    attention.watch_transformer_engine()
+
+
+def _hide_from_dynamo(dynamo: ModuleType) -> None:
     from . import values
 
     values.hide_from_dynamo()
+    dynamo.trace_rules.add(__package__)
 
 
 _HOOKS: dict[str, Callable[[ModuleType], None]] = {
-    "torch": _give_values,
+    "torch": _watch_torch,
     "torch._dynamo": _hide_from_dynamo,
     "torch.utils.cpp_extension": compiles.watch_extensions,
+    "transformer_engine.pytorch": _watch_transformer_engine,
     "triton.compiler.compiler": compiles.watch_triton,
     "triton.runtime.errors": exceptions.watch_triton_limits,
 }
@@ -69,5 +81,7 @@ def _add_hook(loader: Any, name: str) -> None:
 
 
 def install() -> None:
-    exceptions.watch_exceptions()
+    places.install()
+    doubts.install()
+    exceptions.install()
     sys.meta_path.insert(0, _Finder())

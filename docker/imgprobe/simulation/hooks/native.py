@@ -20,7 +20,8 @@ clear_memory.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def field(text: str) -> bytes:
-    return re.sub(r"\s*\n\s*", " | ", text.strip()).replace("\t", " ").replace("\0", "").encode(errors="replace")
+    """A field has no newline or tab. activity.py turns the unit separator back into a newline."""
+    return re.sub(r"\s*\n\s*", "\x1f", text.strip()).replace("\t", " ").replace("\0", "").encode(errors="replace")
 
 
 def record(kind: str, *fields: str) -> None:

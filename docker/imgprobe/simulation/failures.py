@@ -1,0 +1,126 @@
+"""Judges a failure that no fault of the GPU explains. The simulator is blamed only for what it could have caused."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import replace
+
+from imgprobe import known_errors
+from imgprobe.findings import Status
+from imgprobe.simulation import text
+from imgprobe.simulation.activity import Doubt, Summary, Uncaught
+from imgprobe.system import child
+
+CONFIRM = "Run it on a real GPU to find out."
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL)
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STATUS_OF_TIMEOUT = 124
+# This is how torchrun and torch.multiprocessing report a rank's signal.
+_CRASHED_RANK = re.compile(r"(?s)(?:ChildFailedError|ProcessExitedException).*\b(SIG(?:SEGV|BUS|ILL|FPE|ABRT|KILL))\b")
+_FAILED_COMPILE = re.compile(
+    r"Compil\w+Error|PTXASError|Error building extension|NVRTC_ERROR_COMPILATION|nvrtc: error|[Nn]inja build failed"
+)
+_MISSING_NAME = re.compile(r"\b(ModuleNotFound|Import|Attribute|Name)Error: ")
+_OF_THE_SIMULATOR = re.compile(r"nvidia-smi|/dev/nvidia|/proc/driver/nvidia|/simulator/\S+: undefined symbol: \w+")
+# These are the libraries' words for the error that a call which is not simulated returns.
+_NOT_SUPPORTED = re.compile(r"operation not supported|(ERROR|STATUS)_NOT_SUPPORTED|Error_?NotSupported")
+# A statically linked runtime that could not start says so in these words.
+_NO_RUNTIME = re.compile(r"(?i)cuda\w*(error|exception)|driver version is insufficient|cu(fft|solver|sparse|pti)")
+_TOO_FEW_GPUS = re.compile(r"invalid device (ordinal|id)|Duplicate GPU detected", re.IGNORECASE)
+_LONGEST_MESSAGE = 400
+
+
+def first_exception(summary: Summary, caught: str = "") -> Uncaught | None:
+    """Give the exception from which the others followed. `caught` is the text of one that the caller saw."""
+    ended = [each for each in summary.exceptions if not each.survived]
+    handled = [each for each in summary.handled if not each.survived]
+    if not ended:
+        if caught:
+            return Uncaught(caught, "", None, _latest_doubt(summary))
+        return handled[-1] if handled else None
+    # A pool of processes, or Ray, raises again in one process what was raised in another.
+    for original in summary.handled:
+        if original.text.partition(" It followed ")[0].strip() in ended[0].text:
+            return original if original.text != ended[0].text else ended[0]
+    if ended[0].text.startswith("SystemExit") and handled:
+        return replace(handled[-1], cause=handled[-1].cause or ended[0].cause)
+    return ended[0]
+
+
+def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: str) -> tuple[Status, str, str]:
+    said = child.without_colours(exception.text if exception else last_line)
+    crashed_rank = _CRASHED_RANK.search(said)
+    crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
+    if crash:
+        return "warn", f"The command was ended by {crash}, which the simulator itself may have caused.", CONFIRM
+    if status == _STATUS_OF_TIMEOUT or any(status in (-each, 128 + each) for each in _STOPS):
+        message = "The command was stopped before its end, as by a time limit. Nothing had failed until then."
+        return "warn", message, "Give it more time, or end it after a few optimizer steps, as with `--steps 2`."
+    message = _describe(status, exception, said)
+    if _FAILED_COMPILE.search(said):
+        return "fail", *_of_compile(summary, message, said)
+    if _TOO_FEW_GPUS.search(said):
+        remedy = "Give the number of GPUs to simulate, with --gpus for `run` or --ranks for `verify`."
+        return "warn", f"{message} It may need more than the {summary.count} GPU(s) that were simulated.", remedy
+    if cause := _cause(summary, exception, said):
+        return "warn", f"{message} {text.describe_doubt(cause)}", CONFIRM
+    if known := known_errors.recognise(said):
+        return "fail", f"{message} {known.cause}", known.remedy
+    return (
+        "fail",
+        message,
+        "Fix that error. Nothing that the simulator did explains it, so expect it on a real GPU too.",
+    )
+
+
+def _describe(status: int, exception: Uncaught | None, said: str) -> str:
+    if not exception:
+        return f"The command exited with status {status}." + (f" It last printed: {said.rstrip('.')}." if said else "")
+    place = text.describe_place(exception.python_line, exception.rank)
+    if re.fullmatch(r"SystemExit: \d+", said):
+        return f"The command exited with status {status}. {place}".rstrip()
+    return f"The command failed with {_shorten(said).rstrip('.')}. {place}".rstrip()
+
+
+def _shorten(said: str) -> str:
+    """A compiler's complaint is usually far into a long message."""
+    flat = " | ".join(said.splitlines())
+    if len(flat) <= _LONGEST_MESSAGE:
+        return flat
+    start, complaint = flat[: _LONGEST_MESSAGE // 2], child.complaint(said)
+    return f"{start} ... {complaint if complaint not in start else flat[-_LONGEST_MESSAGE // 2 :]}"
+
+
+def _of_compile(summary: Summary, message: str, said: str) -> tuple[str, str]:
+    complaint = child.complaint(summary.compiler_output) or child.complaint(said)
+    if complaint not in message:
+        message += f" The compiler said: {complaint}"
+    if re.search(r"\b(sm|compute)_\d|gpu.(name|arch)", complaint or said):
+        return message, f"Use a release of that package, and a CUDA toolkit, that support {summary.gpu.sm}."
+    return message, "Fix the compiler's error. It does not depend on the simulator, so expect it on a real GPU too."
+
+
+def _cause(summary: Summary, exception: Uncaught | None, said: str) -> Doubt | None:
+    if missing := _OF_THE_SIMULATOR.search(said):
+        return Doubt("call", missing[0].rpartition(" ")[2], "")
+    if _MISSING_NAME.search(said.partition(" It followed ")[0]):
+        return None
+    if exception and exception.cause:
+        return exception.cause
+    for entry in reversed(summary.not_simulated):
+        doubts = [doubt for doubt in summary.doubts if doubt.call == entry.call]
+        # Python did not see where these happened, so only the error's words can tie them to it.
+        is_unplaced = not doubts and _NO_RUNTIME.search(said)
+        if entry.call in said or _NOT_SUPPORTED.search(said) or is_unplaced:
+            return doubts[-1] if doubts else Doubt("call", entry.call, "")
+    return None if exception else _latest_doubt(summary)
+
+
+def _latest_doubt(summary: Summary) -> Doubt | None:
+    """Where no exception was seen, any doubt could be the cause."""
+    if summary.doubts:
+        return summary.doubts[-1]
+    if summary.not_simulated:
+        return Doubt("call", summary.not_simulated[-1].call, "")
+    return Doubt("float", "", "") if summary.made_up_value_read else None

@@ -1,0 +1,89 @@
+"""Records which attention backend ran, and why an unfused one was chosen."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import re
+import warnings
+from typing import Any
+
+import torch
+
+from . import native, places
+
+_TORCH_BACKENDS = {"flash": "FlashAttention", "efficient": "memory-efficient attention", "cudnn": "cuDNN attention"}
+_REASONS_SHOWN = 3
+# An operator stays replaced only while its library object lives.
+_libraries: list[Any] = []
+
+
+@functools.cache
+def _record(backend: str, is_fused: bool = True, reason: str = "") -> None:
+    native.record("attention", backend, str(int(is_fused)), reason, "" if is_fused else places.current_line())
+
+
+def note_operation(operation: object) -> None:
+    """Call this for each operator that runs on the GPU."""
+    if match := re.match(r"aten\._(?:scaled_dot_product_)?(flash|efficient|cudnn)_attention", str(operation)):
+        _record(f"torch's {_TORCH_BACKENDS[match[1]]}")
+
+
+def watch_torch() -> None:
+    """scaled_dot_product_attention calls this operator when no fused kernel takes its inputs."""
+    unfused = torch.ops.aten._scaled_dot_product_attention_math.default
+
+    def record_and_run(*args: Any, **kwargs: Any) -> Any:
+        # The operator's later arguments are not those of the function that chooses.
+        reason = _why_not_fused(*args[:6], enable_gqa=kwargs.get("enable_gqa", False))
+        _record("torch's unfused attention (SDPBackend.MATH)", False, reason)
+        return unfused._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _libraries[-1].impl(unfused, record_and_run, "AutogradCUDA")
+
+
+def _why_not_fused(*inputs: Any, enable_gqa: bool) -> str:
+    """The reason is empty if the program turned the fused kernels off itself."""
+    cuda = torch.backends.cuda
+    can_fuse = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+    if not (can_fuse and cuda.math_sdp_enabled()):
+        return ""
+    # With the unfused backend turned off, torch gives each reason as a warning, and then an error.
+    cuda.enable_math_sdp(False)
+    with warnings.catch_warnings(record=True) as said, contextlib.suppress(Exception):
+        warnings.simplefilter("always")
+        torch._fused_sdp_choice(*inputs, enable_gqa=enable_gqa)
+    cuda.enable_math_sdp(True)
+    texts = (str(each.message).partition(" (Triggered internally")[0].rstrip(". ") for each in said)
+    reasons = (text for text in texts if not text.endswith("because:"))
+    return ". ".join(list(dict.fromkeys(reasons))[:_REASONS_SHOWN]) or "No fused kernel takes these inputs"
+
+
+def watch_transformer_engine() -> None:
+    """Transformer Engine logs each backend that it rules out, and then the one that it selects."""
+    logger = logging.getLogger("DotProductAttention")
+    debug, ruled_out = logger.debug, []
+
+    def record_and_log(message: str, *args: object, **options: Any) -> None:
+        if message.startswith(("Disabling F", "Selected backend")):
+            ruled_out.append((message % args if args else message).rstrip(". "))
+        if message.startswith("Selected backend"):
+            _record_selection(ruled_out.pop().partition("= ")[2], ruled_out)
+            ruled_out.clear()
+        debug(message, *args, **options)
+
+    logger.debug = record_and_log  # type: ignore[method-assign,assignment]
+
+
+def _record_selection(selected: str, ruled_out: list[str]) -> None:
+    if selected.startswith("Unfused"):
+        fused = [reason for reason in ruled_out if "FusedAttention" in reason][:1]
+        flash = [reason for reason in ruled_out if "FlashAttention" in reason][:_REASONS_SHOWN]
+        reason = ". ".join([*fused, *(flash or ["No FlashAttention that it can use is installed"])])
+        was_asked_for = bool(fused) and all("NVTE_" in each for each in (*fused, *flash))
+        _record("Transformer Engine's unfused attention", False, "" if was_asked_for else reason)
+    elif selected != "NoBackend":
+        name = "cuDNN attention" if selected.startswith("Fused") else selected
+        _record(f"Transformer Engine's {name}")

@@ -1,0 +1,80 @@
+"""Counts optimizer steps, and holds the process once it has taken as many as were asked for.
+
+One step of a job may call several optimizers, or one several times, so a step is counted once for each backward pass.
+The process is held as it begins the next step, and ending.py then ends the whole command.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch.optim import optimizer
+
+from . import native
+
+
+class _Counter:
+    def __init__(self, wanted: int) -> None:
+        self.wanted = wanted
+        self.taken = 0
+        self.uses_autograd = False
+        self.has_new_gradients = False
+
+    def before_backward(self) -> None:
+        self.hold_if_finished()
+        self.uses_autograd = self.has_new_gradients = True
+
+    def before_step(self, *_: object) -> None:
+        if not self.uses_autograd:
+            self.hold_if_finished()
+
+    def after_step(self, *_: object) -> None:
+        if self.uses_autograd and not self.has_new_gradients:
+            return
+        self.has_new_gradients = False
+        self.taken += 1
+        native.record("step", str(self.taken), str(self.wanted))
+        if self.taken == self.wanted:
+            # A new hook would make torch.compile compile the model again. Old releases have no stance to set.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                torch.compiler.set_stance("force_eager")
+                torch.nn.modules.module.register_module_forward_pre_hook(self.hold_if_finished)
+
+    def hold_if_finished(self, *_: object) -> None:
+        # An optimizer may step inside a backward pass, which then goes on to recompute modules.
+        if self.taken < self.wanted or torch._C._current_graph_task_id() != -1:
+            return
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        native.record("held", "")
+        threading.Event().wait()
+
+
+class _Engine:
+    """Every backward pass goes through this object. Megatron's pipeline calls it directly."""
+
+    def __init__(self, engine: Any, counter: _Counter) -> None:
+        self._engine = engine
+        self._counter = counter
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._current_graph_task_id() == -1:
+            self._counter.before_backward()
+        return self._engine.run_backward(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def install() -> None:
+    counter = _Counter(int(os.environ["IMGTOOL_SIMULATION_STEPS"]))
+    optimizer.register_optimizer_step_pre_hook(counter.before_step)
+    optimizer.register_optimizer_step_post_hook(counter.after_step)
+    variable = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine, counter)
