@@ -4,4 +4,4 @@ The supported interface is the `imgprobe` command and its JSON. The modules are 
 """
 
 __all__ = ["__version__"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
