@@ -15,6 +15,7 @@ from . import native, places
 
 _TORCH_BACKENDS = {"flash": "FlashAttention", "efficient": "memory-efficient attention", "cudnn": "cuDNN attention"}
 _REASONS_SHOWN = 3
+_ONE_NUMBER = torch.zeros(1)
 # An operator stays replaced only while its library object lives.
 _libraries: list[Any] = []
 
@@ -35,8 +36,7 @@ def watch_torch() -> None:
     unfused = torch.ops.aten._scaled_dot_product_attention_math.default
 
     def record_and_run(*args: Any, **kwargs: Any) -> Any:
-        # The operator's later arguments are not those of the function that chooses.
-        reason = _why_not_fused(*args[:6], enable_gqa=kwargs.get("enable_gqa", False))
+        reason = _why_not_fused(args[:6], kwargs.get("enable_gqa", False))
         _record("torch's unfused attention (SDPBackend.MATH)", False, reason)
         return unfused._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -44,20 +44,24 @@ def watch_torch() -> None:
     _libraries[-1].impl(unfused, record_and_run, "AutogradCUDA")
 
 
-def _why_not_fused(*inputs: Any, enable_gqa: bool) -> str:
+def _why_not_fused(inputs: tuple[Any, ...], enable_gqa: bool) -> str:
     """The reason is empty if the program turned the fused kernels off itself."""
     cuda = torch.backends.cuda
-    can_fuse = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
-    if not (can_fuse and cuda.math_sdp_enabled()):
+    if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()):
         return ""
-    # With the unfused backend turned off, torch gives each reason as a warning, and then an error.
-    cuda.enable_math_sdp(False)
+
+    def ask(_: float) -> float:
+        # The operator is not given the arguments that have their default values.
+        parameters = cuda.SDPAParams(*inputs, *(None, 0.0, False)[len(inputs) - 3 :], enable_gqa)
+        cuda.can_use_flash_attention(parameters, debug=True)
+        cuda.can_use_efficient_attention(parameters, debug=True)
+        return 0.0
+
     with warnings.catch_warnings(record=True) as said, contextlib.suppress(Exception):
         warnings.simplefilter("always")
-        torch._fused_sdp_choice(*inputs, enable_gqa=enable_gqa)
-    cuda.enable_math_sdp(True)
-    texts = (str(each.message).partition(" (Triggered internally")[0].rstrip(". ") for each in said)
-    reasons = (text for text in texts if not text.endswith("because:"))
+        # torch holds its warnings until the method around them returns, and any method will do.
+        _ONE_NUMBER.apply_(ask)
+    reasons = (str(each.message).partition(" (Triggered internally")[0].rstrip(". ") for each in said)
     return ". ".join(list(dict.fromkeys(reasons))[:_REASONS_SHOWN]) or "No fused kernel takes these inputs"
 
 
