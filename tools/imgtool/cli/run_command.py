@@ -34,6 +34,9 @@ def run(
     gpus: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many GPUs (default: all, or one simulated).")
     ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="End a simulated run, with a pass, after N optimizer steps.")
+    ] = None,
     env: Variables = None,
     volume: Volumes = None,
     network: ContainerNetwork = None,
@@ -50,7 +53,8 @@ def run(
     if simulate is not None:
         from imgtool.pipeline import simulated_run
 
-        return simulated_run.run(simulated_run.request_of(simulate, gpus or 1, context.meta["words"]), place, report)
-    if report:
-        raise BadInput("--report describes a simulation.", "Add --simulate b300, or leave out --report.")
+        request = simulated_run.request_of(simulate, gpus or 1, context.meta["words"], steps)
+        return simulated_run.run(request, place, report)
+    if flag := "--report" if report else "--steps" if steps else None:
+        raise BadInput(f"{flag} is for a simulation.", f"Add --simulate b300, or leave out {flag}.")
     return user_command.run(place, context.meta["words"], gpus)

@@ -1,16 +1,66 @@
-"""Short-lived containers with no network. None outlives its block, even after Ctrl-C."""
+"""Short-lived containers. None outlives its block, even after Ctrl-C, and none goes on running after `kill -KILL`."""
 
 import contextlib
 import io
+import json
+import shlex
 import signal
+import subprocess
+import sys
 import tarfile
-from collections.abc import Callable, Iterator, Mapping
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import docker
 import docker.errors
 
 LABEL = "imgtool.temporary"
+# It reads a command, and runs that if its input ends with no further line. It is in the background of a shell that has
+# ended, and its command line does not name imgtool, so that whatever kills imgtool is unlikely to kill it too.
+_GUARD = """trap '' HUP INT TERM; exec 3<&0; { read -r command && ! read -r _ && eval "$command"; } <&3 &"""
+# `timeout` sends its signal twice: to the command, and to the process group.
+_SAME_SIGNAL_SECONDS = 0.3
+
+
+def new_name() -> str:
+    return f"imgtool-{uuid.uuid4().hex[:16]}"
+
+
+@contextlib.contextmanager
+def if_killed(function: Callable[..., None], *arguments: str | None) -> Iterator[None]:
+    """Have a new process call a module's function, if this one dies during the block."""
+    code = f"import json, sys, {function.__module__} as it; it.{function.__name__}(*map(json.loads, sys.argv[1:]))"
+    command = shlex.join([sys.executable, "-P", "-c", code, *map(json.dumps, arguments)])
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, start_new_session=True, **quiet) as guard:
+        assert guard.stdin
+        guard.stdin.write(f"{command}\n".encode())
+        guard.stdin.flush()
+        guard.wait()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(BrokenPipeError):
+                guard.communicate(b"\n")
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[None]:
+    """Pass these signals to the handler during the block, apart from one that is ignored, as under nohup."""
+    last: dict[int, float] = {}
+
+    def receive(number: int, _: object) -> None:
+        if number not in last or time.monotonic() - last[number] > _SAME_SIGNAL_SECONDS:
+            last[number] = time.monotonic()
+            handler(number)
+
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, receive))
+        yield
 
 
 @contextlib.contextmanager
@@ -26,7 +76,7 @@ def _uninterrupted() -> Iterator[None]:
 def temporary(
     api: docker.APIClient, image: str, command: list[str], host: Mapping[str, Any] | None = None, **config: Any
 ) -> Iterator[str]:
-    """Create a container without starting it. `host` and `config` are the SDK's own arguments."""
+    """Create a container without starting it. It has no network by default. `host` and `config` are the SDK's."""
     container = None
     try:
         # An interrupt between creating it and learning its id would leave it behind.
@@ -38,7 +88,7 @@ def temporary(
                 labels={LABEL: "1"},
                 healthcheck={"test": ["NONE"]},
                 use_config_proxy=False,
-                host_config=api.create_host_config(network_mode="none", **(host or {})),
+                host_config=api.create_host_config(**{"network_mode": "none", **(host or {})}),
                 **config,
             )["Id"]
         yield container
@@ -58,24 +108,43 @@ def put_files(api: docker.APIClient, container: str, folder: str, files: Mapping
     api.put_archive(container, folder, archive.getvalue())
 
 
-def run(
-    api: docker.APIClient,
-    container: str,
-    on_stderr: Callable[[str], None],
-    on_stdout: Callable[[bytes], None] | None = None,
-) -> tuple[int, bytes]:
-    """Start it and wait. Returns its exit status, and its standard output unless `on_stdout` takes that as it comes."""
-    stream = api.attach(container, stream=True, demux=True)
-    api.start(container)
-    stdout, pending = b"", b""
-    for out, err in stream:
-        if out and on_stdout:
-            on_stdout(out)
-        elif out:
-            stdout += out
-        *lines, pending = (pending + (err or b"")).split(b"\n")
-        for line in lines:
-            on_stderr(line.decode(errors="replace"))
-    if pending:
-        on_stderr(pending.decode(errors="replace"))
-    return int(api.wait(container)["StatusCode"]), stdout
+class Container:
+    """A container that has been created, and whose output is wanted."""
+
+    def __init__(self, api: docker.APIClient, id: str) -> None:
+        self._api, self._id = api, id
+        self._output = api.attach(id, stream=True, demux=True)
+
+    def start(self) -> None:
+        self._api.start(self._id)
+
+    def send(self, number: int) -> None:
+        """It may have ended already."""
+        with contextlib.suppress(docker.errors.APIError):
+            self._api.kill(self._id, signal.Signals(number).name)
+
+    def follow(self, on_stdout: Callable[[bytes], object], on_stderr: Callable[[bytes], object]) -> int:
+        """Pass on its output as it comes, and return its exit status."""
+        for out, err in self._output:
+            if out:
+                on_stdout(out)
+            if err:
+                on_stderr(err)
+        return int(self._api.wait(self._id)["StatusCode"])
+
+    def run(self, on_line: Callable[[str], None]) -> tuple[int, bytes]:
+        """Return its exit status and its standard output. `on_line` gets each line of its standard error."""
+        stdout, pending = bytearray(), bytearray()
+
+        def on_stderr(data: bytes) -> None:
+            *ends, rest = data.split(b"\n")
+            for end in ends:
+                on_line((pending + end).decode(errors="replace"))
+                pending.clear()
+            pending.extend(rest)
+
+        self.start()
+        status = self.follow(stdout.extend, on_stderr)
+        if pending:
+            on_line(pending.decode(errors="replace"))
+        return status, bytes(stdout)

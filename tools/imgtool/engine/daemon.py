@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import posixpath
 import re
 import shutil
 import socket
@@ -13,7 +12,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import docker
 import docker.errors
@@ -28,6 +27,8 @@ from imgtool.image import references
 # Creating the first container of a large image can mean unpacking it.
 _TIMEOUT = 1800
 _LARGEST_MANIFEST = 2**18
+# A volume whose name begins like this has a copy of an image's venv, for `run`.
+VENV_VOLUME = "imgtool-venv-"
 
 
 @dataclass(frozen=True)
@@ -216,10 +217,17 @@ class Daemon:
         return None
 
     def run(
+        self, image: Image, command: list[str], on_stderr: Callable[[str], None], **settings: Any
+    ) -> tuple[int, bytes]:
+        """Run a command in a temporary container, and return its exit status and standard output."""
+        with self.container(image, command, **settings) as container:
+            return container.run(on_stderr)
+
+    @contextlib.contextmanager
+    def container(
         self,
         image: Image,
         command: list[str],
-        on_stderr: Callable[[str], None],
         *,
         environment: Mapping[str, str],
         user: str | None = None,
@@ -227,31 +235,60 @@ class Daemon:
         volumes: Mapping[str, Mapping[str, bytes]] | None = None,
         hostname: str | None = None,
         workdir: str | None = None,
-        on_stdout: Callable[[bytes], None] | None = None,
-    ) -> tuple[int, bytes]:
-        """Run a command in a temporary container, and return its exit status and standard output.
+        name: str | None = None,
+    ) -> Iterator[containers.Container]:
+        """Create a temporary container. A caller that names it must remove it if this process is killed.
 
         `host` is the SDK's host config. `volumes` gives each volume's folder, and the files to put in it.
         """
         volumes = volumes or {}
-        try:
-            with containers.temporary(
+        with contextlib.ExitStack() as stack:
+            if not name:
+                name = containers.new_name()
+                stack.enter_context(containers.if_killed(remove_abandoned, name, self.context))
+            created = containers.temporary(
                 self._api,
                 image.id,
                 command,
                 host,
+                name=name,
                 user=user,
                 volumes=list(volumes) or None,
                 environment=environment,
                 hostname=hostname,
                 working_dir=workdir,
                 platform=None if self.runs_natively(image) else f"linux/{image.machine}",
-            ) as container:
-                for folder, files in volumes.items():
-                    containers.put_files(self._api, container, folder, files)
-                return containers.run(self._api, container, on_stderr, on_stdout)
+            )
+            try:
+                with created as id:
+                    for folder, files in volumes.items():
+                        containers.put_files(self._api, id, folder, files)
+                    yield containers.Container(self._api, id)
+            except docker.errors.APIError as error:
+                raise ContainerRefused(str(error.explanation)) from error
+
+    def end_container(self, name: str) -> bool:
+        """Remove it even if it is running. Return False if Docker has no such container, or is removing it already."""
+        try:
+            self._api.remove_container(name, v=True, force=True)
         except docker.errors.APIError as error:
-            raise ContainerRefused(str(error.explanation)) from error
+            if error.is_server_error():
+                raise
+            return False
+        return True
+
+    def volumes(self, prefix: str) -> dict[str, str]:
+        """Return when each volume whose name begins with the prefix was created, by name."""
+        found = self._api.volumes(filters={"name": prefix})["Volumes"] or ()
+        return {each["Name"]: each["CreatedAt"] for each in found if each["Name"].startswith(prefix)}
+
+    def remove_volume(self, name: str) -> bool:
+        """Return False if Docker refuses, as it does while a container uses the volume."""
+        try:
+            self._api.remove_volume(name)
+        except docker.errors.APIError:
+            return False
+        return True
 
     def read_file(self, image: Image, path: str) -> bytes | None:
         with self._unstarted_container(image) as container:
@@ -262,16 +299,6 @@ class Daemon:
             with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as tar:
                 file = tar.extractfile(tar.getmembers()[0])
                 return file.read() if file else None
-
-    def files_in(self, image: Image, folder: str) -> Iterator[tuple[str, IO[bytes]]]:
-        """Yield the path and the content of each regular file below the folder."""
-        with self._unstarted_container(image) as container, contextlib.suppress(docker.errors.NotFound):
-            chunks, _ = self._api.get_archive(container, folder)
-            with read_tar(chunks) as archive:
-                for member in archive:
-                    path = posixpath.normpath(posixpath.join(posixpath.dirname(folder), member.name))
-                    if member.isfile() and path.startswith(f"{folder}/") and (file := archive.extractfile(member)):
-                        yield path, file
 
     def unpack(self, image: Image, folder: str) -> None:
         """Links keep their text, so the folder may be read only by code that resolves them inside it."""
@@ -336,6 +363,15 @@ def connect(context: str | None = None) -> Iterator[Daemon]:
         raise MachineLacks("Docker stopped answering.", "Restart Docker, and run the command again.") from error
     finally:
         api.close()
+
+
+def remove_abandoned(name: str, context: str | None = None) -> None:
+    """Remove the container of a process that was killed. Docker may still be creating it."""
+    with connect(context) as daemon:
+        for _ in range(120):
+            if daemon.end_container(name):
+                return
+            time.sleep(0.5)
 
 
 def _address(context: str | None) -> dict[str, str]:

@@ -3,11 +3,9 @@
 import logging
 import os
 import shlex
-import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NoReturn
 
 from imgprobe.errors import MachineLacks
 from imgprobe.masking import mask
@@ -38,14 +36,12 @@ def run(*arguments: str, context: str | None = None, trusted: Path | None = None
         raise _absent() from None
 
 
-def become(*arguments: str, variables: Mapping[str, str]) -> NoReturn:
-    """Replace this process with the command. The secrets among `variables` are kept out of the log."""
+def start(*arguments: str, variables: Mapping[str, str], own_session: bool) -> subprocess.Popen[bytes]:
+    """Start the command with this process's input and output. The secrets among `variables` stay out of the log."""
     COMMAND_LOG.info("%s", shlex.join(mask(word, variables) for word in ["docker", *arguments]))
-    # Python ignores this signal, and the command would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvp("docker", ["docker", *arguments])
-    except OSError:
+        return subprocess.Popen(["docker", *arguments], start_new_session=own_session)
+    except FileNotFoundError:
         raise _absent() from None
 
 

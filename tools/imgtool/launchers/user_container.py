@@ -1,32 +1,47 @@
 """The container of `run` and `shell`: the caller's user id, folders and GPUs."""
 
+import contextlib
 import os
+import posixpath
 import re
+import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 
 from imgprobe.errors import BadInput, MachineLacks
-from imgtool.engine import docker_command, gpu_access
-from imgtool.engine.daemon import Daemon, Image
+from imgtool.engine import containers, docker_command, gpu_access
+from imgtool.engine.daemon import Daemon, Image, remove_abandoned
 from imgtool.plan.caches import csv_field
+from imgtool.project import mount_points
 
 # Data loaders and NCCL use shared memory. Only what is used is taken.
 SHARED_MEMORY = "16g"
+STACK_BYTES = 2**26
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_MOST_LINKS = 40
 
 
 @dataclass(frozen=True)
 class Mount:
-    source: Path
+    source: Path | str
+    """This is a path on this machine, or the name of a volume."""
     target: str
     read_only: bool = False
 
+    @property
+    def kind(self) -> str:
+        return "bind" if isinstance(self.source, Path) else "volume"
+
     def flag(self) -> str:
-        fields = ["type=bind", f"source={self.source}", f"target={self.target}", *["readonly"] * self.read_only]
+        fields = [f"type={self.kind}", f"source={self.source}", f"target={self.target}", *["readonly"] * self.read_only]
         # Docker's client refuses a value that ends in a space.
         return "--mount=" + ",".join(csv_field(f"{each}/" if each[-1].isspace() else each) for each in fields)
+
+    def for_api(self) -> dict[str, object]:
+        return {"Type": self.kind, "Source": str(self.source), "Target": self.target, "ReadOnly": self.read_only}
 
 
 @dataclass(frozen=True)
@@ -34,9 +49,16 @@ class ContainerSettings:
     user: str
     env: Mapping[str, str]
     mounts: Sequence[Mount]
+    """Of two with one target, the later is used."""
     network: str | None
     workdir: str | None = None
     """With None, the command starts in the image's own working folder."""
+    name: str = field(default_factory=containers.new_name)
+
+    @property
+    def hostname(self) -> str | None:
+        """torchrun waits for ever if the host's name does not resolve. A network that is joined brings its own."""
+        return None if re.fullmatch(r"host|container:.*", self.network or "") else "localhost"
 
 
 def callers_user(daemon: Daemon) -> str:
@@ -75,23 +97,69 @@ def gpu_flags(daemon: Daemon, count: int | None, note: Callable[[str], None]) ->
         note("No GPU is visible here, so this runs on the CPU. `imgtool run --simulate b300` gives it a simulated one.")
         # Where NVIDIA's runtime is the default, it would obey the image's own value and fail.
         return ["--env=NVIDIA_VISIBLE_DEVICES=void"]
+    if visible and count and count > len(visible):
+        raise MachineLacks(f"--gpus is {count}, but this process may use only {len(visible)}.", "Ask for fewer GPUs.")
     chosen = (visible or [str(index) for index in range(count or 0)])[:count]
     if daemon.has_only_cdi():
         return [f"--device=nvidia.com/gpu={each}" for each in chosen or ["all"]]
     return ["--gpus=" + (csv_field(f"device={','.join(chosen)}") if chosen else "all")]
 
 
+@contextlib.contextmanager
+def mountable(image: Image, settings: ContainerSettings) -> Iterator[ContainerSettings]:
+    """Give each mount that lies inside another a mount point, and clean up even if this process is killed."""
+    sources = {posixpath.normpath(mount.target): mount.source for mount in settings.mounts}
+    mounts = [replace(mount, target=_followed(mount.target, sources)) for mount in settings.mounts]
+    mounts = list({mount.target: mount for mount in mounts}.values())
+    sources = {mount.target: mount.source for mount in mounts}
+    is_folder = {}
+    for target in (*sources, *(_followed(volume, sources) for volume in image.volumes)):
+        for place in (*PurePosixPath(target).parents, PurePosixPath(target)):
+            if path := _on_this_machine(place, sources):
+                source = sources.get(str(place))
+                is_folder[path] = not isinstance(source, Path) or source.is_dir()
+    in_order = dict(sorted(is_folder.items()))
+    with containers.if_killed(clean_up, settings.name, *map(str, in_order)), mount_points.held(in_order):
+        yield replace(settings, mounts=mounts)
+
+
+def clean_up(name: str, *paths: str) -> None:
+    remove_abandoned(name)
+    mount_points.release(map(Path, paths))
+
+
+def _on_this_machine(place: PurePosixPath, sources: Mapping[str, Path | str]) -> Path | None:
+    """Return what a path of the container is before anything is mounted on it, unless it is the image's."""
+    for parent in place.parents:
+        if (source := sources.get(str(parent))) is not None:
+            return source / place.relative_to(parent) if isinstance(source, Path) else None
+    return None
+
+
+def _followed(target: str, sources: Mapping[str, Path | str]) -> str:
+    """Return where a mount ends up. The container follows a link in a mounted folder, such as .venv, by its text."""
+    path = PurePosixPath(posixpath.normpath(target))
+    for _ in range(_MOST_LINKS):
+        for place in (*reversed(path.parents), path):
+            if (here := _on_this_machine(place, sources)) and here.is_symlink():
+                path = PurePosixPath(posixpath.normpath(place.parent / here.readlink() / path.relative_to(place)))
+                break
+        else:
+            break
+    return str(path)
+
+
 def arguments(image: Image, settings: ContainerSettings, gpus: Sequence[str], words: Sequence[str]) -> list[str]:
     """With no words, the image's own entrypoint and command run."""
     flags = ["--rm", "--init", "--interactive", "--pull=never", f"--user={settings.user}", *gpus]
-    flags += [f"--shm-size={SHARED_MEMORY}", "--ulimit=stack=67108864"]
-    if os.isatty(0) and os.isatty(1):
+    flags += [f"--name={settings.name}", f"--label={containers.LABEL}=1"]
+    flags += [f"--shm-size={SHARED_MEMORY}", f"--ulimit=stack={STACK_BYTES}"]
+    if _has_terminal():
         flags.append("--tty")
     if settings.network:
         flags.append(f"--network={settings.network}")
-    if settings.network != "host":
-        # torchrun waits for ever if the host's name does not resolve.
-        flags.append("--hostname=localhost")
+    if settings.hostname:
+        flags.append(f"--hostname={settings.hostname}")
     if settings.workdir:
         flags.append(f"--workdir={settings.workdir}")
     flags += [mount.flag() for mount in settings.mounts]
@@ -103,6 +171,34 @@ def arguments(image: Image, settings: ContainerSettings, gpus: Sequence[str], wo
     return ["run", *flags, image.id, *words]
 
 
-def become(image: Image, settings: ContainerSettings, gpus: Sequence[str], words: Sequence[str]) -> NoReturn:
+def _has_terminal() -> bool:
+    return os.isatty(0) and os.isatty(1)
+
+
+def run(daemon: Daemon, image: Image, settings: ContainerSettings, gpus: Sequence[str], words: Sequence[str]) -> int:
+    """Return the command's exit status. It gets each signal once, through Docker's client."""
+    # A client that reads the terminal stays in this process's job. Ctrl-C then reaches it, unless it has --tty.
+    shares_terminal = os.isatty(0)
+    gets_keys = shares_terminal and not _has_terminal()
+    command = arguments(image, settings, gpus, words)
     sys.stdout.flush()
-    docker_command.become(*arguments(image, settings, gpus, words), variables=settings.env)
+    client = docker_command.start(*command, variables=settings.env, own_session=not shares_terminal)
+
+    def pass_on(number: int) -> None:
+        if not (gets_keys and number in _FROM_KEYBOARD and _is_in_foreground()):
+            client.send_signal(number)
+
+    try:
+        with containers.handling((*_PASSED_ON, *_FROM_KEYBOARD), pass_on):
+            status = client.wait()
+    finally:
+        client.kill()
+        # The client may have ended first, as when its output was closed.
+        daemon.end_container(settings.name)
+    return status if status >= 0 else 128 - status
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return False

@@ -1,6 +1,7 @@
 """Runs a user's command on a simulated GPU, in an image or in a venv of this machine."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
@@ -17,13 +18,13 @@ from imgtool.pipeline import user_command
 from imgtool.pipeline.user_command import Place
 
 
-def request_of(gpu: str, count: int, words: list[str]) -> SimulationRequest:
+def request_of(gpu: str, count: int, words: list[str], steps: int | None = None) -> SimulationRequest:
     first, *others = arch.parse(gpu).gpus
     if others:
         raise BadInput(f"--simulate {gpu} names several GPUs.", "Name one, such as b300.")
     if not words:
         raise BadInput("There is no command to run.", "Put it after `--`, as in `-- python train.py`.")
-    request = SimulationRequest(first.arch, count, words, arch.system_named(arch.words(gpu)[0]))
+    request = SimulationRequest(first.arch, count, words, arch.system_named(arch.words(gpu)[0]), steps)
     model = hardware.model_of(request.gpu)
     if request.system not in (None, first.names[0]) and model is hardware.model_of(first):
         memory = text.gibibytes(model.memory)
@@ -37,11 +38,15 @@ def run(request: SimulationRequest, place: Place, report: Path | None) -> int:
         found = run_and_judge(request, user_command.venv_environment(place.venv, place.variables))
         found = [identity.checked_paths("venv", [str(place.venv.absolute())], None), *found]
     else:
-        with connect() as daemon:
-            image, settings = user_command.prepared(daemon, place)
+        with connect() as daemon, user_command.prepared(daemon, place) as (image, settings):
             found = [identity.checked_image(image.name, None), *run_in_container(daemon, image, settings, request)]
-    # Standard output belongs to the user's command.
-    with contextlib.redirect_stdout(sys.stderr):
-        verdict = reporting.conclude(found, as_json=False)
+    try:
+        # Standard output belongs to the user's command.
+        with contextlib.redirect_stdout(sys.stderr):
+            verdict = reporting.conclude(found, as_json=False)
+    except OSError:
+        # The terminal has closed, and the report's files are still wanted.
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            verdict = reporting.conclude(found, as_json=False)
     statuses = [int(status) for finding in found if (status := finding.details.exit_status) is not None]
-    return statuses[0] if statuses else verdict
+    return next(filter(None, statuses), verdict)
