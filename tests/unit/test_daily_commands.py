@@ -83,6 +83,7 @@ def test_a_verification_with_no_gpu_leaves_that_of_a_gpu(tmp_path, monkeypatch):
 )
 def test_run_gives_the_container_the_visible_gpus(monkeypatch, visible, count, cdi, flags):
     monkeypatch.setattr(gpu_access, "machine_has_driver", lambda: True)
+    monkeypatch.setenv("PATH", "/no-nvidia-smi")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -108,6 +109,8 @@ def test_what_run_cannot_do_is_refused(monkeypatch, tmp_path):
     with pytest.raises(BadInput, match="names nothing"):
         user_container.parse_volume(f"{tmp_path}/absent:/data")
     imgtool("run", "--report", tmp_path, "--", "true").refused(2, "--simulate")
+    imgtool("run", "--steps=2", "--", "true").refused(2, "--steps", "--simulate")
+    imgtool("run", "--venv", tmp_path, "--network=none", "--", "true").refused(2, "--network")
     imgtool("diff", "a", "b", "--json", "--markdown").refused(2, "together")
 
 

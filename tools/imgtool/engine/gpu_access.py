@@ -14,7 +14,7 @@ from pathlib import Path
 
 from imgprobe.errors import MachineLacks
 
-_GPU_ID = re.compile(r"\d+|(GPU|MIG)-\S+")
+_GPU_ID = re.compile(r"\d+|(?:GPU|MIG)-\S+")
 _LISTED = re.compile(r"^\s*(?:GPU (\d+):|MIG ).*\(UUID: (\S+)\)", re.MULTILINE)
 # The second is WSL's driver.
 _DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
