@@ -220,6 +220,32 @@ def test_a_mismatched_nvcc_that_the_project_did_not_ask_for_is_a_warning(project
     assert project.lock(kernels, "torch==2.11.0").statuses("check.toolkit") == {"warn"}
 
 
+def test_the_nvcc_parts_that_cutile_needs_are_not_judged_against_torchs_headers(project):
+    parts = [f"{name}==13.3.1" for name in ("nvidia-cuda-tileiras", *toolkits.PARTS[:3])]
+    project.lock(*parts, "torch==2.11.0", "deepspeed==0.15.4")
+    assert project.statuses("check.toolkit") == {"pass"}
+    assert "cuda-toolkit[" not in project.finding("check.run-time-nvcc").remedy
+
+
+def test_a_package_that_runs_nvcc_when_it_is_used_needs_a_toolkit(project):
+    project.lock("deepspeed==0.15.4", "flashinfer-python==0.6.8", "torch==2.11.0")
+    deepspeed, flashinfer = project.check("check.run-time-nvcc")
+    assert (deepspeed.status, flashinfer.status) == ("fail", "warn")
+    assert '"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.*" to the dependencies' in deepspeed.remedy
+    assert project.statuses("check.run-time-nvcc", OTHER_BASE) == {"skip"}
+    assert project.lock("deepspeed==0.15.4", *TOOLKIT).statuses("check.run-time-nvcc") == {"pass"}
+    assert "CUDA 12 toolkit" in project.lock("deepspeed==0.15.4", "torch==2.10.0").finding("check.run-time").remedy
+
+
+def test_an_advisory_may_be_for_some_pythons_only(project):
+    project.lock(project.publish("torch==2.9.1", "nvidia-cudnn-cu12==9.15.0"))
+    for name in ("pyproject.toml", "uv.lock"):
+        path = project.folder / name
+        path.write_text(path.read_text().replace("<3.14", "<3.15"))
+    assert project.statuses("check.advisory", 'python = "3.13"') == {"pass"}
+    assert project.finding("check.advisory", 'python = "3.14"').id == "check.advisory.torch-2.9-python-3.14"
+
+
 PYPROJECT = '[project]\nname = "fused"\nversion = "1"\n'
 EXTENSION = "setup(ext_modules=[CUDAExtension('fused', ['kernel.cu'])])"
 CMAKE = {"pyproject.toml": PYPROJECT + '[build-system]\nrequires = ["scikit-build-core"]'}

@@ -1,4 +1,4 @@
-"""A report says what was checked, and the built-in stack never stands in for a folder's own GPU project."""
+"""A report says what was checked, and the built-in stack never stands in for a folder's own project."""
 
 import re
 import shutil
@@ -44,17 +44,29 @@ def test_a_project_that_cannot_be_read_is_refused_with_the_command_that_converts
     assert command in refusal.value.next_step
 
 
-def test_the_stack_is_the_default_where_there_is_no_gpu_project(tmp_path):
+def test_the_stack_is_the_default_where_there_is_no_project(tmp_path):
     assert lookup.own_lock(tmp_path, has_config=False) is None
     write_files(tmp_path, {"requirements.txt": "# For CI.\ngpu-imgtool\npytest>=8\n"})
     assert lookup.own_lock(tmp_path, has_config=False) is None
     locked = 'version = 1\n[[package]]\nname = "scipy"\nsource = {}'
     write_files(tmp_path, {"requirements.txt": "scipy", "setup.py": "", "pyproject.toml": PROJECT, "uv.lock": locked})
-    assert lookup.own_lock(tmp_path, has_config=False) is None
+    assert lookup.own_lock(tmp_path, has_config=False).path == tmp_path / "uv.lock"
     (tmp_path / "uv.lock").unlink()
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
     shutil.copytree(CHECKOUT / "requirements", tmp_path / "requirements")
     assert lookup.own_lock(tmp_path, has_config=False) is None
+
+
+@pytest.mark.parametrize("file", ["uv.lock", "pyproject.toml", "requirements.txt"])
+def test_a_project_with_no_gpu_package_is_checked_itself(tmp_path, file):
+    tiny_wheel(tmp_path / "wheels", "numpy")
+    if file == "uv.lock":
+        uv_project(tmp_path, "numpy", extra=LOCAL)
+    else:
+        texts = {"pyproject.toml": PROJECT + LOCAL, "requirements.txt": "--no-index\n--find-links wheels\nnumpy"}
+        write_files(tmp_path, {file: texts[file]})
+    checked = imgtool("check", "--arch=9.0", "--json", cwd=tmp_path, env=NO_BASE).finding("check.project")
+    assert checked["evidence"]["kind"] == "project"
 
 
 def test_the_printed_conversion_works_and_an_explicit_stack_needs_none(tmp_path):

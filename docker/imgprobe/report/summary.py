@@ -262,10 +262,11 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     if failed := [name for name in dict.fromkeys(failed) if name not in _OUTCOMES]:
         return f"{head} not ready, since {listed(failed)} failed."
     waived = ", ".join(dict.fromkeys(f.id for f in findings if f.details.waived_status == "fail"))
-    if not measured and waived:
-        return f"{head} {waived} failed, but that is waived. Nothing has been compiled or run."
     if not measured:
-        return f"{head} nothing in the lock rules it out. Nothing has been compiled or run."
+        doubts = [f"{waived} failed, but that is waived"] if waived else []
+        if any((f.id, f.status) == ("check.base", "skip") for f in findings):
+            doubts.append("torch is unknown, since the lock has none and the image's was not read")
+        return f"{head} {'; '.join(doubts) or 'nothing in the lock rules it out'}. Nothing has been compiled or run."
 
     by_level: dict[str, list[str]] = {}
     for name in probe_list.NAMES:

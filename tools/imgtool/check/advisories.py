@@ -32,8 +32,12 @@ def _verdicts(case: Case, entry: Advisory, finding_id: str | None) -> Iterator[V
     matches = _matches(case, entry.packages)
     if not all(matches) or any(_matches(case, entry.unless)):
         return
+    # The patch release is the base image's to choose, so only the minor release is compared.
+    if not _within(case.venv.python, entry.python):
+        return
     names = list(dict.fromkeys(name for found in matches for name in found))
-    message = f"The lock has {case.named(names)}. {entry.reason} Source: {entry.source}"
+    python = f", for Python {case.venv.python}" if entry.python else ""
+    message = f"The lock has {case.named(names)}{python}. {entry.reason} Source: {entry.source}"
     evidence = {"advisory": entry.id, "source": entry.source, "packages": names}
     gpus: list[Gpu | None] = [None]
     if entry.arch:

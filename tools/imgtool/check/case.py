@@ -1,5 +1,6 @@
 """What a rule of `imgtool check` is given, and what it returns."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,22 @@ class Case:
     toolkit: PlannedVenv | None
     """This venv's wheels become /usr/local/cuda. It is None if the base image provides that, or nothing does."""
     driver: Version | None
+
+    @property
+    def base_torch(self) -> str | None:
+        """Return the version of the torch that the venv gets from the base image, if that was read."""
+        return self.resolved.base.torch_for(self.venv) if self.resolved.base else None
+
+    @property
+    def base_cuda(self) -> str | None:
+        """Return the CUDA that the base's torch is built for. It is empty for a build without CUDA."""
+        return self.resolved.base.cuda if self.resolved.base and self.base_torch else None
+
+    @property
+    def torch_release(self) -> str | None:
+        """Return the venv's torch, as far as tables can judge it. NVIDIA's pre-releases have later changes in them."""
+        is_release = self.base_torch and re.fullmatch(r"[\d.]+(\+.*)?", self.base_torch)
+        return self.base_torch if is_release else self.venv.versions.get("torch")
 
     def required_by(self, name: str) -> list[str]:
         """Return the packages of the venv that require this one."""

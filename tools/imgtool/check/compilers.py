@@ -10,6 +10,8 @@ from imgtool.plan import toolkits
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.packages import Package
 
+_TILE_COMPILER = "nvidia-cuda-tileiras"
+
 
 def _toolkit_line(case: Case) -> str:
     """Return the requirement for a whole toolkit. It follows the CUDA runtime, because torch pins that."""
@@ -47,11 +49,18 @@ def toolkit(case: Case) -> Iterator[Verdict]:
     if not faults:
         yield Verdict("pass", None, f"No locked part of the CUDA toolkit conflicts with nvcc {locked[toolkits.NVCC]}.")
         return
+    # cuTile's compiler needs the ptxas and the NVVM of its own release, and reads no header.
+    if _TILE_COMPILER in locked and faults.keys() == {toolkits.RUNTIME}:
+        message = f"nvcc's parts suit {case.named([_TILE_COMPILER])}. They are no toolkit for other compiles."
+        yield Verdict("pass", None, message)
+        return
     message = f"nvcc {locked[toolkits.NVCC]} does not match {case.named(faults)}, so {next(iter(faults.values()))}."
     remedy = (
         f"Align nvcc with its headers: add {_toolkit_line(case)} to the dependencies, in place of any "
         "other pin on those parts, and run `uv lock`."
     )
+    if _TILE_COMPILER in locked:
+        remedy = f"Pin nvcc, NVVM and crt to the release of {case.named([_TILE_COMPILER])}, and run `uv lock`."
     evidence = {"parts": {part: locked[part] for part in toolkits.PARTS if part in locked}}
     parents = case.required_by(toolkits.NVCC)
     if case.is_direct(toolkits.NVCC) or ("cuda-toolkit" in parents and case.is_direct("cuda-toolkit")):
@@ -77,8 +86,10 @@ def _has_toolkit(case: Case, package: Package) -> bool:
 def _remedy(case: Case, packages: list[Package]) -> str:
     if cuda_majors.major_of(case.venv, "torch") == 12:
         return "Set `base` to an image that has a CUDA 12 toolkit, or use a torch for CUDA 13, whose nvcc is a wheel."
+    if _TILE_COMPILER in case.venv.versions and not toolkits.folder(case.venv):
+        return f"Set `base` to an image that has nvcc, since {case.named([_TILE_COMPILER])} fixes the locked one."
     groups = [f"the group build-{each.name}" for each in packages if _use(case, each).build_group is not None]
-    places = groups if len(groups) == len(packages) else ["the dependencies", *groups]
+    places = groups if groups and len(groups) == len(packages) else ["the dependencies", *groups]
     return f"Add {_toolkit_line(case)} to {listed(places)} and run `uv lock`, or set `base` to an image that has nvcc."
 
 
@@ -107,4 +118,26 @@ def nvcc(case: Case) -> Iterator[Verdict]:
             yield Verdict("fail", None, f"Building {named} needs nvcc. {lack}.", remedy, evidence)
         else:
             message = f"Building {named} uses nvcc under some condition. {lack}, so it will fail or omit its kernels."
+            yield Verdict("warn", None, message, remedy, evidence)
+
+
+def run_time_nvcc(case: Case) -> Iterator[Verdict]:
+    locked = case.venv.versions
+    for name, spared_by in known_releases.RUN_NVCC.items():
+        if name not in locked or locked.keys() & spared_by:
+            continue
+        uses, evidence = f"{case.named([name])} compiles its kernels with nvcc when they are used", {"package": name}
+        if case.toolkit:
+            yield Verdict("pass", None, f"{uses}, and the lock has a whole CUDA toolkit.", None, evidence)
+            continue
+        remedy, config = _remedy(case, []), case.config
+        if system_cuda.is_possible(config) or config.setup or config.steps.final or "CUDA_HOME" in config.env:
+            yield Verdict("skip", None, f"{uses}, so the base image or a step must provide nvcc.", remedy, evidence)
+            continue
+        message = f"{uses}. Neither the lock nor the base image has a whole CUDA toolkit of one release."
+        first, end = known_releases.DEEPSPEED_IMPORT_NEEDS_NVCC
+        if name == "deepspeed" and first <= parse(locked[name]) < end and case.is_direct(name):
+            message += " On a GPU, even `import deepspeed` raises MissingCUDAException."
+            yield Verdict("fail", None, message, remedy, evidence)
+        else:
             yield Verdict("warn", None, message, remedy, evidence)

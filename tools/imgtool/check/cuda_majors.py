@@ -174,6 +174,8 @@ def driver(case: Case) -> Iterator[Verdict]:
         return
     majors = _users(case).keys() & _supplied(case.venv)
     major = max(majors, default=_main_major(case.venv))
+    if case.base_cuda:
+        major = max(major or 0, parse(case.base_cuda)[0])
     for gpu in case.gpus:
         if major is not None:
             status, message, remedy = drivers.judge(major, gpu, case.driver)

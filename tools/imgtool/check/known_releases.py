@@ -14,6 +14,18 @@ SAME_PATH = ("nvidia-cudnn", "nvidia-cusparselt", "nvidia-nccl", "nvidia-nvshmem
 # These wheels contain no code of their own. The packages that do come with their extras.
 META_PACKAGES = {"transformer-engine": ("transformer-engine-cu12", "transformer-engine-cu13")}
 
+# These run nvcc when they are used. Each maps to the packages that spare it the toolkit: built kernels, or a wheel
+# that it finds by itself.
+RUN_NVCC = {
+    "deepspeed": (),
+    "deep-gemm": (),
+    "flashinfer-python": ("flashinfer-jit-cache",),
+    "pycuda": (),
+    "tilelang": ("nvidia-cuda-nvcc",),
+}
+# In these releases, importing DeepSpeed on a GPU asks for nvcc's version.
+DEEPSPEED_IMPORT_NEEDS_NVCC = ((0, 14, 2), (0, 19))
+
 # torchvision 0.N and torchaudio 2.N are released with a torch 2.x. Each has its major version, what its minor version
 # adds to torch's, and the first torch from which it uses the stable ABI and so also works with later ones.
 _COMPANIONS = {"torchvision": (0, 15, 14), "torchaudio": (2, 0, 11)}

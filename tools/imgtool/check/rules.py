@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from imgprobe.assembler import releases
 from imgprobe.cuda_libraries import cuda_major
+from imgprobe.findings import Status
 from imgprobe.gpus import Gpu, first_torch_with_nvrtc
 from imgprobe.versions import parse, show
 from imgtool.check import advisories, compilers, cuda_majors, known_releases, system_cuda, torch_builds
@@ -76,7 +77,7 @@ def nvrtc(case: Case) -> Iterator[Verdict]:
     if name not in locked or (cuda_majors.major_of(case.venv, "torch") or cuda_major(locked)) == 12:
         name = "nvidia-cuda-nvrtc-cu12"
     if name not in locked:
-        yield from _from_base(case, "NVRTC")
+        yield from _nvrtc_of_base(case, case.base_cuda) if case.base_cuda else _from_base(case, "NVRTC")
         return
     for gpu in case.gpus:
         evidence = {"nvrtc_version": locked[name]}
@@ -88,6 +89,19 @@ def nvrtc(case: Case) -> Iterator[Verdict]:
             "compile at run time will fail."
         )
         yield Verdict("fail", gpu, message, _newer_nvrtc(case, name, gpu), evidence)
+
+
+def _nvrtc_of_base(case: Case, cuda: str) -> Iterator[Verdict]:
+    in_base = case.resolved.base.versions if case.resolved.base else {}
+    version = in_base.get("nvidia-cuda-nvrtc" + ("-cu12" if parse(cuda) < (13,) else ""), cuda)
+    for gpu in case.gpus:
+        has, evidence = f"The base image's torch {case.base_torch} has CUDA {version}", {"nvrtc_version": version}
+        if parse(version) >= gpu.first_cuda:
+            yield Verdict("pass", gpu, f"{has}, which knows {gpu.sm}.", None, evidence)
+        else:
+            message = f"{has}, which does not know {gpu.sm}, so the kernels that it compiles at run time will fail."
+            remedy = f"Use a base whose torch is built for CUDA {show(gpu.first_cuda)} or later."
+            yield Verdict("fail", gpu, message, remedy, evidence)
 
 
 def _newer_nvrtc(case: Case, name: str, gpu: Gpu) -> str:
@@ -112,14 +126,15 @@ def _newer_nvrtc(case: Case, name: str, gpu: Gpu) -> str:
 
 
 def arch_list(case: Case) -> Iterator[Verdict]:
-    torch = case.venv.versions.get("torch")
+    torch = case.torch_release
     nvcc = case.toolkit.versions[toolkits.NVCC] if case.toolkit else None
     if not torch and not nvcc:
         return
     for gpu in case.gpus:
         if torch and parse(torch) < gpu.first_torch:
             message = f"torch {torch} does not accept {gpu.arch} in TORCH_CUDA_ARCH_LIST."
-            yield Verdict("fail", gpu, message, f"Use torch {show(gpu.first_torch)} or later.")
+            which = "a base that has torch" if case.base_torch else "torch"
+            yield Verdict("fail", gpu, message, f"Use {which} {show(gpu.first_torch)} or later.")
         elif nvcc and parse(nvcc) < gpu.first_cuda:
             yield Verdict(
                 "fail", gpu, f"nvcc {nvcc} does not support {gpu.sm}.", f"Use CUDA {show(gpu.first_cuda)} or later."
@@ -131,6 +146,11 @@ def arch_list(case: Case) -> Iterator[Verdict]:
 
 def torch(case: Case) -> Iterator[Verdict]:
     version = case.venv.versions.get("torch")
+    if case.base_cuda == "":
+        # A project that has a framework of its own may never import the base's torch.
+        status: Status = "warn" if case.venv.versions.keys() & {"jax", "tensorflow"} else "fail"
+        message = f"The base image's torch {case.base_torch} has no CUDA."
+        yield Verdict(status, None, message, "Use a base that has a CUDA build of torch, or lock your own torch.")
     if not version:
         return
     build = version.partition("+")[2]
@@ -200,6 +220,7 @@ RULES = (
     arch_list,
     compilers.toolkit,
     compilers.nvcc,
+    compilers.run_time_nvcc,
     torch,
     torch_builds.torch_build,
     cuda_majors.cuda,

@@ -16,7 +16,7 @@ _IN_VERSION = re.compile(r"\+.*?(?:torch|pt)\.?(?:([12])\.([0-9]+)|([12])([0-9]+
 
 
 def torch_build(case: Case) -> Iterator[Verdict]:
-    torch = case.venv.versions.get("torch")
+    torch = case.torch_release
     if not torch:
         return
     verdicts = [verdict for package in case.venv.packages if (verdict := _mismatch(case, package, torch))]
@@ -41,7 +41,7 @@ def _mismatch(case: Case, package: Package, torch: str) -> Verdict | None:
 
     built_for = _built_for(package, declared if unmet else None, locked)
     if built_for and built_for != locked:
-        message = f"{named} is compiled for torch {show(built_for)}, but torch {torch} is locked."
+        message = f"{named} is compiled for torch {show(built_for)}, but the venv has torch {torch}."
         remedy = f"Use a build of {package.name} for torch {show(locked)}, or use torch {show(built_for)}."
         # An extension may work with a later torch, as those on torch's stable ABI do. None promises an earlier one.
         status: Status = "fail" if built_for > locked else "warn"

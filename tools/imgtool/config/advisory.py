@@ -52,6 +52,8 @@ class Advisory(BaseModel):
     """The advisory applies to a venv that has all of these."""
     unless: _Ranges = {}
     """It does not apply to a venv that has any of these."""
+    python: Annotated[str, AfterValidator(_version_range)] = ""
+    """It applies only to these versions of Python."""
     arch: Annotated[str | None, BeforeValidator(_architectures)] = None
     severity: Literal["fail", "warn"]
     reason: _Text

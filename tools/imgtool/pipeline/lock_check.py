@@ -69,8 +69,7 @@ def _base_requirement(config: Config, driver: Version) -> list[Finding]:
 
 def _judge(project: Project, wanted: ArchSet, resolved: Resolved, driver: Version | None) -> list[Finding]:
     found = check_lock(project.config, wanted.gpus, resolved, driver)
-    if base_image.has_no_torch(project.config) or not declarations.venvs_around_base_torch(project, resolved):
-        found += base_image.judge(project.config, declarations.venvs_that_need_base_torch(project, resolved))
+    found += base_image.judge(project.config, resolved, declarations.venvs_that_need_base_torch(project, resolved))
     for venv, each in zip(resolved.venvs, resolutions(project, resolved.target).values(), strict=False):
-        found.append(pinning.judge(venv, each.origin, each.unpinned, each.from_base))
+        found.append(pinning.judge(venv, resolved, each.origin, each.unpinned, each.from_base))
     return found

@@ -1,6 +1,6 @@
 """What a Plan is made from, besides the config: a project's lock and its uv settings, read for one platform."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -30,6 +30,25 @@ class NvccUse:
 
 
 @dataclass(frozen=True)
+class BaseContents:
+    """What a base image's own Python says that it has."""
+
+    machine: str
+    python: str = ""
+    """This is empty if the base has no python3."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    tied_to_torch: Sequence[str] = ()
+    """These are torch, Triton, and the packages that are compiled against that torch."""
+    cuda: str | None = None
+    """Its torch is built for this CUDA. It is empty for a torch without CUDA, and None if that is not known."""
+
+    def torch_for(self, venv: PlannedVenv) -> str | None:
+        """Return the version of the base's torch, if that is the one which the venv imports."""
+        is_seen = venv.system_site_packages and venv.python == self.python and "torch" not in venv.versions
+        return self.versions.get("torch") if is_seen else None
+
+
+@dataclass(frozen=True)
 class Resolved:
     """A project's lock as read for one platform, which is all that `check` needs."""
 
@@ -49,6 +68,10 @@ class Resolved:
     has_uv_lock: bool = True
     records: Mapping[str, str] = field(default_factory=dict)
     """The image stores each of these texts in /etc/imgtool, under its name."""
+    base: BaseContents | None = None
+    """The base is read only if a venv may get torch from it, and Docker has it for this platform."""
+    base_requirements: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """This maps a venv's path to what the project requires of the packages that are left to the base."""
 
 
 @dataclass(frozen=True)

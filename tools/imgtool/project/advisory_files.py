@@ -13,7 +13,9 @@ from imgtool.project.lookup import Project
 
 BUILT_IN = Path(__file__).parents[1] / "check" / "advisories.toml"
 _KEYS = list(Advisory.model_fields)
-_FORMAT = "Each [[advisory]] has id, packages, severity, reason, remedy and source, and may have arch and unless."
+_FORMAT = (
+    "Each [[advisory]] has id, packages, severity, reason, remedy and source, and may have arch, python and unless."
+)
 
 
 def load(project: Project) -> tuple[Advisory, ...]:

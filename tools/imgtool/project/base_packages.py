@@ -1,15 +1,25 @@
-"""Finds out whether a base image has a torch of its own, which a project with no lock is then installed around."""
+"""Reads the torch that a base image has of its own, and what a project that is installed around it requires of it."""
 
 import json
 import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.check import base_image
+from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
+from imgtool.locks import pylock_file, requirements_files
+from imgtool.locks.pip_inputs import PROJECT
+from imgtool.plan.inputs import BaseContents
+from imgtool.plan.target import Target
+from imgtool.project import history
 
 _USUAL = ("pytorch-triton", "torch", "torchvision", "triton")
 _WITH_TORCH = re.compile(r"(.*/)?(pytorch|pytorch-training|nemo|vllm-openai|sglang)([:@].*)?")
@@ -17,14 +27,24 @@ _NVIDIA_RELEASE = re.compile(r"nvcr\.io/nvidia/pytorch:(\d\d\.\d\d)")
 # This runs in the base. Anything that is compiled against the base's torch must stay the base's as well.
 _LISTING = """
 import importlib.metadata, json, re, sys
-names = [
-    each.metadata["Name"] for each in importlib.metadata.distributions()
-    if re.fullmatch(r"torch(vision|audio)?|(pytorch.)?triton|transformer.engine.*|apex", each.metadata["Name"] or "")
-    or (any(re.match(r"torch(?![\\w-])(?!.*extra)", line) for line in each.requires or ())
-        and any(file.suffix == ".so" for file in each.files or ()))
-]
-print(json.dumps(["%d.%d" % sys.version_info[:2], names]))
+versions, tied, cuda = {}, [], None
+for each in importlib.metadata.distributions():
+    name = re.sub(r"[-_.]+", "-", each.metadata["Name"] or "").lower()
+    if name in versions:
+        continue
+    versions[name] = each.version or ""
+    if re.fullmatch(r"torch(vision|audio)?|(pytorch.)?triton|transformer.engine.*|apex", name) or (
+        any(re.match(r"torch(?![\\w-])(?!.*extra)", line) for line in each.requires or ())
+        and any(file.suffix == ".so" for file in each.files or ())
+    ):
+        tied.append(name)
+    if name == "torch" and each.locate_file("torch/version.py").is_file():
+        stated = re.search(r"(?m)^cuda\\b.*= *(None|.([0-9.]+).)", each.locate_file("torch/version.py").read_text())
+        cuda = stated and (stated[2] or "")
+print(json.dumps(dict(python="%d.%d" % sys.version_info[:2], versions=versions, tied_to_torch=sorted(tied), cuda=cuda)))
 """
+# A new venv sees the packages of the real interpreter, and not those of a venv that the base has on PATH.
+_START = 'python=$(command -v python3) || { echo {}; exit; }; exec "$(readlink -f "$python")" -Ic "$0"'
 
 
 @dataclass(frozen=True)
@@ -35,8 +55,8 @@ class BasePackages:
         """Return the packages that this venv takes from the base."""
         if venv.system_site_packages is False or base_image.has_no_torch(self.config):
             return ()
-        if self._seen and "torch" in self._seen[1]:
-            return self._seen[1]
+        if self._seen and "torch" in self._seen.versions:
+            return tuple(self._seen.tied_to_torch)
         by_name = self._seen is None and _WITH_TORCH.fullmatch(self.config.base)
         return _USUAL if by_name or (self._seen is None and venv.system_site_packages) else ()
 
@@ -46,23 +66,61 @@ class BasePackages:
         if base_image.has_no_torch(self.config):
             return None
         if self._seen:
-            return self._seen[0] if "torch" in self._seen[1] else None
+            return self._seen.python if "torch" in self._seen.versions else None
         release = _NVIDIA_RELEASE.match(self.config.base)
         return release and ("3.12" if release[1] >= "24.11" else "3.10")
 
+    @property
+    def _seen(self) -> BaseContents | None:
+        return self.contents if self.contents and self.contents.python else None
+
     @cached_property
-    def _seen(self) -> tuple[str, tuple[str, ...]] | None:
+    def contents(self) -> BaseContents | None:
         """Ask the base's own Python, if Docker already has the image. Nothing is pulled."""
         from imgtool.engine.daemon import connect
+
+        def ask() -> Any:
+            command = ["sh", "-c", _START, _LISTING]
+            environment = {"NVIDIA_VISIBLE_DEVICES": "void"}
+            status, output = daemon.run(image, command, lambda line: None, environment=environment)
+            if status:
+                raise MachineLacks(f"The Python of {self.config.base} does not run.", "Check that image.")
+            return json.loads(output.splitlines()[-1])
 
         try:
             with connect() as daemon:
                 image = daemon.find_image(self.config.base)
-                command = ["sh", "-c", 'exec python3 -Ic "$0"', _LISTING]
-                status, output = daemon.run(image, command, lambda line: None, environment={})
+                return BaseContents(image.machine, **history.remembered(image.id, "base-packages", ask))
         except (BadInput, MachineLacks):
             return None
-        if status:
-            return None
-        python, names = json.loads(output.splitlines()[-1])
-        return python, tuple(sorted(set(map(canonicalize_name, names))))
+
+
+def required_of(
+    names: Collection[str], folder: Path, sources: Sequence[str], venv: VenvConfig, target: Target
+) -> tuple[str, ...]:
+    """Return the versions that the project asks for of these packages, which uv was told to leave out."""
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    settings = pyproject.get("tool", {}).get("uv", {})
+    files = [folder / name for name in sources if name != PROJECT and not pylock_file.is_named(name)]
+    lines = [*requirements_files.read(files).lines, *settings.get("constraint-dependencies", ())]
+    if PROJECT in sources:
+        project = pyproject.get("project", {})
+        lines += project.get("dependencies", ())
+        lines += _chosen(project.get("optional-dependencies", {}), venv.extras, venv.all_extras, venv.exclude_extras)
+    lines += _chosen(pyproject.get("dependency-groups", {}), venv.groups or (), venv.all_groups, venv.exclude_groups)
+
+    def on(name: str, texts: Iterable[object]) -> list[Requirement]:
+        parsed = filter(None, (requirements_files.parse(text) for text in texts if isinstance(text, str)))
+        return [each for each in parsed if canonicalize_name(each.name) == name]
+
+    found = set()
+    for name in names:
+        for each in on(name, settings.get("override-dependencies", ())) or on(name, lines):
+            if each.specifier and target.matches(str(each.marker or "")):
+                found.add(f"{name}{each.specifier}")
+    return tuple(sorted(found))
+
+
+def _chosen(lists: dict[str, list[Any]], named: Iterable[str], every: bool, excluded: Iterable[str]) -> list[Any]:
+    wanted = set(map(canonicalize_name, lists if every else named)) - set(map(canonicalize_name, excluded))
+    return [line for name, lines in lists.items() if canonicalize_name(name) in wanted for line in lines]

@@ -61,7 +61,7 @@ def _uses(folder: Path, config: Config, venv_folders: Sequence[str]) -> bool:
 
 def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
     """Return the paths of the venvs that must get torch from the base image, because the project removes it."""
-    if around := venvs_around_base_torch(project, resolved):
+    if around := _venvs_around_base_torch(project, resolved):
         return around
     settings = _uv_settings(project.lock.folder)
     overrides = [each for each in _requirements(settings.get("override-dependencies", ())) if _name(each) == "torch"]
@@ -80,7 +80,7 @@ def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[st
     return (resolved.venvs[0].path,)
 
 
-def venvs_around_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
+def _venvs_around_base_torch(project: Project, resolved: Resolved) -> tuple[str, ...]:
     """Return the paths of the venvs that were resolved without torch, because the base image was taken to have it."""
     found = zip(resolved.venvs, resolutions(project, resolved.target).values(), strict=False)
     return tuple(venv.path for venv, each in found if "torch" in each.from_base)

@@ -13,7 +13,7 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
-from imgtool.config import config_file
+from imgtool.config import config_file, limits
 from imgtool.config.schema import Config
 from imgtool.locks import freshness, indexes, stacks
 from imgtool.locks.indexes import Access
@@ -64,6 +64,7 @@ class Project:
 
 
 def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:
+    _require_few_steps(config, origin)
     if config.stack is None and _is_unlocked(folder, config, origin is not None):
         return _load_unlocked(folder, config, origin, ca_bundle)
     lock = own_lock(folder, origin is not None) if config.stack is None else None
@@ -81,13 +82,20 @@ def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | Non
     return Project(folder, config.name or name, config, lock, pyproject, access, choice, origin, lock_doubt=doubt)
 
 
+def _require_few_steps(config: Config, origin: str | None) -> None:
+    """The image has the layers of the first sum, and the stages that compile have those of the second."""
+    steps = config.steps
+    of_image = len(config.setup) + len(steps.final) + sum(len(step.keep) for step in steps.build)
+    limits.require(limits.STEPS, len(steps.system) + max(of_image, len(steps.build)), origin or "The config")
+
+
 def _is_unlocked(folder: Path, config: Config, has_config: bool) -> bool:
     if dependency_files.are_named(config):
         return True
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     if (folder / "uv.lock").is_file() or (manifests.is_imgtool(pyproject) and not has_config):
         return False
-    return has_config or manifests.find(folder) is not None
+    return has_config or "project" in pyproject or manifests.find(folder) is not None
 
 
 def _load_unlocked(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:
@@ -107,11 +115,11 @@ def _load_unlocked(folder: Path, config: Config, origin: str | None, ca_bundle: 
 
 
 def own_lock(folder: Path, has_config: bool) -> Lockfile | None:
-    """Return the folder's lock, or None if it has no GPU project and the default stack applies."""
+    """Return the folder's lock, or None if it has no project and the default stack applies."""
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     if manifests.is_imgtool(pyproject) and not has_config:
         return None
-    locked = None
+    lock, locked = None, None
     if (folder / "pyproject.toml").is_file() and (folder / "uv.lock").is_file():
         lock = Lockfile(folder)
         locked = _named_packages(lock)
@@ -126,6 +134,8 @@ def own_lock(folder: Path, has_config: bool) -> Lockfile | None:
             "to read.",
             f"{manifest.conversion}. {for_stack}",
         )
+    if lock:
+        return lock
     if not has_config and ((folder / "pyproject.toml").is_file() or not (folder / "uv.lock").is_file()):
         return None
     if not (folder / "pyproject.toml").is_file():

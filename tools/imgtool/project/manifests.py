@@ -18,7 +18,22 @@ _GPU_PACKAGE = re.compile(
 # Without a lock, any other package may depend on torch.
 _TOOLING = re.compile(
     r"gpu-imgtool|uv|pip|setuptools|wheel|build|twine|pytest.*|coverage|tox|nox|ruff|black|isort|flake8.*|pylint|mypy"
-    r"|pre-commit|sphinx.*|mkdocs.*|requests|httpx|click|typer|rich|pyyaml|six|flask|django|fastapi|numpy|pandas"
+    r"|pre-commit|sphinx.*|mkdocs.*"
+)
+# These make a folder a project, but a lock that lacks them does not lack a GPU package.
+_PLAIN_LIBRARIES = (
+    "requests",
+    "httpx",
+    "click",
+    "typer",
+    "rich",
+    "pyyaml",
+    "six",
+    "flask",
+    "django",
+    "fastapi",
+    "numpy",
+    "pandas",
 )
 _REQUIREMENTS_FILES = ("requirements.txt", "*requirements*.txt", "*requirements*.in", "requirements/*.txt")
 _MIGRATE = "Convert it with `uvx migrate-to-uv`"
@@ -76,10 +91,11 @@ def find(folder: Path, locked: Collection[str] | None = None) -> DependencyFile 
 
     dynamic = "dependencies" in pyproject.get("project", {}).get("dynamic", ())
     unlisted = locked is None and (dynamic or "workspace" in tools.get("uv", {}))
-    if unlisted or _may_need_gpu(requirements(pyproject), locked or ()):
+    harmless = () if locked is None else (*locked, *_PLAIN_LIBRARIES)
+    if unlisted or _may_need_gpu(requirements(pyproject), harmless):
         return DependencyFile("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
     for name in _files(folder, _REQUIREMENTS_FILES):
-        if _may_need_gpu(config_file.read_text(folder / name).splitlines(), locked or ()):
+        if _may_need_gpu(config_file.read_text(folder / name).splitlines(), harmless):
             return DependencyFile(name, _conversion(pyproject, name))
     return others[0] if others else None
 
@@ -135,9 +151,9 @@ def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
-def _may_need_gpu(lines: Iterable[str], locked: Collection[str]) -> bool:
+def _may_need_gpu(lines: Iterable[str], harmless: Collection[str]) -> bool:
     entries = [line for line in map(str.strip, lines) if line and not line.startswith(("#", "--hash"))]
-    return any(name not in locked and not _TOOLING.fullmatch(name) for name in map(_name_in, entries))
+    return any(name not in harmless and not _TOOLING.fullmatch(name) for name in map(_name_in, entries))
 
 
 def _conversion(pyproject: Mapping[str, Any], requirements_file: str, export: str | None = None) -> str:

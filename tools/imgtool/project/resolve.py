@@ -11,16 +11,25 @@ from packaging.utils import canonicalize_name
 from imgprobe import versions
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
+from imgtool.check import base_image
 from imgtool.config import limits
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import pylock_file, uv
 from imgtool.locks.resolution import Resolution
 from imgtool.locks.unlocked import UnlockedProject, WrongPython
-from imgtool.plan.inputs import Resolved
+from imgtool.plan.inputs import BaseContents, Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.plan.target import Target
-from imgtool.project import advisory_files, cuda_sources, default_venvs, python_version, torch_requirements
+from imgtool.project import (
+    advisory_files,
+    base_packages,
+    cuda_sources,
+    default_venvs,
+    dependency_files,
+    python_version,
+    torch_requirements,
+)
 from imgtool.project.lookup import Project
 
 DEFAULT_VENV = "/opt/venv"
@@ -53,7 +62,7 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         list(pool.map(lambda item: _export(project, *item), configs.items()))
 
     venvs: list[PlannedVenv] = []
-    records = {}
+    records, of_base = {}, {}
     for name, config in configs.items():
         if found := unlocked.get(name):
             packages, requires = found.packages, found.requires
@@ -75,6 +84,9 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         venvs.append(
             PlannedVenv(_unique(canonicalize_name(name), venvs), path, target.python, packages, requires, shared)
         )
+        if found and found.from_base:
+            sources = config.requirements or dependency_files.default_sources(project.folder, project.config)
+            of_base[path] = base_packages.required_of(found.from_base, project.folder, sources, config, target)
     return Resolved(
         project.name,
         hashlib.sha256("".join(records.values()).encode()).hexdigest() if records else project.lock.sha256,
@@ -88,7 +100,16 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         advisories=advisory_files.load(project),
         has_uv_lock=not unlocked,
         records=records,
+        base=_base_contents(project, venvs, platform),
+        base_requirements=of_base,
     )
+
+
+def _base_contents(project: Project, venvs: list[PlannedVenv], platform: Platform) -> BaseContents | None:
+    if base_image.is_bare_system(project.config.base) or not any(map(base_image.may_lend_torch, venvs)):
+        return None
+    found = (project.base or base_packages.BasePackages(project.config)).contents
+    return found if found and found.machine == platform.name else None
 
 
 def _unique(name: str, venvs: list[PlannedVenv]) -> str:
