@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
 from imgprobe import __version__, arch, drivers, manifest, probe_list, recipes, stored_commands, waivers
 from imgprobe.assembler import patch, selection
-from imgprobe.audit.run import ImageConfig, audit_image, audit_paths
+from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, guarded
 from imgprobe.findings import Finding
@@ -51,8 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     patching.add_argument("--ptxas", metavar="FILE", help="the toolkit's ptxas (default: look for one)")
     patching.add_argument("--ptxas-mode", choices=selection.MODES, default="auto")
     # These are for the command lines that imgtool writes into Dockerfiles and Kubernetes Jobs.
-    for command in (verifying, auditing):
-        command.add_argument("--image-config", type=json.loads, help=argparse.SUPPRESS)
     verifying.add_argument("--commands", help=argparse.SUPPRESS)
     patching.add_argument("--spare", help=argparse.SUPPRESS)
     patching.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
@@ -72,7 +69,7 @@ def _audit(args: argparse.Namespace, targets: str | None) -> list[Finding]:
     driver = None if args.driver is None else drivers.parse(args.driver)
     if args.path:
         return audit_paths(args.path, gpus, driver)
-    found = audit_image("", ImageConfig(**args.image_config) if args.image_config else None, gpus, driver)
+    found = audit_image("", None, gpus, driver)
     return waivers.apply(found, waivers.stored())
 
 
@@ -84,7 +81,6 @@ def _verify(args: argparse.Namespace, targets: str | None) -> int:
         require_gpu=args.require_gpu,
         timeout=args.timeout,
         everywhere=args.all,
-        image_config=args.image_config,
         recipes=tuple(args.recipe or ()),
         ranks=args.ranks,
         commands=tuple(stored_commands.parse(args.commands)) if args.commands else (),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from imgprobe import findings
+from imgprobe import files, findings
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 
@@ -29,8 +29,8 @@ def record(arch: str, venvs: Sequence[str], patched: Sequence[Finding]) -> None:
     earlier = read()
     manifest = Manifest(arch, tuple(dict.fromkeys([*(earlier.venvs if earlier else ()), *venvs])))
     Path(PATH).parent.mkdir(exist_ok=True)
-    Path(PATH).write_text(json.dumps({"schema": SCHEMA, **asdict(manifest)}, indent=2) + "\n")
-    Path(PATCH_REPORT_PATH).write_text(findings.to_json(patched) + "\n")
+    files.write(Path(PATH), json.dumps({"schema": SCHEMA, **asdict(manifest)}, indent=2) + "\n")
+    files.write(Path(PATCH_REPORT_PATH), findings.to_json(patched) + "\n")
 
 
 def source_record(digests: Sequence[str]) -> str:

@@ -59,3 +59,10 @@ def test_an_image_in_which_no_probe_ran_is_not_verified_or_pushed(registry, new_
     assert result.finding("check.build")["evidence"]["verified"] is False
     assert {"audit.start", "imports.start", "triton.start"} <= {f["id"] for f in result.findings(status="skip")}
     assert "not found" in run("docker", "buildx", "imagetools", "inspect", tag).stderr
+
+
+def test_a_venv_of_the_base_is_refused_and_never_replaced(new_tag, tmp_path):
+    """The step stands in for the base, since its stage is then built from the cache."""
+    step = 'steps.system = ["uv venv --no-config --python /opt/imgtool/python /opt/venv"]\n'
+    failed = imgtool("build", "-C", uv_project(tmp_path, config=CONFIG + step), "--tag", new_tag(), "--json")
+    assert "`path = " in failed.finding("check.build", status="fail")["remedy"]

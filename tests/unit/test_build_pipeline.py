@@ -1,7 +1,9 @@
 """The decisions of a build, with a fake daemon, buildx and registry."""
 
+import contextlib
 import json
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,20 +12,21 @@ from imgprobe import arch
 from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
+from imgprobe.report import identity
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import docker_command, retries
+from imgtool.engine import disk, docker_command, retries
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
 from imgtool.image import write_access
 from imgtool.locks.indexes import Access
-from imgtool.pipeline import build_context, image_verification, lock_check
+from imgtool.pipeline import build_context, image_verification, lock_check, reuse
 from imgtool.pipeline.build import build_cells
 from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.pipeline.cells import Cell
 from imgtool.plan.packages import File, Package
-from imgtool.project import stage_inputs
+from imgtool.project import history, stage_inputs
 from imgtool.project.image_inputs import ImageInputs
 
 DIGEST = "sha256:" + "d" * 64
@@ -281,3 +284,69 @@ def test_an_image_that_was_only_audited_is_called_that(world, monkeypatch):
     said = {each.id: each.message for each in world.builds[0].findings}
     assert "only audited" in said["check.build"]
     assert "only audited" in said["check.push"]
+
+
+@pytest.mark.parametrize("path", ["reverify", "broken off", "verify", "cluster"])
+def test_a_failure_withdraws_an_earlier_pass(world, monkeypatch, path):
+    assert world.build("a") == {"a": []}
+    world.probe_failures = {"a"}
+    if path == "reverify":
+        world.build("a", reverify=True)
+    elif path == "broken off":
+        monkeypatch.setattr(image_verification, "verify_image", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            world.build("a", reverify=True)
+        monkeypatch.setattr(image_verification, "verify_image", world.verify_image)
+    elif path == "verify":
+        history.add_findings("a", [failure("triton.matmul")])
+    else:
+        history.withdraw_if_failed([identity.known("a.sqsh", [DIGEST, "a"], "amd64"), failure("triton.run")])
+    world.daemon.tags.clear()
+    assert (world.build("a"), world.daemon.tags) == ({"a": ["triton.matmul", "check.build"]}, {})
+
+
+def test_a_pass_is_not_reused_for_another_time_limit_or_other_gpus(world, monkeypatch):
+    world.build("a")
+    world.build("a", timeout=1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    world.build("a", timeout=1)
+    assert world.verified == ["a"] * 3
+
+
+@pytest.mark.parametrize("flag", ["no_cache", "pull"])
+def test_a_plain_build_does_not_go_back_to_the_image_from_before_a_fresh_one(world, monkeypatch, flag):
+    world.daemon.tags = {"debian:13-slim": "base", "sha256:a": "a"}
+    monkeypatch.setattr(reuse, "_base_ids", lambda build: ["base"])
+    world.build("a")
+    world.build("a")
+    assert len(world.buildx.runs) == 1
+    world.build("a", **{flag: True})
+    world.build("a")
+    assert len(world.buildx.runs) == 3
+
+
+def test_the_layers_of_a_deep_base_count_towards_dockers_limit(world, monkeypatch):
+    dockerfile = b"FROM debian:13-slim AS a\nRUN one \\\nRUN on\nENV A=1\nFROM a\nCOPY b c\n"
+    plan, _, _ = world.context_of(None, None, None, False)
+    monkeypatch.setattr(build_context, "context_of", lambda *arguments: (plan, {"Dockerfile": (dockerfile, False)}, []))
+    base = replace(world.daemon.find_image("base"), layer_ids=["layer"] * 124)
+    monkeypatch.setattr(world.daemon, "find_image", lambda name: base)
+    with pytest.raises(BadInput, match="126 layers"):
+        world.build("a")
+    assert world.buildx.runs == []
+
+
+@pytest.mark.parametrize(
+    ("attempted", "cached_gb", "said"),
+    [({"b.whl"}, 20, None), ({"b.whl"}, 1, "22 GB.*--keep-cache"), ({"other.whl"}, 20, "23 GB.*buildx prune")],
+)
+def test_a_warm_cache_counts_though_no_image_is_left(attempted, cached_gb, said):
+    wheel = Package("b", "1", "https://index.example", (File("https://files.example/b.whl", "", 3 * GB),))
+    plan = SimpleNamespace(name="demo", venvs=[SimpleNamespace(packages=[wheel])])
+    daemon = SimpleNamespace(
+        free_space=lambda: ("/data", 10 * GB),
+        has_image_with=lambda labels: False,
+        own_build_cache=lambda: {"record": cached_gb * GB},
+    )
+    with pytest.raises(MachineLacks, match=said) if said else contextlib.nullcontext():
+        disk.check(daemon, [plan], None, attempted=attempted)

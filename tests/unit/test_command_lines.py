@@ -1,12 +1,10 @@
 """What a project's own templates can read, and the script that builds a package from source."""
 
-import os
 import sys
-import tarfile
 
 import pytest
 
-from helpers import CHECKOUT, run
+from helpers import run
 from imgprobe import arch
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
@@ -18,7 +16,6 @@ from imgtool.plan.packages import File, Package
 from imgtool.plan.target import Target
 from imgtool.render import render
 
-RELEASE = "8d72d4f"
 SITE = "/opt/venv/lib/python3.13/site-packages"
 TOOLKIT = f"--toolkit={SITE}/nvidia/cu13"
 
@@ -51,14 +48,8 @@ def dockerfile(plan, templates):
     return render(plan, templates)["Dockerfile"].content.decode()
 
 
-def test_the_released_templates_still_get_every_command_line(plan, tmp_path):
-    archive = tmp_path / "templates.tar"
-    if run("git", "-C", CHECKOUT, "archive", "--output", archive, RELEASE, "templates").status:
-        pytest.skip(f"needs a clone whose history has the commit {RELEASE}")
-    with tarfile.open(archive) as files:
-        templates = {os.path.basename(x.name): files.extractfile(x).read().decode() for x in files if x.isfile()}
-
-    text = " ".join(dockerfile(plan, templates).replace("\\\n", " ").split())
+def test_each_step_gets_its_command_line(plan):
+    text = " ".join(dockerfile(plan, {}).replace("\\\n", " ").split())
 
     assert "install_wheels.py --machine=aarch64 /opt/venv=/locks/pylock.default.toml" in text
     assert text.count(f"/tools/link_cuda.py {TOOLKIT} {SITE}") == 2

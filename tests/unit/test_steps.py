@@ -104,6 +104,8 @@ def test_only_compiles_use_the_build_base(project):
         ('source = "/lib/mine"', "belongs to the system"),
         ('venvs.a.path = "/./"', "absolute path"),
         ('venvs.a.exclude-extras = ["x"]', "needs `all-extras = true`"),
+        pytest.param(f"steps.system = {['true'] * 60}\nsteps.final = {['true'] * 65}", "125 steps", id="many steps"),
+        ('templates = "own"\ncommands.a.run = "true"', "leave out `commands`"),
         ('templates = "own"\nsteps.final = ["true"]', "leave out `steps.final[0]`"),
     ],
 )

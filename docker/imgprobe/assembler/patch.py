@@ -6,7 +6,9 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from imgprobe import files
 from imgprobe.assembler import ask_triton, installations, ptxas, releases, selection, verdict
 from imgprobe.assembler.entry import PtxasFile
 from imgprobe.assembler.installations import Installation
@@ -66,8 +68,9 @@ def _named(file: str | None) -> Assembler | None:
 def _installed(spare: Assembler) -> Assembler:
     if not os.path.exists(SPARE_PATH):
         os.makedirs(os.path.dirname(SPARE_PATH), exist_ok=True)
-        shutil.copyfile(spare.path, SPARE_PATH)
-        os.chmod(SPARE_PATH, 0o755)
+        with files.replacing(Path(SPARE_PATH)) as unfinished:
+            shutil.copyfile(spare.path, unfinished)
+            unfinished.chmod(0o755)
     return replace(spare, path=SPARE_PATH)
 
 

@@ -59,7 +59,7 @@ COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-e6e25154
-RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 FROM compilers AS source-deep-ep
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
@@ -115,8 +115,8 @@ FROM scratch AS editable
 COPY --from=built-demo /imgtool-layer/ /imgtool-layer/
 
 FROM packages AS image
-RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
-    && uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
+    && uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 # Each path goes by way of the layer's packages, so that `docker history` names them.

@@ -80,7 +80,7 @@ COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
 FROM compilers AS builder-07a4f040
-RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=bind,source=locks/builder-07a4f040,target=/locks \
@@ -112,7 +112,7 @@ RUN --mount=type=bind,from=compile-transformer-engine-torch,source=/wheel,target
     /opt/imgtool/python /tools/install_wheels.py --built /wheel '--origin={}' /opt/venv # imgtool-step
 
 FROM packages AS image
-RUN uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 # Each path goes by way of the layer's packages, so that `docker history` names them.

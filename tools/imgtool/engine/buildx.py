@@ -46,6 +46,15 @@ _HINTS = (
         "Set `base` to an image that has torch, `python` to its Python, and the venv's `system-site-packages` to "
         "true. Or remove the override of torch and run `uv lock`.",
     ),
+    (
+        r"A (virtual environment|directory|file) already exists at",
+        "The base image or a step has put something where a venv goes. Give yours another place in the config: "
+        '`path = "/opt/own-venv"` under [venvs.default], or under that venv\'s name.',
+    ),
+    (
+        r"but the base image has version",
+        "Change that requirement or the base, or set the venv's `system-site-packages` to false to install your own.",
+    ),
     (r"FAIL patch\.", "Follow the remedy in the log, or add a [[waive]] with that finding's id to the config."),
     (r"(useradd|groupadd): ", "Set `user` to a lower-case name, or to a number."),
     (r"apt-get: (command )?not found", "Use a base that has apt: Debian, Ubuntu, or one of NVIDIA's Ubuntu images."),

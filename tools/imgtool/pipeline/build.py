@@ -41,6 +41,7 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         # Plan: describe each image and render its Dockerfile.
         for build in passing(builds):
             build_context.plan_build(build, options)
+            preflight.require_few_layers(build)
             build.findings += preflight.large_files(build)
             if options.push:
                 build.findings += preflight.oversized_layers(build)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
-from imgtool.check import base_image
+from imgtool.check import base_image, pinning
 from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine.bakefile import Options
 from imgtool.image import references
+from imgtool.pipeline import reuse
 from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
@@ -21,7 +22,6 @@ from imgtool.project import (
     hints,
     index_logins,
     source,
-    stage_inputs,
     step_files,
     wheel_folder,
 )
@@ -58,10 +58,10 @@ def _render_again(build: Build, options: BuildOptions) -> None:
     """Which wheels match is known only once the context's files are."""
     builds, files = list(build.plan.builds), dict(build.files)
     if options.wheels:
-        folder, context = wheel_folder.read(options.wheels), stage_inputs.digests(files)
-        for index, each in enumerate(builds):
-            name, inputs = each.package.name, stage_inputs.of_source_build(build.plan, each, context)
-            if wheel := folder.matching(name, inputs):
+        folder = wheel_folder.read(options.wheels)
+        for index, (each, inputs) in enumerate(reuse.compile_inputs(build, options.pull)):
+            name = each.package.name
+            if wheel := folder.usable(name, inputs):
                 files.update({f"prebuilt/{each.name}/{file}": item for file, item in folder.context_files(wheel)})
                 builds[index] = replace(each, prebuilt=True)
             elif changes := folder.mismatch(name, inputs):
@@ -99,12 +99,14 @@ def context_of(
     files = source.ProjectFiles(project)
     inputs = build_inputs.completed(hints.inputs(project, resolved, files), project)
     plan = make_plan(project.config, wanted, inputs, cross)
-    waived = any(waiver.id == base_image.ID for waiver in project.config.waive)
+    waived = {waiver.id for waiver in project.config.waive}
+    of_base = {each for listed in resolved.base_requirements.values() for each in listed}
     declared = declarations.of_project(project, resolved)
     plan = replace(
         plan,
         declarations=replace(declared, systems=project.config.systems, sources=(plan.workdir,) if plan.workdir else ()),
-        base_torch=() if waived else declarations.venvs_that_need_base_torch(project, resolved),
+        base_torch=() if base_image.ID in waived else declarations.venvs_that_need_base_torch(project, resolved),
+        base_requirements=() if pinning.ID in waived else tuple(sorted(of_base)),
     )
     own = index_logins.removed_from({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)
     return plan, {**render(plan, source.templates(project)), **own}, files.absent(plan)

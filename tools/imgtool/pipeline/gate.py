@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from imgprobe import files
 from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
 from imgprobe.system import dpkg
@@ -143,8 +144,8 @@ def _write_sbom(build: Build, image: Image, folder: Path | None) -> Path:
     try:
         path = (folder or resources.cache_folder("sboms")).absolute() / f"{name}.cdx.json"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(sbom.cyclonedx(build.plan, repository, image.id, packages, release))
     except OSError as error:
         raise ToolError(f"The SBOM cannot be written: {error}.", "Give --sbom a writable folder.") from error
+    files.write(path, sbom.cyclonedx(build.plan, repository, image.id, packages, release))
     note(f"Wrote {path}")
     return path

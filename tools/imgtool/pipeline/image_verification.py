@@ -1,13 +1,14 @@
 """Verifies an image that was just built, as far as its daemon can, and not again if this very image has passed."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from typing import Literal
 
 from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
-from imgtool import resources
+from imgtool import __version__, resources
 from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import waivers
@@ -61,15 +62,14 @@ def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
 
 def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[Finding]:
     route = _route(build.daemon, image)
-    sources = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
-    # A project's own template may leave the declarations out of the image, so its id does not vouch for them.
-    declared = declarations.to_json(build.plan.declarations)
-    conditions = (sources, build.daemon.id(), gpu_access.machine_has_driver(), declared, route)
+    conditions = _conditions(build, route, options.timeout)
     if not options.reverify and (kept := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         build.verification, build.verification_reused = route, True
         return kept
 
+    # A run that breaks off, or whose failure is waived, must not leave an earlier pass standing either.
+    history.withdraw_passes(image.id)
     found = _patch_report(build.daemon, image)
     with github.fold("Verify"):
         if route == "native":
@@ -82,6 +82,16 @@ def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[
     if findings.ok(found) and not depends_on_gpu and not build.python_is_broken:
         history.keep_findings(image.id, conditions, found)
     return found
+
+
+def _conditions(build: Build, route: str, timeout: int) -> list[object]:
+    """Return all that decides a verification besides the image."""
+    probes = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
+    machine = [build.daemon.id(), route, gpu_access.machine_has_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    # A project's own template may leave these out of the image, so its id does not vouch for them.
+    plan = build.plan
+    asked = [declarations.to_json(plan.declarations), [venv.path for venv in plan.venvs], plan.user]
+    return [__version__, probes, machine, asked, str(build.cell.arch), timeout]
 
 
 def _route(daemon: Daemon, image: Image) -> Literal["native", "emulated", "audited"]:

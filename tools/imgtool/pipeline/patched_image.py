@@ -25,13 +25,13 @@ from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
 from imgtool.pipeline import bake
 from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.plan.model import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item
 from imgtool.publish.tag import tag_if_passed
 from imgtool.render import render_patch
-from imgtool.render.command_lines import waiver_arguments
 
 _SPARE = "spare-ptxas"
 

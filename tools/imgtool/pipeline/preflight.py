@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool.check import base_image
+from imgtool.config import limits
 from imgtool.console import note
 from imgtool.engine import disk
 from imgtool.image import references
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.pipeline.build_record import Build, BuildOptions, by_builder
-from imgtool.plan import layers
-from imgtool.project import context, size_limit
+from imgtool.plan import model
+from imgtool.project import context, history, size_limit
 from imgtool.publish import image_file
 from imgtool.publish.push import GB, LARGE_LAYER_REMEDY
+from imgtool.render import layer_count
 
 
 def require_cache_export(builds: Sequence[Build]) -> None:
@@ -47,13 +49,24 @@ def require_writable_outputs(builds: Sequence[Build], options: BuildOptions) -> 
             raise BadInput(f"An SBOM cannot be written to {folder}.", "Give --sbom a writable folder.")
 
 
+def require_few_layers(build: Build) -> None:
+    """A base that Docker does not have yet counts as one layer."""
+    bases = {}
+    for base in filter(None, (build.plan.base, build.plan.build_base)):
+        with contextlib.suppress(BadInput):
+            bases[base] = len(build.daemon.find_image(base).layer_ids)
+    dockerfile = build.files["Dockerfile"]
+    assert isinstance(dockerfile, tuple)
+    limits.require(limits.LAYERS, layer_count(dockerfile[0].decode(), bases), f"{build.tag}, with its base")
+
+
 def oversized_layers(build: Build) -> list[Finding]:
     """A layer is about as large as its wheels, which are compressed too."""
     limit = build.cell.project.config.max_layer_gb
     found = []
     for layer in build.plan.layers:
         packages = {package for part in layer.parts for package in part.packages}
-        size = sum(map(layers.size, packages)) / GB
+        size = sum(map(model.size, packages)) / GB
         if size > limit:
             message = (
                 f"The layer {layer.name} contains {size:.3g} GB of wheels, and the limit is {limit:g} GB. "
@@ -76,7 +89,9 @@ def require_disk_space(builds: Sequence[Build], min_free_gb: float | None) -> No
         plans = [build.plan for build in group if build.builder.in_engine]
         files = {item for build in group if build.builder.in_engine for item in build.files.values()}
         bases = _absent_base_bytes(group) if plans and min_free_gb is None else 0
-        disk.check(group[0].daemon, plans, min_free_gb, context.size(files), bases)
+        folder = group[0].cell.project.folder
+        disk.check(group[0].daemon, plans, min_free_gb, context.size(files), bases, history.attempted(folder))
+        history.add_attempted(folder, disk.wheel_names(plans))
 
 
 def _absent_base_bytes(builds: Sequence[Build]) -> int:

@@ -1,4 +1,4 @@
-"""Skips BuildKit when the same inputs and base are known to give an image that Docker still has."""
+"""What a build may take from an earlier one with the same inputs: the whole image, or a compiled wheel."""
 
 import contextlib
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ from imgtool.console import note
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.pipeline.build_record import Build, BuildOptions
+from imgtool.plan.model import SourceBuild
 from imgtool.project import image_inputs, stage_inputs
-
-_UNKNOWN = "unknown"
 
 
 def find_unchanged(build: Build, options: BuildOptions) -> None:
@@ -32,12 +31,22 @@ def find_unchanged(build: Build, options: BuildOptions) -> None:
 def remember(build: Build, was_baked: bool) -> None:
     if not build.image:
         return
-    fingerprint = build.fingerprint
+    folder, fingerprint = build.cell.project.folder, build.fingerprint
+    # These flags fetch what no fingerprint sees, such as a newer apt package. A later build must not go back on that.
+    if build.bake_options.no_cache or build.bake_options.pull:
+        image_inputs.forget_fingerprints(folder)
     # A file may have been edited, or the base retagged, while the build ran.
     if fingerprint and was_baked:
         now = _fingerprint(build, stage_inputs.digests(build.files), _base_ids(build))
         fingerprint = fingerprint if now == fingerprint else None
-    image_inputs.store(build.cell.project.folder, build.name, fingerprint or _UNKNOWN, build.image.id, build.inputs)
+    image_inputs.store(folder, build.name, fingerprint, build.image.id, build.inputs)
+
+
+def compile_inputs(build: Build, pull: bool = False) -> list[tuple[SourceBuild, dict[str, str]]]:
+    """Return each source build, with what a wheel must have been compiled from in order to replace it."""
+    project, plan, context = build.cell.project, build.plan, stage_inputs.digests(build.files)
+    base_id = _portable_id(build, plan.build_base or plan.base, pull)
+    return [(each, stage_inputs.of_source_build(project, plan, each, context, base_id)) for each in plan.builds]
 
 
 def _can_be_reused(build: Build, options: BuildOptions) -> bool:
@@ -64,6 +73,22 @@ def _base_id(build: Build, base: str) -> str | None:
         image = build.daemon.find_image(base)
         # For another platform, BuildKit may take either.
         return image.id if image.machine == build.platform.name and not build.plan.cross else None
+    return _in_registry(build, base)
+
+
+def _portable_id(build: Build, base: str, pull: bool) -> str | None:
+    """Prefer the registry's digest, by which a machine that has not pulled the base knows it too."""
+    if digest := identity.digest_in(base):
+        return digest
+    if build.builder.in_engine and not pull:
+        with contextlib.suppress(BadInput):
+            image = build.daemon.find_image(base)
+            if image.machine == build.platform.name:
+                return min(image.digests[1:], default=image.id)
+    return _in_registry(build, base)
+
+
+def _in_registry(build: Build, base: str) -> str | None:
     try:
         return Registry(note, False, build.cell.project.access.ca_bundle).manifest(base)[0]
     except RegistryFailed:

@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from imgprobe import arch, drivers
+from imgprobe import arch, drivers, findings
 from imgprobe.arch import ArchSet
 from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.versions import Version
 from imgtool.config import config_file, platforms, waivers
+from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
 
@@ -24,18 +25,21 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
         found = audit_paths([target], (wanted or arch.parse(config.arch)).gpus, version, cpus)
         checked = identity.checked_paths("files", [target], origin)
     else:
-        found = _image(target, wanted, config.arch, version)
+        found = _image(target, wanted, config, version)
         checked = identity.checked_image(target, origin)
     return conclude([checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)], as_json)
 
 
-def _image(name: str, wanted: ArchSet | None, configured: str | None, driver: Version | None) -> list[Finding]:
+def _image(name: str, wanted: ArchSet | None, config: Config, driver: Version | None) -> list[Finding]:
     from imgtool.engine.daemon import connect
     from imgtool.image import labels
     from imgtool.launchers.image_audit import audit_image
+    from imgtool.project import history
 
     with connect() as daemon:
         image = daemon.find_image(name)
-        return audit_image(
-            daemon, image, wanted or arch.parse(image.labels.get(labels.ARCH) or configured), driver, note
-        )
+        targets = wanted or arch.parse(image.labels.get(labels.ARCH) or config.arch)
+        found = audit_image(daemon, image, targets, driver, note)
+    if not findings.ok(waivers.apply(found, config.waive)):
+        history.withdraw_passes(image.id)
+    return found

@@ -62,6 +62,7 @@ def verify(
     found = unprobed.with_skips(found, request.probes)
     checked = _checked(where, folder, request, origin)
     found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]
+    history.withdraw_if_failed(found)
     github.publish("", found)
     status = reporting.conclude(found, as_json)
     if kept:

@@ -12,11 +12,11 @@ from imgtool.console import heartbeat
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
-from imgtool.pipeline import bake, build_context, builder_choice, cells, lock_check
+from imgtool.pipeline import bake, build_context, builder_choice, cells, lock_check, reuse
 from imgtool.pipeline.build_record import Build, BuildOptions, passing, reports
 from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.model import SourceBuild
-from imgtool.project import stage_inputs, wheel_folder
+from imgtool.project import wheel_folder
 
 
 def export(project: ProjectOptions, output: Path, network: str | None, as_json: bool) -> int:
@@ -28,9 +28,10 @@ def export(project: ProjectOptions, output: Path, network: str | None, as_json: 
         for build in passing(builds):
             build_context.plan_build(build, BuildOptions(network=network))
             _ask_for_wheels(build, scratch / build.name)
+        inputs = {build: reuse.compile_inputs(build) for build in passing(builds)}
         bake.bake_builds(passing(builds), buildx)
         for build in passing(builds):
-            build.findings += _added(build, scratch / build.name, output)
+            build.findings += _added(build, inputs[build], scratch / build.name, output)
     return conclude_each(reports(builds), as_json)
 
 
@@ -52,10 +53,14 @@ def _ask_for_wheels(build: Build, folder: Path) -> None:
     build.bake_options = replace(build.bake_options, folder=folder)
 
 
-def _added(build: Build, built: Path, output: Path) -> Iterator[Finding]:
-    context = stage_inputs.digests(build.files)
-    for each in _exported(build):
-        inputs = stage_inputs.of_source_build(build.plan, each, context)
+def _added(
+    build: Build, compiled: list[tuple[SourceBuild, dict[str, str]]], built: Path, output: Path
+) -> Iterator[Finding]:
+    if compiled != reuse.compile_inputs(build):
+        raise BadInput("A source or the base changed while the wheels were compiled.", "Run `imgtool wheels` again.")
+    for each, inputs in compiled:
+        if each.package.editable:
+            continue
         path = wheel_folder.add(output, each.package.name, inputs, built / each.name)
         evidence = {"file": str(path.resolve()), "inputs": inputs}
         yield Finding("check.wheel-export", "pass", None, "read", each.package.name, f"Wrote {path}.", None, evidence)

@@ -4,10 +4,9 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from imgtool.plan.model import Layer, PlannedVenv, WheelSet
+from imgtool.plan.model import LARGE, Layer, PlannedVenv, WheelSet, size
 from imgtool.plan.packages import Package
 
-LARGE = 30 * 2**20
 SMALL = 2 * 2**20
 BUCKETS = 8
 SMALL_BUCKETS = 4
@@ -17,15 +16,8 @@ MOST_LARGE_LAYERS = 32
 # NVIDIA's framework images have about 67 layers of their own, under any mirror's name.
 _DEEP_BASE = re.compile(r"(.*/)?nvidia/(pytorch|nemo[\w-]*|jax|vllm|sglang|tritonserver|tensorrt[\w/-]*)[:@]")
 _MOST_ON_A_DEEP_BASE = 12
-# For an index that does not give sizes.
-_USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
 # What linking the toolkit and measuring Triton read, besides Triton's own requirements.
 _OF_CUDA = re.compile(r"nvidia-.*|cuda-toolkit|torch")
-
-
-def size(package: Package) -> int:
-    guess = 10 * LARGE if _USUALLY_LARGE.fullmatch(package.name) else 0
-    return max((guess if file.size is None else file.size for file in package.files), default=0)
 
 
 def stage_name(text: str) -> str:

@@ -13,8 +13,6 @@ from imgtool.plan import layers, pins, project_home, sources, toolkits, variable
 from imgtool.plan.inputs import Inputs
 from imgtool.plan.model import LAUNCHERS, Pairs, Plan, PlannedStep, PlannedVenv
 
-DEFAULT_SOURCE = project_home.DEFAULT
-
 
 def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False) -> Plan:
     resolved = inputs.resolved

@@ -1,12 +1,14 @@
 """The Plan: everything that a Dockerfile is rendered from."""
 
+import json
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from imgprobe import waivers
 from imgprobe.arch import ArchSet
 from imgprobe.assembler.selection import Mode
 from imgprobe.declarations import Declarations
@@ -21,6 +23,16 @@ NEWLINE = "IMGTOOL_NEWLINE"
 # This folder comes before the real uv on PATH, and has docker/runtime/uv-launcher under that name.
 LAUNCHERS = "/opt/imgtool/bin"
 _MOST_BUILT_LAYERS = 8
+# A line of a Dockerfile may have 64 kB.
+_MOST_NAMED = 300
+LARGE = 30 * 2**20
+# For an index that does not give sizes.
+_USUALLY_LARGE = re.compile(r"nvidia-.*|torch|triton|vllm|flash-attn|flashinfer-.*|transformer-engine-cu\d+")
+
+
+def size(package: Package) -> int:
+    guess = 10 * LARGE if _USUALLY_LARGE.fullmatch(package.name) else 0
+    return max((guess if file.size is None else file.size for file in package.files), default=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +86,11 @@ class Layer:
     unread: bool
     """None of imgtool's own steps reads its files."""
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """These arguments tell install_wheels.py which lock file to install into which venv."""
+        return tuple(f"{part.venv.path}=/locks/{part.lock_name}" for part in self.parts)
+
 
 @dataclass(frozen=True)
 class CompileStage:
@@ -91,6 +108,14 @@ class CompileStage:
     def prefix(self) -> str:
         """Builds see the venv at this path. setuptools would expand a `$` in it, and make would split it at a space."""
         return self.needs.venv.path if re.fullmatch(r"[\w./-]+", self.needs.venv.path, re.ASCII) else "/builder"
+
+    @property
+    def link_arguments(self) -> tuple[str, ...]:
+        """These are the arguments of link_cuda.py. There are none if the stage has no wheels."""
+        if not self.layers and not self.needs.packages:
+            return ()
+        options = [f"--toolkit={self.toolkit}"] if self.toolkit else []
+        return (*options, self.needs.venv.site_packages)
 
 
 @dataclass(frozen=True)
@@ -120,6 +145,22 @@ class SourceBuild:
     compiles: bool = True
     prebuilt: bool = False
     """The context has its wheel, so nothing is compiled."""
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        words = [f"{self.builder.prefix}/bin/python", "/tools/build_wheel.py", self.folder]
+        if self.package.editable:
+            words.append("--editable")
+        words += [f"--requires={each}" for each in self.requires]
+        if self.config_settings:
+            words.append(f"--settings={json.dumps(self.config_settings)}")
+        if self.nvcc_threads > 1:
+            words.append(f"--threads={self.nvcc_threads}")
+        return tuple(words)
+
+    @property
+    def install_arguments(self) -> tuple[str, ...]:
+        return (f"--origin={json.dumps(self.origin)}", *(venv.path for venv in self.venvs))
 
 
 @dataclass(frozen=True)
@@ -176,6 +217,8 @@ class Plan:
     """The image stores these for the `imports` probe."""
     base_torch: tuple[str, ...] = ()
     """The venvs at these paths must get torch from the base image."""
+    base_requirements: tuple[str, ...] = ()
+    """The packages that those venvs get from the base must meet these."""
     records: Mapping[str, str] = field(default_factory=dict)
     """The image stores each of these texts in /etc/imgtool, under its name."""
     build_base: str | None = None
@@ -250,3 +293,71 @@ class Plan:
         if self.uv_pin and self.index:
             others.append(self.index)
         return frozenset([*(file.url for file in files if file), *others])
+
+    @cached_property
+    def turns(self) -> dict[str, str]:
+        """These mounts make layers queue. Their ids and locking are no part of BuildKit's cache key."""
+        mount = "--mount=type=cache,id=imgtool-turn-{},target=/run/imgtool-turn,sharing={}"
+        if not self.jobs:
+            return {layer.name: mount.format(0, "shared") for layer in self.layers}
+        sizes = {x.name: sum(size(each) for part in x.parts for each in part.packages) + 1 for x in self.layers}
+        loads, found = [0] * min(self.jobs, len(sizes)), {}
+        for name in sorted(sizes, key=lambda each: -sizes[each]):
+            queue = loads.index(min(loads))
+            loads[queue] += sizes[name]
+            found[name] = mount.format(queue + 1, "locked")
+        return found
+
+    @cached_property
+    def layer_folders(self) -> dict[str, str]:
+        """Each leads to a stage's /imgtool-layer/ by way of its packages' names, which `docker history` then shows."""
+        contents = {x.name: [each for part in x.parts for each in part.packages] for x in self.layers}
+        contents |= {f"built-{build.name}": [build.package] for build in self.builds}
+        contents |= {name: [x for stage in stages for x in contents[stage]] for name, stages in self.bundles.items()}
+        return {stage: f"/{_named(packages)}/../imgtool-layer/" for stage, packages in contents.items()}
+
+    @property
+    def cross_arguments(self) -> tuple[str, ...]:
+        return (f"--machine={self.platform.machine}",) if self.cross else ()
+
+    @property
+    def link_arguments(self) -> tuple[str, ...]:
+        options = []
+        if self.toolkit:
+            options.append(f"--toolkit={self.toolkit}")
+        if self.needs_base_toolkit:
+            options.append("--need-toolkit")
+        return (*options, *(venv.site_packages for venv in self.venvs))
+
+    @property
+    def uv_arguments(self) -> tuple[str, ...]:
+        """These arguments tell `uv pip install` which uv the project asks for."""
+        options = [f"--default-index={self.index}"] if self.index else []
+        return (*options, f"uv{self.uv_pin}")
+
+    @property
+    def owner_arguments(self) -> tuple[str, ...]:
+        """These arguments tell give-to-user what the image's user may write to."""
+        return (*(f"--venv={venv.path}" for venv in self.venvs), *self.project_folders)
+
+    @property
+    def patch_arguments(self) -> tuple[str, ...]:
+        words = [f"--arch={self.arch}", f"--ptxas-mode={self.ptxas_mode}", "--all"]
+        words += [f"--venv={venv.path}" for venv in self.venvs]
+        if self.spare:
+            words.append("--spare=/spare/ptxas")
+        return (*words, *waiver_arguments(self.waivers), "--record")
+
+
+def waiver_arguments(configured: Iterable[Waiver]) -> list[str]:
+    """Return the arguments that waive failures of `imgprobe patch`. The reasons stay out of the image's history."""
+    own = [replace(each.rule, reason="see the config.") for each in configured if each.id.startswith("patch.")]
+    return [f"--waive={waivers.to_json(own)}"] if own else []
+
+
+def _named(packages: Iterable[Package]) -> str:
+    largest_first = sorted(packages, key=lambda each: (-size(each), each.name))
+    names = list(dict.fromkeys(f"{each.name}=={each.version}".rstrip("=") for each in largest_first))
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"and-{len(names) - _MOST_NAMED}-more"]
+    return re.sub(r"[^\w.,=+-]", "_", ",".join(names))

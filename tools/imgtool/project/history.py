@@ -6,12 +6,11 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from imgprobe import findings
+from imgprobe import files, findings
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool import resources
@@ -22,7 +21,7 @@ def key(folder: Path) -> str:
 
 
 def remember(folder: Path, image: str) -> None:
-    write(resources.cache_folder("last-built") / key(folder), image)
+    files.write(resources.cache_folder("last-built") / key(folder), image)
 
 
 def last_built(folder: Path) -> str | None:
@@ -40,11 +39,21 @@ def image_or_last_built(name: str | None, folder: Path) -> str:
     return name
 
 
+def attempted(folder: Path) -> set[str]:
+    """Return the wheels that the folder's builds have set out to install, whether or not an image came of it."""
+    path = resources.cache_folder("attempted") / key(folder)
+    return set(path.read_text(errors="replace").split()) if path.is_file() else set()
+
+
+def add_attempted(folder: Path, wheels: set[str]) -> None:
+    files.write(resources.cache_folder("attempted") / key(folder), "\n".join(sorted(attempted(folder) | wheels)))
+
+
 def record(image: str, tag: str | None = None) -> None:
     """Labels cannot say that an image is imgtool's own, since every image built on it inherits them."""
-    with _record_of(image).open("a") as file:
-        if tag:
-            file.write(f"{tag}\n")
+    known = recorded(image)
+    if known is None or (tag and tag not in known):
+        files.write(_record_of(image), "\n".join(sorted(filter(None, {*(known or ()), tag}))))
 
 
 def recorded(image: str) -> set[str] | None:
@@ -56,6 +65,11 @@ def recorded(image: str) -> set[str] | None:
 def forget(image: str) -> None:
     _record_of(image).unlink(missing_ok=True)
     shutil.rmtree(folder_of(image), ignore_errors=True)
+    withdraw_passes(image)
+
+
+def withdraw_passes(image: str) -> None:
+    """Have the next build verify the image again, under whichever conditions it passed before."""
     for path in resources.cache_folder("verified").glob(f"{_record_of(image).name}-*"):
         path.unlink(missing_ok=True)
 
@@ -70,7 +84,7 @@ def remembered(image: str, name: str, find_out: Callable[[], object]) -> Any:
     with contextlib.suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     text = json.dumps(find_out())
-    write(path, text)
+    files.write(path, text)
     return json.loads(text)
 
 
@@ -82,17 +96,29 @@ def latest_findings(image: str) -> list[Finding]:
 
 def add_findings(image: str, found: Sequence[Finding]) -> None:
     """A probe's new findings for a target replace its old ones, but a run with no GPU leaves a GPU's as they are."""
+    if not findings.ok(found):
+        withdraw_passes(image)
     earlier = latest_findings(image)
     on_gpu = {(each.probe, each.arch) for each in earlier if each.level == "ran-on-gpu"}
     kept = on_gpu - {(each.probe, each.arch) for each in found if each.level == "ran-on-gpu"}
     replaced = {(each.probe, each.arch) for each in found} - kept
     merged = [each for each in earlier if (each.probe, each.arch) not in replaced]
     merged += [each for each in found if (each.probe, each.arch) in replaced]
-    write(folder_of(image) / "findings.json", findings.to_json(merged))
+    files.write(folder_of(image) / "findings.json", findings.to_json(merged))
+
+
+def withdraw_if_failed(found: Sequence[Finding]) -> None:
+    """A report from a cluster names its image by digests, of which one may be its id here."""
+    if findings.ok(found):
+        return
+    for digest in {digest for each in found if each.id == "check.image" for digest in each.details.digests}:
+        # The cache may be read-only, and then no build can use it either.
+        with contextlib.suppress(OSError):
+            withdraw_passes(digest)
 
 
 def keep_findings(image: str, conditions: object, found: Sequence[Finding]) -> None:
-    write(_findings_of(image, conditions), findings.to_json(found))
+    files.write(_findings_of(image, conditions), findings.to_json(found))
 
 
 def kept_findings(image: str, conditions: object) -> list[Finding] | None:
@@ -108,10 +134,3 @@ def _record_of(image: str) -> Path:
 def _findings_of(image: str, conditions: object) -> Path:
     digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
     return resources.cache_folder("verified") / f"{_record_of(image).name}-{digest}.json"
-
-
-def write(path: Path, text: str) -> None:
-    """Write the file atomically, since another build may be reading."""
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        file.write(text)
-    os.replace(file.name, path)

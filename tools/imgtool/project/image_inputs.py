@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from imgprobe import files
 from imgtool import resources
 from imgtool.project import history
 
 _KEPT = 100
+_UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,9 @@ def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
 
 
-def store(folder: Path, name: str, fingerprint: str, image: str, inputs: ImageInputs) -> None:
-    history.write(_folder(folder) / f"{fingerprint}_{_digits(image)}_{name}.json", json.dumps(asdict(inputs)))
+def store(folder: Path, name: str, fingerprint: str | None, image: str, inputs: ImageInputs) -> None:
+    path = _folder(folder) / f"{fingerprint or _UNKNOWN}_{_digits(image)}_{name}.json"
+    files.write(path, json.dumps(asdict(inputs)))
     in_use = _digits(history.last_built(folder) or "none")
     for old in _newest_first(folder, "*.json")[_KEPT:]:
         if in_use not in old.name:
@@ -46,6 +49,13 @@ def store(folder: Path, name: str, fingerprint: str, image: str, inputs: ImageIn
 def images_with(folder: Path, fingerprint: str) -> list[str]:
     """Return the ids of the images that these very inputs gave, newest first."""
     return [f"sha256:{path.name.split('_')[1]}" for path in _newest_first(folder, f"{fingerprint}_*.json")]
+
+
+def forget_fingerprints(folder: Path) -> None:
+    """Keep the folder's earlier images from being reused. What they were built from stays known."""
+    for path in _newest_first(folder, "*_*_*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            path.replace(path.with_name(f"{_UNKNOWN}_{path.name.partition('_')[2]}"))
 
 
 def of_image(folder: Path, image: str) -> ImageInputs | None:

@@ -4,16 +4,22 @@ import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from imgtool.config import config_file
-from imgtool.plan.model import Plan, SourceBuild
+from imgtool.plan.model import Plan, PlannedStep, SourceBuild
+from imgtool.project import source
 from imgtool.project.context import Item
 from imgtool.project.image_inputs import ImageInputs, file_digest
 from imgtool.project.lookup import Project
 
 SYSTEM = "system"
+BASE_CONTENT = "the base's content"
+# These scripts run in a compile's own stages, and these templates describe none of those.
+_COMPILE_SCRIPTS = ("build_wheel.py", "link_cuda.py", "apply-patches", "fetch-git", "unpack")
+_LATER_TEMPLATES = ("image.j2", "spare.j2", "patch.j2")
 
 
 def digests(files: Mapping[str, Item]) -> dict[str, str]:
@@ -40,11 +46,11 @@ def of_plan(project: Project, plan: Plan, context: Mapping[str, str], base_id: s
     """`context` has the digests of the context's files."""
     parts = {SYSTEM: {"the base": plan.base, "Python": plan.python_request}}
     if base_id:
-        parts[SYSTEM]["the base's content"] = combined(base_id)
+        parts[SYSTEM][BASE_CONTENT] = combined(base_id)
     for layer in plan.layers:
         parts[layer.name] = {package.name: package.version for part in layer.parts for package in part.packages}
     for build in plan.builds:
-        parts[f"compile-{build.name}"] = of_source_build(plan, build, context)
+        parts[f"compile-{build.name}"] = of_source_build(project, plan, build, context, None)
     for step in (*plan.system_steps, *plan.build_steps, *plan.final_steps):
         parts[step.key] = {"its command or files": combined(_below(f"steps/{step.name}", context))}
 
@@ -60,32 +66,73 @@ def of_plan(project: Project, plan: Plan, context: Mapping[str, str], base_id: s
     )
 
 
-def of_source_build(plan: Plan, build: SourceBuild, context: Mapping[str, str]) -> dict[str, str]:
-    """Two builds that agree on all of this make wheels that can stand in for each other."""
+def of_source_build(
+    project: Project, plan: Plan, build: SourceBuild, context: Mapping[str, str], base_id: str | None
+) -> dict[str, str]:
+    """Two builds that agree on all of this make wheels that can stand in for each other.
+
+    This is what the compile's stages give BuildKit, without the addresses of mirrors. `base_id` is that of the image
+    which compiles run on.
+    """
     package, builder = build.package, build.builder
     parts = [builder.needs, *(part for layer in builder.layers for part in layer.parts if part.venv is build.venvs[0])]
     locked = {each.name: each.version for part in parts for each in part.packages}
-    base = f"that of {plan.build_base or plan.base}"
-    source = [
-        package.git.commit if package.git else None,
+    base = plan.build_base or plan.base
+    # A mirror's address changes nothing in a wheel.
+    env = {name: value for name, value in build.env if name != "UV_DEFAULT_INDEX"}
+    found = {
+        "version": package.version,
+        "source": combined(_source_of(build, context)),
+        "Python": plan.python_request,
+        "platform": plan.platform.docker,
+        "the base": base,
+    }
+    if base_id:
+        found[BASE_CONTENT] = combined(base_id)
+    if build.compiles:
+        compiler = next((version for name, version in locked.items() if name.startswith("nvidia-cuda-nvcc")), "wheels")
+        found["torch"] = locked.get("torch") or ("the base's" if build.venvs[0].system_site_packages else "none")
+        found["toolkit"] = compiler if builder.toolkit else "the base's"
+        found["targets"] = env.get("TORCH_CUDA_ARCH_LIST", "any")
+
+    wheels = {
+        file.name: context.get(f"locks/{stage}/{file.name}") if file.local else file.sha256 or file.url
+        for stage, part in plan.locks
+        if part in parts
+        for each in part.packages
+        for file in each.wheels
+    }
+    scripts = [*_COMPILE_SCRIPTS, *filter(None, [build.prepare])]
+    settings = [env, dict(build.config_settings), build.requires, build.nvcc_threads, plan.secrets, plan.ssh]
+    digested = {
+        "build settings": settings,
+        "its build environment": [wheels, builder.prefix, build.folder, build.venvs[0].system_site_packages],
+        "apt": plan.apt,
+        "build-apt": plan.build_apt,
+        "steps.system": _of_steps(plan.system_steps, context),
+        "steps.build": _of_steps(plan.build_steps, context),
+        "env-prepend": plan.env_prepend,
+        "templates": {name: text for name, text in source.templates(project).items() if name not in _LATER_TEMPLATES},
+        "imgtool's scripts": [context[f"tools/{name}"] for name in scripts],
+    }
+    return found | {name: combined(value) for name, value in digested.items()}
+
+
+def _source_of(build: SourceBuild, context: Mapping[str, str]) -> list[object]:
+    package = build.package
+    return [
+        asdict(replace(package.git, url="", revision=None)) if package.git else None,
         (package.sdist.sha256 or package.sdist.url) if package.sdist and not package.sdist.local else None,
         package.subdirectory,
-        build.prepare,
         # An archive of a local repository is named by its commit.
         {} if package.git else _below(f"sources/{build.name}", context),
         _below(f"package-files/{build.name}", context),
     ]
-    # A mirror's address changes nothing in a wheel.
-    env = {name: value for name, value in build.env if name != "UV_DEFAULT_INDEX"}
-    found = {"version": package.version, "source": combined(source), "Python": plan.python}
-    found["platform"] = plan.platform.docker
-    if build.compiles:
-        compiler = next((version for name, version in locked.items() if name.startswith("nvidia-cuda-nvcc")), "wheels")
-        found["torch"] = locked.get("torch") or (base if build.venvs[0].system_site_packages else "none")
-        found["toolkit"] = compiler if builder.toolkit else base
-        found["targets"] = env.get("TORCH_CUDA_ARCH_LIST", "any")
-    found["build settings"] = combined([env, dict(build.config_settings), build.requires])
-    return found
+
+
+def _of_steps(steps: Sequence[PlannedStep], context: Mapping[str, str]) -> list[dict[str, str]]:
+    """A step's folder in the context has its command, its environment variables and its files."""
+    return [_below(f"steps/{step.name}", context) for step in steps]
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Literal
 
 import pydantic
 
+from imgprobe import files
 from imgprobe.audit.survey import BUILT_MARKER
-from imgprobe.errors import BadInput
-from imgtool.project import history, stage_inputs
+from imgprobe.errors import BadInput, MachineLacks
+from imgtool.project import stage_inputs
 from imgtool.project.context import Item
 
 LISTING = "imgtool-wheels.json"
@@ -41,10 +42,19 @@ class WheelFolder:
     def matching(self, package: str, inputs: Mapping[str, str]) -> ListedWheel | None:
         return next((each for each in self.wheels if (each.package, each.inputs) == (package, inputs)), None)
 
+    def usable(self, package: str, inputs: Mapping[str, str]) -> ListedWheel | None:
+        """Two bases whose content is unknown are not known to be the same."""
+        return self.matching(package, inputs) if stage_inputs.BASE_CONTENT in inputs else None
+
     def mismatch(self, package: str, inputs: Mapping[str, str]) -> list[str]:
-        """Return how the build differs from the package's nearest wheel."""
-        found = (stage_inputs.differences(each.inputs, inputs) for each in self.wheels if each.package == package)
-        return min(found, key=len, default=[])
+        """Return why the package's nearest wheel cannot be used."""
+        listed = [each.inputs for each in self.wheels if each.package == package]
+        if listed and stage_inputs.BASE_CONTENT not in inputs:
+            return ["neither Docker nor a registry could identify the base"]
+        complete = [each for each in listed if stage_inputs.BASE_CONTENT in each]
+        if listed and not complete:
+            return [f"{LISTING} does not say all that it was compiled from, so run `imgtool wheels` again"]
+        return min((stage_inputs.differences(each, inputs) for each in complete), key=len, default=[])
 
     def context_files(self, wheel: ListedWheel) -> Iterator[tuple[str, Item]]:
         """Yield what the compile would have made."""
@@ -78,13 +88,16 @@ def add(folder: Path, package: str, inputs: Mapping[str, str], built: Path) -> P
     if not same and (folder / name).exists():
         # A wheel's name does not show its torch or its targets.
         name = f"{stage_inputs.combined(dict(inputs))[:12]}/{wheel.name}"
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(wheel, folder / name)
+    try:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MachineLacks(f"{folder} cannot be written to: {error.strerror}.", "Give -o a writable folder.") from error
+    with files.replacing(folder / name) as unfinished:
+        shutil.copyfile(wheel, unfinished)
     has_cuda = json.loads((built / BUILT_MARKER).read_bytes())["cuda_sources"]
     entry = ListedWheel(package=package, file=name, sha256=_sha256(wheel), inputs=dict(inputs), cuda_sources=has_cuda)
     listing = Listing(wheels=[*(each for each in known.wheels if each is not same), entry])
-    history.write(folder / LISTING, listing.model_dump_json(indent=2) + "\n")
-    (folder / LISTING).chmod(0o644)
+    files.write(folder / LISTING, listing.model_dump_json(indent=2) + "\n")
     return folder / name
 
 

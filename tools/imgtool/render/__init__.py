@@ -1,5 +1,6 @@
 """From a Plan to the generated files of a build context. The same Plan always gives the same bytes."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from imgtool.plan import packages
 from imgtool.plan.model import LAUNCHERS, Plan, PlannedVenv
 from imgtool.plan.packages import File
 from imgtool.plan.patch_layer import PatchPlan
-from imgtool.render import build_frontend, command_lines, quoting
+from imgtool.render import build_frontend, quoting
 
 _LIBRARY = "/opt/imgtool/lib"
 _IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRARY}/imgtool_home.py"}
@@ -29,7 +30,7 @@ class ContextFile(NamedTuple):
 
 def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, ContextFile]:
     """Return the files by their paths. `overrides` are the project's own templates, by name."""
-    dockerfile = _text("Dockerfile.j2", overrides or {}, plan=command_lines.for_templates(plan))
+    dockerfile = _text("Dockerfile.j2", overrides or {}, plan=plan)
     if overrides:
         _require_new_keys(plan, dockerfile.decode())
     files = {"Dockerfile": ContextFile(dockerfile)}
@@ -46,9 +47,7 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
         in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
     in_image["/etc/profile.d/imgtool.sh"] = _login_script(plan).encode()
     if plan.commands:
-        # Above `setup`, editing a command runs nothing again. A project's own older template copies only root/.
-        top = "declarations" if b" declarations/ /" in dockerfile else "root"
-        files[f"{top}{manifest.COMMANDS_PATH}"] = ContextFile(plan.commands.encode())
+        files[f"declarations{manifest.COMMANDS_PATH}"] = ContextFile(plan.commands.encode())
     if LAUNCHERS in plan.path:
         files[f"declarations{LAUNCHERS}/uv"] = files["tools/uv-launcher"]
     files.update({f"root{path}": ContextFile(content) for path, content in in_image.items()})
@@ -61,6 +60,18 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
         if venv.system_site_packages and "torch" not in venv.versions:
             files[f"root{venv.path}/bin/torchrun"] = ContextFile(_TORCHRUN, executable=True)
     return dict(sorted(files.items()))
+
+
+def layer_count(dockerfile: str, bases: Mapping[str, int]) -> int:
+    """Return how many layers the deepest stage has. `bases` has those of each image, and any other counts as one."""
+    depths, stage = {"scratch": 0, **bases}, ""
+    for line in dockerfile.replace("\\\n", " ").splitlines():
+        if start := re.fullmatch(r"FROM (?:--\S+ )?(\S+)(?: AS (\S+))?", line):
+            stage = start[2] or ""
+            depths[stage] = depths.get(start[1], 1)
+        elif line.startswith(("RUN ", "COPY ", "ADD ", "WORKDIR ")):
+            depths[stage] = depths.get(stage, 0) + 1
+    return max(depths.values())
 
 
 def _login_script(plan: Plan) -> str:
@@ -82,6 +93,7 @@ def _require_new_keys(plan: Plan, dockerfile: str) -> None:
             marks["--wheels"] = f"prebuilt/{build.name}"
         if plan.build_base:
             marks["build-base"] = plan.build_base
+    marks.update({"commands": " declarations/ /"} if plan.commands else {})
     marks.update({"steps.build": "steps/build-0"} if plan.kept else {})
     marks.update({"env-prepend": quoting.prepended(plan.env_prepend)} if plan.env_prepend else {})
     marks.update({"entrypoint": quoting.exec_form(plan.entrypoint)} if plan.entrypoint else {})
@@ -147,8 +159,8 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
 def _create_venv(venv: PlannedVenv) -> str:
     options = ["--system-site-packages"] if venv.system_site_packages else []
     words = quoting.shell_words([*options, venv.path])
-    # The base image may have a venv of its own at this path.
-    return f'uv venv --clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
+    # If the base or a step has put something at this path, uv refuses, and the build's remedy names the key.
+    return f'uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
 
 
 def _download(file: File) -> str:
