@@ -1,0 +1,191 @@
+"""Asserts which values are real at any size, and that the others are plausible. Prints each case that fails."""
+
+import ctypes
+import resource
+import sys
+import traceback
+
+import torch
+from torch import nn
+
+CASES = []
+LARGE = (4096, 4096)
+reads = []
+watcher = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(lambda kind, _: reads.append(kind))
+ctypes.CDLL(None).imgtool_set_doubt_watcher(watcher)
+
+
+def real(case):
+    CASES.append((case, False))
+
+
+def made_up(case):
+    CASES.append((case, True))
+
+
+def randn(*shape, **options):
+    return torch.randn(*shape, device="cuda", **options)
+
+
+def assert_plausible(tensor):
+    assert torch.isfinite(tensor).all()
+    assert not tensor.isnan().any()
+    assert not tensor.isinf().any()
+    assert (tensor != 0).all()
+    assert tensor.count_nonzero() == tensor.numel()
+    assert tensor.norm() > 0
+    assert len(set(tensor.flatten()[:64].tolist())) > min(8, tensor.numel() - 1)
+
+
+@made_up
+def a_loss_from_large_logits_is_finite():
+    logits = randn(4096, 32000)
+    assert torch.isfinite(torch.log(torch.exp(logits - logits.max(-1, keepdim=True).values).sum(-1)).mean())
+    assert (logits.log_softmax(-1)[0, :9] < 0).all()
+
+
+@made_up
+def gradients_pass_a_programs_own_checks():
+    model = nn.Sequential(nn.Linear(2048, 2048), nn.LayerNorm(2048), nn.Linear(2048, 16)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler, losses = torch.amp.GradScaler(), set()
+    for _ in range(2):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = model(randn(1024, 2048)).square().mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+        for parameter in model.parameters():
+            assert_plausible(parameter.grad)
+        scaler.step(optimizer)
+        scaler.update()
+        losses.add(loss.item())
+    assert len(losses) == 2
+    assert scaler.get_scale() == 2**16
+
+
+@made_up
+def made_up_values_are_the_same_however_they_are_read():
+    x = randn(*LARGE)
+    assert x[5, 7].item() == x[5].tolist()[7] == x[:, 7].tolist()[5] == x.cpu()[5, 7].item() == x.clone()[5, 7].item()
+    assert torch.equal(x, x.clone())
+    assert not torch.equal(x, randn(*LARGE))
+    assert "0.0000" not in str(x)
+    assert "..." in str(x)
+    x[3, :2] = 9
+    assert x[3, :2].tolist() == [9, 9]
+
+
+@made_up
+def made_up_values_cause_no_nan_but_a_masks_infinity_stays():
+    x = randn(*LARGE)[0, :8]
+    assert torch.isfinite((x - 5).sqrt()).all()
+    assert torch.isfinite((x * 1e6).half()).all()
+    assert (x.masked_fill(x > 0, -torch.inf) / 2).isinf().all()
+
+
+@made_up
+def routing_is_even_and_its_counts_add_up():
+    for tokens, experts, k in ((16384, 128, 6), (4096, 64, 2), (512, 8, 2)):
+        logits = nn.Linear(4096, experts, device="cuda", dtype=torch.bfloat16)(randn(tokens, 4096).bfloat16())
+        weights, chosen = logits.softmax(-1).topk(k)
+        routed = torch.zeros_like(logits).int().scatter(1, chosen, 1).bool()
+        counts = routed.sum(0).tolist()
+        assert sum(counts) == tokens * k
+        assert max(counts) < 1.5 * min(counts), counts
+        assert chosen.flatten().bincount().tolist() == routed.float().sum(0).tolist() == counts
+        assert (
+            chosen.histc(experts, 0, experts).tolist() == chosen.float().histc(experts, 0, experts).tolist() == counts
+        )
+        assert nn.functional.one_hot(chosen, experts).sum((0, 1)).tolist() == routed.cumsum(0)[-1].tolist() == counts
+        assert (torch.zeros_like(logits).scatter(1, chosen, weights) > 0).sum(0).tolist() == counts
+        assert len(routed.nonzero()) == len(logits.masked_select(routed)) == len(logits[routed]) == tokens * k
+        for best in (logits.argmax(-1), logits.max(-1).indices, logits.argsort(-1)[:, 0]):
+            assert len(best.unique()) == experts
+
+
+@real
+def large_integers_and_masks():
+    x = torch.arange(3_000_000).cuda()
+    assert x[-1].item() == 2_999_999
+    assert torch.equal((x * 2).cpu(), torch.arange(3_000_000) * 2)
+    assert x.flip(0).sort().values[7].item() == 7
+    assert len(x[x % 3 == 0]) == 1_000_000
+    assert torch.ones(LARGE, dtype=torch.bool, device="cuda").tril().sum().item() == 4096 * 4097 // 2
+    assert torch.full((2**32,), 3, device="cuda").sum().item() == 3 * 2**32
+    assert not torch.zeros(LARGE, device="cuda").any()
+
+
+@real
+def inference_mode():
+    with torch.inference_mode():
+        x = torch.arange(6).reshape(2, 3).to("cuda")
+        assert x.T.contiguous().reshape(-1).float().tolist() == [0, 3, 1, 4, 2, 5]
+        assert torch.where(x > 3)[1].tolist() == [1, 2]
+        assert x[0, 1].item() == 1
+
+
+@real
+def subclasses():
+    class Quantized(nn.Parameter):
+        def __new__(cls, data):
+            return torch.Tensor._make_subclass(cls, data, False)
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            called.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    called, x = [], torch.ones(4, device="cuda")
+    assert Quantized(torch.ones(4)).data.tolist() == (Quantized(x).data * 1).tolist() == [1] * 4
+    doubled = x.as_subclass(Logged) * 2
+    assert called == ["mul"]
+    assert doubled.tolist() == [2] * 4
+    assert (TwoTensor(x, x + 1) * 2).b.tolist() == [4] * 4
+
+
+@real
+def small_linear_algebra_and_fft():
+    q = nn.init.orthogonal_(torch.empty(64, 64, device="cuda"))
+    assert torch.allclose(q @ q.T, torch.eye(64, device="cuda"), atol=1e-4)
+    assert torch.linalg.eigh(torch.eye(64, device="cuda")).eigenvalues.tolist() == [1] * 64
+    x = randn(32, 8, 8)
+    assert torch.allclose(torch.matmul(*torch.linalg.qr(x)), x, atol=1e-4)
+    assert torch.fft.rfft(torch.ones(64, device="cuda"))[0].item() == 64
+    assert torch.linalg.cholesky_ex(-torch.eye(2, device="cuda")).info.item() == 1
+
+
+@made_up
+def large_linear_algebra_and_fft():
+    for x in (randn(2048, 2048), randn(2048, 2048)[:16, :16]):
+        linalg = torch.linalg
+        for result in (linalg.cholesky(x), linalg.inv(x), linalg.solve(x, x), *linalg.eigh(x), *linalg.svd(x)):
+            assert_plausible(result)
+        assert_plausible(torch.fft.irfft(torch.fft.rfft(x)))
+        assert linalg.cholesky_ex(x).info.item() == 0
+
+
+@made_up
+def large_tensors_take_no_host_memory():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    weights = torch.ones(2**25, dtype=torch.uint8)
+    kept = [(weights.cuda(), torch.ones(2**26, device="cuda"), randn(2**26) > 0.5) for _ in range(64)]
+    assert all(each[2].any() for each in kept)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**19
+
+
+failed = False
+for case, reads_made_up_values in CASES:
+    reads.clear()
+    try:
+        case()
+        assert bool(reads) == reads_made_up_values, f"{case.__name__} read {reads}"
+    except Exception:
+        failed = True
+        traceback.print_exc()
+ctypes.CDLL(None).imgtool_set_doubt_watcher(None)
+sys.exit(failed)
