@@ -1,6 +1,7 @@
 """Which files of a project go into a build, and that imgtool loses none of the user's."""
 
 import io
+import json
 import os
 import shutil
 import sys
@@ -9,12 +10,13 @@ import tarfile
 import pytest
 
 from helpers import git_commit, imgtool, run, write_files
+from imgprobe import manifest
 from imgprobe.errors import BadInput
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
 from imgtool.locks import authorities
 from imgtool.locks.indexes import Access
-from imgtool.project import context, file_tree, git_checkout, size_limit
+from imgtool.project import context, file_tree, git_checkout, mount_points, size_limit
 from imgtool.project.file_tree import FileTree
 
 
@@ -41,6 +43,105 @@ def test_only_a_line_that_spells_out_a_default_takes_it_back(tmp_path, lines, al
     kept = ["src/app/main.py", "src/.env.example"]
     write_files(tmp_path, {**dict.fromkeys(hidden + kept, ""), ".dockerignore": lines})
     assert files_of(tmp_path) == {*kept, *also}
+
+
+def pem(kind, text="QUJD" * 16):
+    return f"-----BEGIN {kind}-----\n{text}\n-----END {kind}-----\n"
+
+
+RANDOM = "a1b2" * 10
+SECRET_FILES = {
+    **dict.fromkeys([".ssh/id_ed25519", "keys/deploy.pem", "server.key", "cluster_login"], pem("PRIVATE KEY")),
+    **dict.fromkeys([".aws/credentials", ".cache/huggingface/token", ".docker/config.json", ".kube/config"], "x"),
+    "_netrc": "machine a login b password c",
+    "sub/.npmrc": "//localhost/:_authToken=hunter2",
+    "secrets.env": "DB_PASS=hunter2",
+    ".gitmodules": "url = https://me:hunter2@localhost/a.git",
+    "Dockerfile": "ENV PGPASSWORD hunter2",
+    "both.pem": pem("CERTIFICATE") + pem("RSA PRIVATE KEY"),
+    "gcp.json": json.dumps({"private_key": pem("PRIVATE KEY")}),
+    "run.sh": f"export WANDB_API_KEY={RANDOM}",
+    "conf/hub.yaml": "login: hf" + f"_{RANDOM}",
+}
+ORDINARY_FILES = {
+    "certs/ca.pem": pem("CERTIFICATE"),
+    ".ssh/id_ed25519.pub": "ssh-ed25519 AAAA",
+    ".ssh/known_hosts": "localhost",
+    "lib/.gitmodules": "url = ssh://git@localhost/a.git",
+    "docker/Dockerfile": "ARG HF_TOKEN\nRUN wandb login $KEY && echo 'me ALL=(ALL) NOPASSWD:ALL'",
+    "app/secrets/__init__.py": "token = read()",
+    "app/token.py": f"COMMIT = '{RANDOM}'",
+    "tokenizer.json": '{"pad_token": "[PAD]", "password": 17}',
+    "usage.txt": "HF_TOKEN=hf" + "_" + "x" * 34,
+}
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_secret_files_are_left_out_and_named(tmp_path, is_tracked):
+    write_files(tmp_path, SECRET_FILES | ORDINARY_FILES)
+    (tmp_path / "login.ps1").write_text(f"$env:NGC_API_KEY = '{RANDOM}'", "utf-16")
+    if is_tracked:
+        git_commit(tmp_path)
+    assert FileTree(tmp_path).secrets == {*SECRET_FILES, "login.ps1"}
+    assert files_of(tmp_path) == set(ORDINARY_FILES)
+
+
+@pytest.mark.parametrize(
+    ("lines", "asked"),
+    [
+        ("*\n!keys\n!**/*.json\n!*.sh\n!.cache", []),
+        ("!keys/deploy.pem\n!run.sh", ["keys/deploy.pem", "run.sh"]),
+        ("!**/*.pem", ["keys/deploy.pem", "both.pem"]),
+        ("!.ssh\n!.docker/", [".ssh/id_ed25519", ".docker/config.json"]),
+    ],
+)
+def test_a_secret_goes_in_only_if_a_line_asks_for_it(tmp_path, lines, asked):
+    assert files_of(write_files(tmp_path, {**SECRET_FILES, ".dockerignore": lines})) == set(asked)
+
+
+def test_what_git_tracks_on_purpose_is_kept_also_in_a_nested_repository(tmp_path):
+    shared = {
+        "vendor/x.cpython-313-x86_64-linux-gnu.so": "",
+        "tests/old.egg-info/PKG-INFO": "",
+        "tests/certs/server.key": pem("PRIVATE KEY"),
+        ".env": "DEBUG=1\nDB_PASS=changeme",
+        ".npmrc": "//localhost/:_authToken=${NPM_TOKEN}",
+    }
+    git_commit(write_files(tmp_path, shared))
+    git_commit(write_files(tmp_path / "nested", shared))
+    write_files(tmp_path, {f"local/{name}": text for name, text in shared.items()} | {"tests/old.egg-info/new": ""})
+    assert files_of(tmp_path) == {*shared, *(f"nested/{name}" for name in shared)}
+
+
+def test_the_dockerfiles_own_ignore_file_is_honoured(tmp_path):
+    write_files(tmp_path, {"a": "", "b": "", "c": "", ".dockerignore": "a", "Dockerfile.dockerignore": "b\n*ignore"})
+    assert files_of(tmp_path) == {"c"}
+    assert files_of(tmp_path, set(), set(), "Dockerfile.dockerignore") == {"a", "c"}
+    with pytest.raises(BadInput, match="`dockerignore` names gone"):
+        FileTree(tmp_path, ignore_file="gone")
+
+
+def test_wheels_exports_sboms_and_unfinished_files_stay_out(tmp_path):
+    own = {
+        "wheels/imgtool-wheels.json": json.dumps({"wheels": [{"file": "a.whl"}, {"file": "0123456789ab/a.whl"}]}),
+        "wheels/a.whl": "",
+        "wheels/0123456789ab/a.whl": "",
+        "out/train.sqsh.old": "hsqs" + "imgtool-checksum sha256:".ljust(4096),
+        "train.sif": '#!/usr/bin/env run-singularity\nSIF_MAGIC {"imgtool.source": "{}"}',
+        "train.cdx.json": json.dumps({"tools": [{"type": "application", "name": "imgtool"}]}, indent=2),
+        ".imgtool-ab_12cde/image.sqsh": "",
+    }
+    own["app/_version.py"] = mount_points._TEXT.decode()
+    users = {"app/main.py": "", "wheels/mine.whl": "", "data.sqsh": "hsqs", "tool.sif": "SIF_MAGIC", "b.cdx.json": "{}"}
+    assert FileTree(write_files(tmp_path, own | users)).names == {"app", "wheels", *users}
+
+
+@pytest.mark.skipif(not shutil.which("mksquashfs"), reason="needs squashfs-tools")
+def test_an_export_with_no_checksum_is_known_by_its_record(tmp_path):
+    for name, path in {"train": manifest.SOURCE_PATH[1:], "data": "samples"}.items():
+        write_files(tmp_path / name, {path: "{}"})
+        run("mksquashfs", tmp_path / name, write_files(tmp_path / "project", {"a": ""}) / f"{name}.sqsh", check=True)
+    assert files_of(tmp_path / "project") == {"a", "data.sqsh"}
 
 
 @pytest.mark.parametrize("line", ["[z-a]", "[a", "[]", "[^]", "[a-]", "!", "a\\"])
@@ -103,8 +204,8 @@ def test_a_context_is_not_written_over_hand_edits_or_into_the_users_folder(tmp_p
         context.write(items, tmp_path / "other")
 
 
-def test_a_context_of_the_first_release_is_replaced(tmp_path):
-    write_files(tmp_path, {"out/a/old": "", "mine": "", f"out/{context.LISTING}": '["a/old", "../mine"]'})
+def test_an_interrupted_context_is_replaced_and_nothing_outside_it(tmp_path):
+    write_files(tmp_path, {"out/a/old": "", "mine": "", f"out/{context.LISTING}": '{"a/old": null, "../mine": null}'})
     context.write({"Dockerfile": (b"", False)}, tmp_path / "out")
     assert {path.name for path in tmp_path.rglob("*")} == {"out", "mine", "Dockerfile", context.LISTING}
 
@@ -124,9 +225,6 @@ def test_a_local_repository_is_packed_as_it_is_checked_out(tmp_path):
 
 
 def test_a_ca_bundle_adds_to_the_machines_authorities(tmp_path, monkeypatch):
-    def pem(kind, text):
-        return f"-----BEGIN {kind}-----\n{text}\n-----END {kind}-----\n"
-
     own = pem("CERTIFICATE", "mirror") + pem("PRIVATE KEY", "private")
     write_files(tmp_path, {"own": own, "machine": pem("CERTIFICATE", "machine"), "empty": ""})
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "machine"))

@@ -262,6 +262,10 @@ class Config(Table):
         default=None,
         description="Where the project's files go, or false. Default: /opt/project, and false for a stack.",
     )
+    dockerignore: Line | None = Field(
+        default=None,
+        description="The file that says which of the project's files to leave out. Default: .dockerignore.",
+    )
     setup: list[Line] = Field(default=[], description="Scripts to run as root once the venvs exist.")
     steps: Steps = Field(default=Steps(), description="Your own scripts and commands.")
     secrets: dict[Name, Secret] = Field(

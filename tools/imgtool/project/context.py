@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 
 LISTING = ".imgtool-files"
@@ -22,12 +23,11 @@ Item = tuple[bytes, bool] | Path | None
 
 
 def listed(folder: Path) -> dict[str, str | None]:
-    """Return what imgtool wrote here, with each file's digest. Release 0.1.0 and an interrupted run leave none."""
+    """Return what imgtool wrote here, with each file's digest. An interrupted run leaves no digests."""
     try:
-        listing = json.loads((folder / LISTING).read_bytes())
-        digests = listing if isinstance(listing, dict) else dict.fromkeys(listing)
+        digests = json.loads((folder / LISTING).read_bytes())
         return {name: digest for name, digest in digests.items() if not {"", ".", ".."} & set(name.split("/"))}
-    except (OSError, ValueError, TypeError, AttributeError):
+    except (OSError, ValueError, AttributeError):
         return {}
 
 
@@ -68,7 +68,7 @@ def _write(items: Mapping[str, Item], folder: Path) -> None:
 
 
 def _list(digests: Mapping[str, str | None], folder: Path) -> None:
-    (folder / LISTING).write_text(json.dumps(digests, indent=0, sort_keys=True))
+    files.write(folder / LISTING, json.dumps(digests, indent=0, sort_keys=True))
 
 
 def folders_of(names: Iterable[str]) -> set[str]:

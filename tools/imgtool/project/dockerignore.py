@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
+from imgtool.project import context
 
 NAME = ".dockerignore"
+OF_DOCKERFILE = f"Dockerfile{NAME}"
 _TOKEN = re.compile(r"\*\*/?|\\.|\[\^?(?:\\.|[^\]\\])+\]|.", re.DOTALL)
 _CLASS_MEMBER = re.compile(r"(\\.|[^\\-])(?:-(\\.|[^\\-]))?")
 _WILDCARD = re.compile(r"[*\[\]?^\\]")
@@ -29,6 +32,13 @@ class Pattern:
         """Return whether a part of the pattern matches this file name, and is more than a bare wildcard."""
         parts = (part for part in self.text.split("/") if part.strip("*?"))
         return any(_expression(re.sub(r"\*+", "*", part)).fullmatch(name) for part in parts)
+
+    def asks_for_secret(self, path: str) -> bool:
+        """`!src` and `!*.json` are about other files. A line asks if it names the file, or says that it is a secret."""
+        if not any(map(self.matches, (path, *context.folders_of([path])))):
+            return False
+        forms = (re.sub(r"\*+", filler, self.text) for filler in ("", "x"))
+        return posixpath.basename(self.text) == posixpath.basename(path) or any(map(masking.is_secret_path, forms))
 
     def may_match_below(self, folder: str) -> bool:
         literal = _WILDCARD.split(self.text)[0]
@@ -75,8 +85,21 @@ class Dockerignore:
         return any(f"{stem}/".startswith(f"{folder}/") for stem in self._stems)
 
 
-def read(folder: Path) -> Dockerignore:
-    path = folder / NAME
+def files_of(folder: Path, chosen: str | None = None) -> list[Path]:
+    """Return the files that say what is left out. The last has the last word, as the Dockerfile's own has in Docker."""
+    if chosen:
+        if not (folder / chosen).is_file():
+            raise BadInput(f"`dockerignore` names {chosen}, which is not in {folder}.", "Correct that path.")
+        return [folder / chosen]
+    has_own = (folder / OF_DOCKERFILE).is_file() and OF_DOCKERFILE not in context.listed(folder)
+    return [folder / NAME, folder / OF_DOCKERFILE] if has_own else [folder / NAME]
+
+
+def read(folder: Path, chosen: str | None = None) -> Dockerignore:
+    return Dockerignore([pattern for path in files_of(folder, chosen) for pattern in _patterns(path)])
+
+
+def _patterns(path: Path) -> list[Pattern]:
     patterns = []
     for number, line in enumerate(config_file.read_text(path).split("\n") if path.is_file() else (), 1):
         if line.startswith("#") or not line.strip():
@@ -88,7 +111,7 @@ def read(folder: Path) -> Dockerignore:
                 f"Line {number} of {path}, {line.strip()!r}, is not a valid pattern: {error}.",
                 "Fix that line. To match a special character itself, put a backslash before it.",
             ) from None
-    return Dockerignore(patterns)
+    return patterns
 
 
 def _pattern(line: str) -> Pattern:

@@ -4,12 +4,13 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from imgprobe import masking
 from imgprobe.errors import BadInput
-from imgtool.project import context, dockerignore, own_output
+from imgtool.project import context, dockerignore, git_checkout, mount_points, own_output
 from imgtool.project.dockerignore import IgnoreResult, Pattern
 
 MOST_FILES = 200_000
@@ -20,11 +21,11 @@ def _any_of(*names: str) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, names)))
 
 
-# Both kinds are left out at any depth, unless a `!` line of .dockerignore spells out the name.
-_CREDENTIALS = _any_of(".env", ".env.*", ".envrc", ".netrc", ".pypirc", ".git-credentials")
-# These were made for this machine, and would hide what the image builds.
+# These were made for this machine, and would hide what the image builds. They are left out at any depth, unless git
+# tracks them or a `!` line of .dockerignore spells out the name.
 _LOCAL = _any_of(".git", ".venv", "__pycache__", "*.egg-info", "*.cpython-*.so", ".*_cache")
-_SAMPLES = _any_of(".env*.example", ".env*.sample", ".env*.template")
+# A venv may have such a name too.
+_LOCAL_FOLDER = _any_of(".env", ".env.*")
 
 
 @dataclass(frozen=True)
@@ -34,23 +35,36 @@ class _TreeEntry:
     awaited: tuple[Pattern, ...] | None = None
     """If this is not None, the path is left out by default, and only these exceptions can take back a part of it."""
     taken_back: bool = False
+    is_tracked: bool = False
+    """git tracks the file, or a file in the folder."""
 
     @property
     def is_kept(self) -> bool:
-        return not self.verdict.ignored and self.awaited is None
+        return not self.verdict.ignored and (self.awaited is None or self.is_tracked)
 
 
 class FileTree:
-    """`names` has the files, links and folders, as paths from the top.
+    """`names` has the files, links and folders, as paths from the top. `secrets` has those left out as secrets.
 
     `withheld` has real, absolute paths to leave out. A link on the way to one of `packages` is listed as a folder.
+    `is_cleaned` says of a file that its copy will have no logins, so that it need not be left out.
     """
 
-    def __init__(self, top: Path, withheld: Set[str] = frozenset(), packages: Set[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        top: Path,
+        withheld: Set[str] = frozenset(),
+        packages: Set[str] = frozenset(),
+        ignore_file: str | None = None,
+        is_cleaned: Callable[[Path], bool] = lambda _: False,
+    ) -> None:
         self.names: set[str] = set()
+        self.secrets: set[str] = set()
+        self._is_cleaned = is_cleaned
+        self._tracked: set[str] = set()
         self._top, self._withheld, self._packages = top, withheld, packages
         self._routes = {*packages, *context.folders_of(packages)}
-        self._ignore = dockerignore.read(top)
+        self._ignore = dockerignore.read(top, ignore_file)
         self._written: set[str] = set()
         pending = [_TreeEntry()] if top.is_dir() else []
         while pending:
@@ -65,6 +79,9 @@ class FileTree:
         prefix = f"{folder.path}/" if folder.path else ""
         output = {prefix + name for name in own_output.inside(self._top / folder.path, {x.name for x in found})}
         self._written |= output
+        if not folder.path or folder.path in self._packages or any(each.name == ".git" for each in found):
+            tracked = {prefix + name for name in git_checkout.tracked(self._top / folder.path)}
+            self._tracked |= tracked | context.folders_of(tracked)
         real = os.path.realpath(self._top / folder.path)
         if self._leads_only_to_packages(folder.path, real):
             found = [each for each in found if prefix + each.name in self._routes]
@@ -75,8 +92,10 @@ class FileTree:
                 continue
             is_folder, is_file = each.is_dir(follow_symlinks=path in self._routes), each.is_file(follow_symlinks=False)
             entry = self._judged(path, folder, is_file)
+            if is_file and entry.is_kept and mount_points.is_marked(self._top / path):
+                continue
             if entry.is_kept and (is_folder or is_file or each.is_symlink()):
-                self.names.add(path)
+                (self.secrets if not is_folder and self._is_secret(path) else self.names).add(path)
             if is_folder and self._looks_inside(entry):
                 below.append(entry)
         if len(self.names) > MOST_FILES:
@@ -86,6 +105,13 @@ class FileTree:
                 "Name data and output folders in .dockerignore, and mount them when the image runs.",
             )
         return below
+
+    def _is_secret(self, path: str) -> bool:
+        return (
+            masking.is_secret_file(self._top, path, path in self._tracked)
+            and not self._is_cleaned(self._top / path)
+            and not any(pattern.asks_for_secret(path) for pattern in self._ignore.exceptions)
+        )
 
     def _leads_only_to_packages(self, folder: str, real: str) -> bool:
         """A link above a package may lead to a folder that has much else, which is no part of the project."""
@@ -114,18 +140,18 @@ class FileTree:
     def _judged(self, path: str, parent: _TreeEntry, is_file: bool) -> _TreeEntry:
         verdict = self._ignore.judge(path, parent.verdict, is_file)
         name, awaited = posixpath.basename(path), parent.awaited
-        if not parent.taken_back and _is_left_out_by_default(name):
+        is_local = _LOCAL.match(name) or (_LOCAL_FOLDER.match(name) and (self._top / path).is_dir())
+        if is_local and not parent.taken_back:
             candidates = self._ignore.exceptions if awaited is None else awaited
             awaited = tuple(pattern for pattern in candidates if pattern.spells_out(name))
         if awaited and any(pattern.matches(path) for pattern in awaited):
             return _TreeEntry(path, verdict, None, taken_back=True)
-        return _TreeEntry(path, verdict, awaited, parent.taken_back)
+        # The image's own venv may go where the project's is.
+        is_tracked = path in self._tracked and path != ".venv"
+        return _TreeEntry(path, verdict, awaited, parent.taken_back, is_tracked)
 
     def _looks_inside(self, folder: _TreeEntry) -> bool:
-        if folder.awaited is not None and not any(pattern.may_match_below(folder.path) for pattern in folder.awaited):
+        is_awaited = folder.awaited is None or any(pattern.may_match_below(folder.path) for pattern in folder.awaited)
+        if not is_awaited and not folder.is_tracked:
             return False
         return not folder.verdict.ignored or self._ignore.looks_inside(folder.path)
-
-
-def _is_left_out_by_default(name: str) -> bool:
-    return bool(_LOCAL.match(name) or (_CREDENTIALS.match(name) and not _SAMPLES.match(name)))

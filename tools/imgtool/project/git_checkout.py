@@ -1,16 +1,25 @@
-"""Packs a commit of a repository on this machine, which the builder cannot reach."""
+"""Reads a repository on this machine: the files that it tracks, or a commit that the builder cannot reach."""
 
 import io
 import os
 import subprocess
 import tarfile
 import tempfile
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from imgprobe.errors import BadInput, MachineLacks
 
 # A wheel cannot hold a file from before 1980.
 _YEAR_2000 = 946_684_800
+
+
+def tracked(folder: Path) -> set[str]:
+    """Return the paths, from the folder, that git tracks there. There are none if git cannot say."""
+    try:
+        return set(os.fsdecode(_git("-C", str(folder), "ls-files", "-z")).split("\0")) - {""}
+    except (OSError, subprocess.CalledProcessError):
+        return set()
 
 
 def archive(url: str, commit: str) -> bytes:
@@ -36,13 +45,13 @@ def archive(url: str, commit: str) -> bytes:
     return packed.getvalue()
 
 
-def _git(*arguments: str) -> None:
+def _git(*arguments: str) -> bytes:
     # Inside a git hook, these would point the checkout at the user's own repository.
     of_hook = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     environment = {name: value for name, value in os.environ.items() if name not in of_hook}
     environment["GIT_TERMINAL_PROMPT"] = "0"
     command = ["git", "-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null", *arguments]
-    subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
 
 
 def _reproducible(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

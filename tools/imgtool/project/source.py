@@ -10,13 +10,14 @@ from pathlib import Path
 import tomlkit
 
 from imgprobe.errors import BadInput
+from imgprobe.report.grouping import abridged
 from imgtool import resources
 from imgtool.config import config_file, secrets
 from imgtool.locks import indexes
 from imgtool.plan.inputs import REBUILD_VARIABLE
 from imgtool.plan.model import Plan, SourceBuild
 from imgtool.plan.sources import in_image
-from imgtool.project import context, git_checkout, size_limit
+from imgtool.project import context, dockerignore, git_checkout, index_logins, size_limit
 from imgtool.project.context import Item
 from imgtool.project.file_tree import FileTree
 from imgtool.project.lookup import Project
@@ -41,6 +42,8 @@ class ProjectFiles:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._root = project.folder.resolve()
+        self._ignore_file = project.config.dockerignore
+        self._secrets: list[str] = []
         local = (entry["source"].get(key) for entry in project.lock.entries for key in ("editable", "directory"))
         self._packages = {os.path.relpath(self._root / folder, self._root) for folder in local if folder}
 
@@ -49,10 +52,24 @@ class ProjectFiles:
         """The project's files, links and folders, and those of local packages outside it."""
         outside = {folder for folder in self._packages if folder.startswith("..")}
         withheld = self._withheld()
-        names = FileTree(self._root, withheld, self._packages - outside).names
-        for top in outside:
-            names |= {f"{top}/{name}" for name in FileTree(self._root / top, withheld).names}
-        return sorted(names)
+        is_cleaned = self._is_cleaned
+        trees = {"": FileTree(self._root, withheld, self._packages - outside, self._ignore_file, is_cleaned)}
+        trees |= {f"{top}/": FileTree(self._root / top, withheld, is_cleaned=is_cleaned) for top in outside}
+        self._secrets = sorted(top + name for top, tree in trees.items() for name in tree.secrets)
+        return sorted(top + name for top, tree in trees.items() for name in tree.names)
+
+    def about_secrets(self) -> str | None:
+        """Name the files that were left out as secrets, if the build has asked for the project's files."""
+        if not self._secrets:
+            return None
+        file = dockerignore.files_of(self._root, self._ignore_file)[-1].name
+        return (
+            f"These files have secrets, or are named for them, so they are left out: {abridged(self._secrets, 50)}. "
+            f"To put one into the image, add a line such as !{self._secrets[0]} to {file}."
+        )
+
+    def _is_cleaned(self, path: Path) -> bool:
+        return index_logins.removed_from({str(path): path}, self._project)[str(path)] is not path
 
     def _withheld(self) -> set[str]:
         """Return the paths that no .dockerignore can take back."""
