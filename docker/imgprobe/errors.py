@@ -7,6 +7,8 @@ import signal
 import sys
 from collections.abc import Callable
 
+from imgprobe.masking import mask
+
 INTERRUPTED = 130
 
 
@@ -42,7 +44,7 @@ def guarded(command: Callable[[], int]) -> int:
     try:
         return _with_output(command)
     except ToolError as error:
-        print(f"error: {error.cause}\n  {error.next_step}", file=sys.stderr)
+        print(mask(f"error: {error.cause}\n  {error.next_step}"), file=sys.stderr)
         return error.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

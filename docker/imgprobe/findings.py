@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
+from imgprobe import masking
 from imgprobe.evidence import Evidence
 
 SCHEMA = 1
@@ -42,6 +44,28 @@ class Finding:
 
 def ok(findings: Iterable[Finding]) -> bool:
     return all(finding.status != "fail" for finding in findings)
+
+
+def masked(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings as they may be shown or written, whoever made them."""
+    hide = masking.masker(os.environ)
+
+    def within(value: Any, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {key: within(each, str(key)) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [within(each) for each in value]
+        if not isinstance(value, str):
+            return value
+        return masking.MASK if name.isupper() and masking.is_secret(name, value) else hide(value)
+
+    # Promotion reads an image's name and digests back from a report, and these hold no secret.
+    return [
+        each
+        if each.id == "check.image"
+        else replace(each, **within({key: getattr(each, key) for key in ("subject", "message", "remedy", "evidence")}))
+        for each in findings
+    ]
 
 
 def to_json(findings: Sequence[Finding]) -> str:

@@ -1,6 +1,8 @@
 import pytest
 
 from imgprobe import masking
+from imgprobe.findings import Finding
+from imgprobe.report.destination import Reporting
 
 X = "made" + "Up42value"
 SECRET_NAMES = """WANDB_KEY PGPASSWORD GITHUB_PAT GH_PAT DB_PASS HF_TOKEN MYSQL_PWD SSHPASS NGC_APIKEY AWS_ACCESS_KEY_ID
@@ -58,3 +60,13 @@ def test_a_token_is_known_by_its_shape(start):
 def test_a_registered_value_is_masked_as_a_url_spells_it():
     masking.register("a b/c+d", "1")
     assert masking.mask("a b/c+d http://localhost/a%20b%2Fc%2Bd/1", {}) == "**** http://localhost/****/1"
+
+
+def test_a_report_is_masked_whoever_made_its_findings(capsys, tmp_path):
+    masking.register(X)
+    found = [Finding("check.a", "fail", None, "read", X, f"At /{X}/.", X, {"log": [X], "env": {"GH_PAT": "hunter2"}})]
+    Reporting(tmp_path, None).conclude(found, as_json=False)
+    text = capsys.readouterr().out + "".join(path.read_text() for path in tmp_path.glob("*.*"))
+    assert "At /****/." in text
+    assert X not in text
+    assert "hunter2" not in text

@@ -8,8 +8,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from imgprobe import findings
-from imgprobe.errors import BadInput, MachineLacks
+from imgprobe import files, findings
+from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import baseline, formats, output
 from imgprobe.report.progress import Terminal
@@ -34,16 +34,13 @@ class Reporting:
         self.watcher = _RecordedLogs(folder, quiet) if folder else Terminal(None, quiet)
 
     def conclude(self, found: Sequence[Finding], as_json: bool) -> int:
+        found = findings.masked(found)
         if self._before is not None:
             found = [*found, *baseline.compare(self._before, found)]
         status = output.conclude(found, as_json)
         if self._folder:
-            try:
-                for name, write in _FILES.items():
-                    _write(self._folder, name, write(found).encode())
-            except OSError as error:
-                cause = f"The report cannot be written to {self._folder}: {error.strerror}."
-                raise MachineLacks(cause, "Check that its disk has room.") from error
+            for name, write in _FILES.items():
+                _write(self._folder, name, write(found).encode())
         return status
 
 
@@ -68,8 +65,6 @@ def own_files(folder: Path) -> set[str]:
     record = _read_record(folder)
     candidates = [*_FILES, *(f"logs/{path.name}" for path in (folder / "logs").glob("*.log"))]
     present = [name for name in candidates if (folder / name).is_file()]
-    if record is None:
-        return {_RECORD, *present}
     recorded = (name for name in present if name in record)
     return {_RECORD, *(name for name in recorded if record[name] in (None, _digest_of(folder, name)))}
 
@@ -78,24 +73,21 @@ def _digest_of(folder: Path, name: str) -> str | None:
     return hashlib.sha256((folder / name).read_bytes()).hexdigest() if name in _FILES else None
 
 
-def _read_record(folder: Path) -> dict[str, str | None] | None:
-    """Return None for the empty record of release 0.1.0."""
+def _read_record(folder: Path) -> dict[str, str | None]:
     try:
-        text = (folder / _RECORD).read_text()
-        return dict(json.loads(text)) if text else None
+        return dict(json.loads((folder / _RECORD).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
 
 def _record(folder: Path, name: str, digest: str | None) -> None:
-    (folder / _RECORD).write_text(json.dumps({**(_read_record(folder) or {}), name: digest}))
+    files.write(folder / _RECORD, json.dumps({**_read_record(folder), name: digest}))
 
 
 def _write(folder: Path, name: str, content: bytes) -> None:
-    # With no digest at first, a file that a full disk cuts short is still known as imgprobe's.
-    _record(folder, name, None)
-    (folder / name).write_bytes(content)
-    _record(folder, name, _digest_of(folder, name))
+    # The record comes first, so that the file is known as imgprobe's from the moment that it exists.
+    _record(folder, name, hashlib.sha256(content).hexdigest())
+    files.write(folder / name, content)
 
 
 def _prepare(folder: Path) -> None:

@@ -12,6 +12,7 @@ from imgprobe.report import curves, summary
 
 
 def conclude(findings: Sequence[Finding], as_json: bool) -> int:
+    findings = reports.masked(findings)
     if as_json:
         print(reports.to_json(findings))
     else:

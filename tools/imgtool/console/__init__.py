@@ -3,6 +3,7 @@
 import sys
 import time
 
+from imgprobe.masking import mask
 from imgprobe.report.summary import printable
 
 _last_note_time = 0.0
@@ -15,4 +16,4 @@ def last_note_time() -> float:
 def note(text: str) -> None:
     global _last_note_time
     _last_note_time = time.monotonic()
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(mask(text)), file=sys.stderr, flush=True)

@@ -1,15 +1,16 @@
 """What is known of one image."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
-from imgprobe import arch, drivers, versions
+from imgprobe import arch, drivers, masking, versions
 from imgprobe.audit.contents import Contents
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
-from imgprobe.masking import mask
 from imgprobe.report import summary
 from imgtool.engine.daemon import HistoryLayer, Image
 from imgtool.image import labels
@@ -51,10 +52,23 @@ class Description:
         gpus = arch.parse(",".join(named)).gpus if named else ()
         return {gpu.arch: summary.sentence(gpu, self.verification) for gpu in gpus}
 
-    def masked(self, text: str) -> str:
-        """Anyone's image may have a secret in its environment or its history."""
-        arguments = dict(word.partition("=")[::2] for word in text.split() if "=" in word)
-        return mask(mask(text, self.image.env), arguments)
+    def masked(self, text: str, name: str = "") -> str:
+        """Anyone's image may have a secret in its environment or its history. `name` is that of a variable."""
+        if masking.is_secret_name(name) and masking.is_secret(name, text):
+            return masking.MASK
+        # The history has a value with spaces in it unquoted, and has each build argument's value before a RUN.
+        if arguments := re.match(r"(RUN )?\|\d+ (.*?) (/bin/|$)", text, re.DOTALL):
+            pairs = re.findall(r"(\w+)=(.*?)(?= \w+=|$)", arguments[2], re.DOTALL)
+            for argument, value in pairs:
+                if masking.is_secret(argument, value):
+                    text = text.replace(f"{argument}={value}", f"{argument}={masking.MASK}")
+        return masking.mask(masking.mask(text, self.image.env), self._history_variables)
+
+    @cached_property
+    def _history_variables(self) -> dict[str, str]:
+        """A secret that one layer is given by name may stand bare in another."""
+        words = (word for layer in self.layers for word in layer.created_by.split() if "=" in word)
+        return dict(word.partition("=")[::2] for word in words)
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -96,5 +96,5 @@ def _changes(
 ) -> Iterator[Change]:
     for name in sorted({*before, *after}):
         if before.get(name) != after.get(name):
-            first = old.masked(before[name]) if name in before else None
-            yield Change(name, first, new.masked(after[name]) if name in after else None)
+            first = old.masked(before[name], name) if name in before else None
+            yield Change(name, first, new.masked(after[name], name) if name in after else None)
