@@ -1,11 +1,13 @@
 """`imgtool init` moves a Dockerfile's instructions into a config, and lists those that it cannot."""
 
+import errno
+import os
 import tomllib
 
 import pytest
 
 from helpers import imgtool, tiny_wheel, uv_project, write_files
-from imgtool.migration import dockerfile, placement
+from imgtool.migration import dockerfile, placement, training_command
 from imgtool.project import default_venvs
 
 LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
@@ -179,3 +181,97 @@ def test_a_uv_run_that_installs_the_packages_chooses_the_venv(tmp_path):
     draft = drafted(tmp_path, "FROM ubuntu:24.04\nRUN uv run --no-dev --group cuda12 python fetch.py --extra data\n")
     assert draft.keys["venvs"] == {"default": {"groups": ["cuda12"]}}
     assert "[steps] final" in draft.leftovers[0].advice
+
+
+SECRET_LINES = """\
+ENV WANDB_KEY={} PGPASSWORD={}
+ENV GITHUB_PAT {}
+RUN wandb login {}
+RUN curl -u me:{} http://localhost/a -o /a
+RUN fetch --hf-token={}
+RUN ["fetch", "--api-key", "{}"]
+ARG NGC_KEY={}
+ENV COPY=$NGC_KEY
+ARG HF_TOKEN
+ARG PLAIN
+ENV A=$HF_TOKEN B=x-$PLAIN
+RUN fetch $PLAIN
+RUN apt-get install -y $PLAIN
+LABEL origin=$PLAIN
+RUN pip install "a @ http://localhost/a.whl?private_token={}"
+ENTRYPOINT ["python", "train.py", "--password", "{}"]
+CMD DB_PASS={} python train.py
+"""
+
+
+def test_no_secret_of_a_dockerfile_or_a_build_argument_is_written_or_shown(tmp_path):
+    values = [f"madeUp{number:02}" for number in range(SECRET_LINES.count("{}") + 2)]
+    text = f"FROM debian:13\n{SECRET_LINES.format(*values)}ARG V\nENV VERSION=$V\n"
+    uv_project(write_files(tmp_path, {"Dockerfile": text}))
+    flags = [f"--build-arg={pair}" for pair in (f"HF_TOKEN={values[-1]}", f"PLAIN={values[-2]}", "V=2.30")]
+    result = imgtool("init", *flags, cwd=tmp_path, check=True)
+    written = (tmp_path / "imgtool.toml").read_text()
+    assert "madeUp" not in written + result.stderr + result.stdout
+    assert tomllib.loads(written)["env"] == {"VERSION": "2.30"}
+    assert 'hf_token = { env = "HF_TOKEN" }' in written
+    assert [number for number in range(2, 19) if f"TODO: Dockerfile line {number}," not in written] == [11]
+
+
+def test_what_the_dockerfiles_ignore_file_leaves_out_stays_out(tmp_path):
+    files = {"docker/Dockerfile": "FROM debian:13", "docker/Dockerfile.dockerignore": "data", "data/a": "", "b": ""}
+    imgtool("init", cwd=uv_project(write_files(tmp_path, {**files, "token.txt": "x"})), check=True)
+    result = imgtool("render", "-o", tmp_path / "out", cwd=tmp_path, check=True)
+    assert {"b", "data", "token.txt"} & set(os.listdir(tmp_path / "out/project/opt/project")) == {"b"}
+    assert "!token.txt to Dockerfile.dockerignore" in result.stderr
+
+
+def test_a_full_disk_leaves_no_config(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    imgtool("init", "--stack=triton", cwd=tmp_path).refused(3, "imgtool.toml cannot be written")
+    assert not os.listdir(tmp_path)
+
+
+MAIN = "if __name__ == '__main__': main()"
+TORCHRUN = "torchrun --nproc-per-node gpu --master-addr 127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("files", "keys", "expected"),
+    [
+        ({"train.py": ""}, {"cmd": ["python3", "-u", "/opt/project/train.py", "--lr=1"]}, "python train.py --lr=1"),
+        (
+            {"src/a/train.py": ""},
+            {"cmd": ["/bin/sh", "-c", "torchrun --nnodes 4 -m a.train"]},
+            f"{TORCHRUN} -m a.train",
+        ),
+        ({"train.sh": ""}, {"entrypoint": ["/start.sh"], "cmd": ["./train.sh"]}, "bash ./train.sh"),
+        ({"pyproject.toml": "project.scripts = {a-train = 'a:b', serve = 'a:c'}"}, {}, "a-train"),
+        (
+            {"sft.py": "", "README.md": "$ accelerate launch \\\n sft.py a.yml # go"},
+            {},
+            "accelerate launch sft.py a.yml",
+        ),
+        ({"train.py": f"init_process_group()\n{MAIN}", "go.sh": "python train.py $X"}, {}, f"{TORCHRUN} train.py"),
+        ({"a/__init__.py": "", "a/train.py": MAIN}, {"cmd": ["sleep", "infinity"]}, "python -m a.train"),
+        (
+            {"serve.py": MAIN, "train_tokenizer.py": MAIN, "trainer.py": "class A: ..."},
+            {"cmd": ["python", "serve.py"]},
+            None,
+        ),
+        ({"train.py": "", "README.md": "python train.py --hf-token=madeUp00\npython gone/train.py"}, {}, None),
+    ],
+)
+def test_the_training_command_is_found(tmp_path, files, keys, expected):
+    found = training_command.proposal(write_files(tmp_path, files), keys)
+    assert (found and found[0]) == expected
+
+
+def test_the_proposed_job_ends_by_itself_and_cannot_fail_a_build(tmp_path):
+    imgtool("init", cwd=uv_project(write_files(tmp_path, {"train.py": f"import gone\n{MAIN}"})), check=True)
+    config = tomllib.loads((tmp_path / "imgtool.toml").read_text())
+    assert {"run": ["python", "train.py"], "gpu": True, "steps": 3}.items() <= config["commands"]["train"].items()
+    assert {waiver["id"] for waiver in config["waive"]} == {"commands.train", "simulate.commands.train"}
+    assert "waiver" not in imgtool("check", cwd=tmp_path, check=True).stdout

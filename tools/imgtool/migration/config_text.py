@@ -11,17 +11,17 @@ _WIDTH = 116
 
 def dumps(keys: Mapping[str, Any], below_the_top: str) -> str:
     order = [*(key for key in _FIRST if key in keys), *(key for key in keys if key not in _FIRST)]
-    text = _pairs({key: keys[key] for key in order if not isinstance(keys[key], dict)}) + below_the_top
+    text = pairs({key: keys[key] for key in order if not isinstance(keys[key], dict)}) + below_the_top
     for key in order:
         if isinstance(keys[key], dict) and keys[key] and key != "venvs":
-            text += f"\n[{key}]\n{_pairs(keys[key])}"
+            text += f"\n[{key}]\n{pairs(keys[key])}"
     for number, (name, table) in enumerate(keys.get("venvs", {}).items()):
         remark = "" if number else "# The first venv is on PATH.\n"
-        text += f"\n{remark}[venvs.{tomlkit.key(name).as_string()}]\n{_pairs(table)}"
+        text += f"\n{remark}[venvs.{tomlkit.key(name).as_string()}]\n{pairs(table)}"
     return text
 
 
-def _pairs(table: Mapping[str, Any]) -> str:
+def pairs(table: Mapping[str, Any]) -> str:
     text = ""
     for key, value in table.items():
         line = f"{tomlkit.key(key).as_string()} = {_inline(value)}"

@@ -9,12 +9,16 @@ from pathlib import Path
 
 from e2b_dockerfile_utils import DockerfileInstruction, ShellLex, parse_dockerfile_ast
 
+from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.config import config_file
 
 # This stands for the value that a search path has in the base image.
 INHERITED = "\x01"
+# This stands for a value that must not be written, so that whatever is made from it is known too.
+WITHHELD = "\x02"
+_VERSION_OR_SWITCH = re.compile(r"(v|cu|py|sm_?)?\d{1,4}([.;, _-]\d{1,4}[af]?)*(\+PTX)?|(?i:true|false|on|off|yes|no)|")
 _NAME = re.compile(r"(Dockerfile|Containerfile)([._-][\w.-]+)?|[\w.-]+\.[Dd]ockerfile")
 _NOT_THE_IMAGE = re.compile(r"lint|docs?\b|example|test|rocm|amd\b|cpu|tpu|xpu|npu|third|3rd|dockerignore|devcontainer")
 _LEVELS = 4
@@ -83,13 +87,16 @@ def find(folder: Path) -> list[Path]:
     return sorted(suited, key=rank)
 
 
-def stages(path: Path, build_args: Mapping[str, str]) -> list[Stage]:
+def stages(path: Path, build_args: Mapping[str, str], public: str = "") -> list[Stage]:
+    """`public` is text that the project shares. A build argument whose value is a word of it is no secret."""
     if path.is_file() and path.stat().st_size > _LARGEST:
         raise BadInput(f"{path} is larger than 1 MiB.", "Give --dockerfile a Dockerfile.")
     try:
-        parsed = parse_dockerfile_ast(config_file.read_text(path))
+        text = config_file.read_text(path)
+        parsed = parse_dockerfile_ast(text)
     except ValueError as error:
         raise BadInput(f"{path} cannot be parsed: {error}.", "Fix that line, or pass --no-dockerfile.") from None
+    build_args = {name: _of_argument(name, value, text, public) for name, value in build_args.items()}
     found: list[Stage] = []
     outer = {"TARGETOS": "linux"}
     for instruction in parsed.instructions:
@@ -103,9 +110,9 @@ def stages(path: Path, build_args: Mapping[str, str]) -> list[Stage]:
                 value = line.expand(default) if has_default else variables.get(name, outer.get(name, ""))
                 # Docker gives the TARGET and BUILD arguments their values.
                 if name in build_args or (value is not None and not re.match(r"(TARGET|BUILD)(ARCH|PLATFORM)", name)):
-                    variables[name] = build_args.get(name, value or "")
+                    variables[name] = build_args.get(name, _unless_secret(name, value or ""))
         elif stage and instruction.name == "ENV":
-            variables.update({name: value for name, value in line.pairs() if value is not None})
+            variables.update({name: _unless_secret(name, value) for name, value in line.pairs() if value is not None})
         elif stage and instruction.name == "WORKDIR" and instruction.args:
             stage.workdir = posixpath.normpath(posixpath.join(stage.workdir, line.expand(instruction.args[0]) or "."))
         if stage:
@@ -113,6 +120,26 @@ def stages(path: Path, build_args: Mapping[str, str]) -> list[Stage]:
     if not found:
         raise BadInput(f"{path} has no FROM line.", "Give --dockerfile a Dockerfile, or pass --no-dockerfile.")
     return found
+
+
+def _of_argument(name: str, value: str, text: str, public: str) -> str:
+    """Any argument may be a secret, whatever its name, unless it is a version, names an image, or is public anyway."""
+    names_image = re.search(rf"(?im)^\s*FROM\s.*\$\{{?{re.escape(name)}\b", text)
+    is_public = set(value.split(",")) <= set(re.findall(r"[\w.-]+", f"{text} {public}"))
+    if names_image or is_public or _VERSION_OR_SWITCH.fullmatch(value):
+        return _unless_secret(name, value)
+    return _withheld(value)
+
+
+def _unless_secret(name: str, value: str) -> str:
+    return _withheld(value) if masking.is_secret(name, value) else value
+
+
+def _withheld(value: str) -> str:
+    # The same secret may be spelt out elsewhere. A plain word, such as postgres, would be found in too much else.
+    if not re.fullmatch(r"[a-z]{,10}", value):
+        masking.register(value)
+    return WITHHELD
 
 
 def _new_stage(line: Line, earlier: list[Stage]) -> Stage:

@@ -1,6 +1,5 @@
 """A config in the making, with the lines of the Dockerfile that it does not express yet."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +7,8 @@ from pydantic import ValidationError
 
 from imgprobe import masking
 from imgtool.config.schema import Config
-from imgtool.migration.dockerfile import Line
+from imgtool.migration.dockerfile import WITHHELD, Line
 
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.I)
-_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _WIDTH = 70
 
 
@@ -31,7 +28,11 @@ class Draft:
     leftovers: list[Leftover] = field(default_factory=list)
 
     def put(self, line: Line, path: tuple[str, ...], value: object) -> None:
-        """Set a key, or list the line if the config would refuse the value."""
+        """Set a key, or list the line if the value has a secret or the config would refuse it."""
+        if _has_secret(path[-1], value):
+            key = ".".join(path)
+            self.leave(line, f"`{key}` is the key, but the value has a secret or a --build-arg in it. See `secrets`.")
+            return
         alone = value
         for key in reversed(path):
             alone = {key: alone}
@@ -55,20 +56,21 @@ class Draft:
 
     def leave(self, line: Line, advice: str, text: str | None = None) -> None:
         shown = " ".join((text or line.instruction.original).split())
-        shown = _LOGIN.sub("****@", masking.mask(shown, line.variables))
-        shown = re.sub(r"(?<=Bearer )\S+", "****", shown)
-        shown = re.sub(r"([\w-]+)=(\"[^\"]*\"|'[^']*'|\S+)", _without_secret, shown)
+        shown = masking.mask(shown, {})
         shown = "".join(each if each.isprintable() else "?" for each in shown)
         if len(shown) > _WIDTH:
             shown = f"{shown[: _WIDTH - 3]}..."
-        if (leftover := Leftover(line.instruction.start_line, shown, advice)) not in self.leftovers:
+        leftover = Leftover(
+            line.instruction.start_line, shown, masking.mask(advice.replace(WITHHELD, masking.MASK), {})
+        )
+        if leftover not in self.leftovers:
             self.leftovers.append(leftover)
 
 
-def has_secret(text: str) -> bool:
-    names = re.findall(r"([\w-]+)(?:=|: )", text)
-    return bool(_LOGIN.search(text) or "Bearer " in text or any(SECRET_NAME.search(n.replace("-", "_")) for n in names))
-
-
-def _without_secret(match: re.Match[str]) -> str:
-    return f"{match[1]}=****" if SECRET_NAME.search(match[1].replace("-", "_")) else match[0]
+def _has_secret(name: str, value: object) -> bool:
+    if isinstance(value, dict):
+        return any(_has_secret(key, each) for key, each in value.items())
+    if isinstance(value, list):
+        words = [each for each in value if isinstance(each, str)]
+        return any(_has_secret("", each) for each in (*value, " ".join(words)))
+    return isinstance(value, str) and (WITHHELD in value or masking.is_secret(name, value))

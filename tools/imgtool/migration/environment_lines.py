@@ -2,10 +2,9 @@
 
 import re
 
-from imgprobe import arch
+from imgprobe import arch, masking
 from imgprobe.errors import BadInput
-from imgtool.migration import draft as drafts
-from imgtool.migration.dockerfile import INHERITED, Line
+from imgtool.migration.dockerfile import INHERITED, WITHHELD, Line
 from imgtool.migration.draft import Draft
 
 _INDEXES = re.compile(r"(UV|PIP)_(DEFAULT_|EXTRA_)?(INDEX|FIND_LINKS|TORCH_BACKEND).*")
@@ -32,7 +31,7 @@ def place(draft: Draft, line: Line, name: str, value: str | None, key: str) -> N
         draft.leave(line, "Name the index in pyproject.toml or in the requirements file.", shown)
     elif _NOT_NEEDED.fullmatch(name) or (name, value) == ("CUDA_HOME", "/usr/local/cuda"):
         return
-    elif value and (drafts.SECRET_NAME.search(name) or drafts.has_secret(value)):
+    elif value and (WITHHELD in value or masking.is_secret(name, value)):
         draft.leave(line, "Pass it when the container starts, or to the build with `secrets`.", shown)
     elif value is None:
         draft.leave(line, f"Write its value out in `[{key}]`, which expands no variable.", shown)

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from imgprobe import masking
 from imgtool.migration import copies, dockerfile, environment_lines, installs, shell_script
 from imgtool.migration.copies import Copy
 from imgtool.migration.dockerfile import Line, Stage
-from imgtool.migration.draft import SECRET_NAME, Draft, has_secret
+from imgtool.migration.draft import Draft
 from imgtool.migration.run_lines import RunLines
 
 _WITHOUT_APT = re.compile(r"alpine|ubi\d|rocky|centos|alma|fedora|amazonlinux|manylinux|distroless|^scratch$")
@@ -125,7 +126,10 @@ class Placement:
                     environment_lines.place(draft, line, name, value, "build-env")
         elif kind == "ARG":
             for name, _, default in (word.partition("=") for word in line.instruction.args):
-                if default and (environment_lines.is_for_compiles(name) or name == "TORCH_CUDA_ARCH_LIST"):
+                if masking.is_secret_name(name):
+                    entry = f'{name.lower()} = {{ env = "{name}" }}'
+                    draft.leave(line, f"If a step needs it, add `{entry}` to `[secrets]`.", f"ARG {name}")
+                elif default and (environment_lines.is_for_compiles(name) or name == "TORCH_CUDA_ARCH_LIST"):
                     environment_lines.place(draft, line, name, line.expand(default), "build-env")
         elif kind in ("COPY", "ADD"):
             self._note_copy(line, builder)
@@ -134,7 +138,7 @@ class Placement:
         elif kind in ("LABEL", "MAINTAINER"):
             pairs = line.pairs() if kind == "LABEL" else [("maintainer", " ".join(line.instruction.args))]
             for name, value in pairs:
-                if not value or "<unknown>" in value or SECRET_NAME.search(name) or has_secret(value):
+                if not value or "<unknown>" in value or masking.is_secret(name, value):
                     draft.leave(
                         line, "Give it a value in `[labels]`. imgtool labels the git revision.", f"LABEL {name}"
                     )

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from imgprobe.masking import has_secret, is_secret_name
 from imgtool.config import config_file
 from imgtool.migration import copies, environment_lines, installs, shell_script
 from imgtool.migration.copies import Copy
-from imgtool.migration.dockerfile import INHERITED, Line
-from imgtool.migration.draft import SECRET_NAME, Draft, has_secret
+from imgtool.migration.dockerfile import INHERITED, WITHHELD, Line
+from imgtool.migration.draft import Draft
 from imgtool.migration.installs import Arguments
 from imgtool.migration.shell_script import ShellCommand
 
@@ -193,6 +194,6 @@ def _variables_used(text: str, line: Line) -> dict[str, str] | None:
     """Return the Dockerfile's variables that a script reads, or None if one of them may be a secret."""
     names = dict.fromkeys(re.findall(r"\$\{?(\w+)", text))
     used = {name: line.variables[name] for name in names if line.variables.get(name)}
-    if any(SECRET_NAME.search(name) for name in names) or any(map(has_secret, used.values())):
+    if any(map(is_secret_name, names)) or any(WITHHELD in value for value in used.values()):
         return None
     return {name: value for name, value in used.items() if INHERITED not in value}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imgprobe import arch
+from imgprobe import arch, files
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.check import base_image
 from imgtool.check import check as check_lock
@@ -14,12 +14,12 @@ from imgtool.config import config_file
 from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.locks import stacks
-from imgtool.migration import base_choice, config_text, dockerfile, placement
+from imgtool.migration import base_choice, config_text, dockerfile, placement, training_command
 from imgtool.migration.draft import Draft
 from imgtool.pipeline import project_options
 from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.model import PlannedVenv
-from imgtool.project import declarations, default_venvs, lookup, manifests, resolve
+from imgtool.project import declarations, default_venvs, dockerignore, lookup, manifests, resolve
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
 _IDEAS = """# tag = "team/train:latest"
@@ -68,8 +68,10 @@ def init(options: ProjectOptions, old: DockerfileOptions | None = None) -> int:
     todo = [f"{read} {each}" for each in draft.leftovers]
     comments = "".join(f"# TODO: {each}\n" for each in todo)
     text = config_text.dumps(keys, "" if read else _IDEAS)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(_HEADER + text + (f"\n{comments}" if comments else ""))
+    job = None if "stack" in keys else training_command.proposal(folder, keys)
+    files.write(path, _HEADER + text + (job[1] if job else "") + (f"\n{comments}" if comments else ""), overwrite=False)
+    if job:
+        note(f"The training job seems to be `{job[0]}`. Builds will simulate it. See `commands.train` in the config.")
     if todo:
         note(f"These parts of {read} are not in the config yet. They are also listed at its end.")
         note("\n".join(f"  {each}" for each in draft.leftovers))
@@ -85,13 +87,16 @@ def _read_dockerfile(folder: Path, old: DockerfileOptions, for_stack: bool) -> t
             raise BadInput("--target and --build-arg are about a Dockerfile, and none is read.", "Pass --dockerfile.")
         return None, Draft()
     name, *others = (os.path.relpath(each, folder) for each in found)
-    stages = dockerfile.stages(found[0], old.build_args)
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    stages = dockerfile.stages(found[0], old.build_args, public=" ".join([str(pyproject), *os.listdir(folder)]))
     stage = dockerfile.target(stages, old.target) if old.target else placement.default_target(stages)
     note(f"Reading {name}" + (f", up to its stage {stage.name} (see --target)." if len(stages) > 1 else "."))
     if others:
         note(f"--dockerfile chooses another, such as {', '.join(others[:3])}.")
-    groups = default_venvs.default_groups(config_file.read_toml(folder / "pyproject.toml"))
-    return name, placement.Placement(folder, found[0], stages, groups).draft(stage)
+    draft = placement.Placement(folder, found[0], stages, default_venvs.default_groups(pyproject)).draft(stage)
+    if (folder / f"{name}{dockerignore.NAME}").is_file():
+        draft.keys["dockerignore"] = f"{name}{dockerignore.NAME}"
+    return name, draft
 
 
 def _complete(keys: dict[str, Any], folder: Path, base_is_free: bool) -> None:
