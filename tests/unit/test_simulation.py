@@ -83,6 +83,7 @@ def test_ranks_exchange_values_after_a_split(simulate):
             _fields_ = [("words", ctypes.c_uint64 * 16)]
         check(cuda.ncclGetUniqueId(byref(unique := Id())))
         rank = next((rank for rank in (1, 2, 3) if not os.fork()), 0)
+        check(cuda.cudaSetDevice(rank))
         check(cuda.ncclCommInitRank(byref(world := c_void_p()), 4, unique, rank))
         check(cuda.ncclCommSplit(world, rank % 2, -rank, byref(half := c_void_p()), None))
         check(cuda.ncclAllGather(byref(c_int(rank)), pair := (c_int * 2)(), c_size_t(1), 2, half, None))

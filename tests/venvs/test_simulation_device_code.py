@@ -1,5 +1,6 @@
 """The simulator, on what the real nvcc makes."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from imgprobe.gpus import BY_ARCH
-from imgprobe.simulation import activity, hardware, verdicts
+from imgprobe.simulation import activity, hardware, text, verdicts
 from imgprobe.simulation.execution import run_command
 
 pytestmark = pytest.mark.wheels
@@ -38,7 +39,9 @@ def toolkit(uv, tmp_path_factory):
 def nvcc(toolkit, source, sm, *flags):
     code = f"-gencode=arch={sm.replace('sm', 'compute')},code={sm}"
     linking = [f"-L{toolkit}/lib", f"-Xlinker=-rpath={toolkit}/lib"]
-    subprocess.run([toolkit / "bin/nvcc", source, code, *linking, *flags], check=True)
+    result = subprocess.run([toolkit / "bin/nvcc", source, code, *linking, *flags], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
 
 
 SHARED_RUNTIME = ("-cudart=none", "-l:libcudart.so.13")
@@ -99,6 +102,60 @@ def test_the_error_codes_are_those_of_a_real_h100(toolkit, tmp_path, capfd):
     nvcc(toolkit, PROGRAMS / "faults.cu", "sm_90", *SHARED_RUNTIME, "-o", tmp_path / "faults")
     run_command([str(tmp_path / "faults")], BY_ARCH["9.0"])
     assert capfd.readouterr().out == (PROGRAMS / "faults-on-h100.txt").read_text()
+
+
+@pytest.fixture(scope="module")
+def limits(toolkit, tmp_path_factory):
+    """The program, and what ptxas said of each kernel for Hopper."""
+    program = tmp_path_factory.mktemp("limits") / "limits"
+    flags = ("-gencode=arch=compute_80,code=sm_80", "-Xfatbin=-compress-all", "--resource-usage", *SHARED_RUNTIME)
+    said = nvcc(toolkit, PROGRAMS / "limits.cu", "sm_90", *flags, "-o", program)
+    usage = re.findall(r"entry function '(\w+)' for 'sm_90'.*?Used (\d+) registers([^\n]*)", said, re.DOTALL)
+    return program, {
+        name: (registers, (re.findall(r"(\d+) bytes smem", rest) or ["0"])[0]) for name, registers, rest in usage
+    }
+
+
+@pytest.mark.parametrize("arch", ["9.0", "8.6"])
+def test_each_rule_of_a_launch_a_capture_and_a_tensor_map_is_checked(limits, capfd, arch):
+    status, happened = run_command([str(limits[0])], BY_ARCH[arch])
+    cases = [line.split("\t") for line in capfd.readouterr().out.splitlines()]
+    assert status == 0
+    assert len(cases) > 40
+    assert [(case, got) for case, got, _, _ in cases] == [(case, right) for case, _, right, _ in cases]
+    assert [fault.kind for fault in happened.faults] == [kind for *_, kind in cases if kind]
+    assert not happened.not_simulated
+    for fault in happened.faults:
+        assert "{" not in text.describe_fault(fault, happened)
+
+
+def test_a_kernels_attributes_are_those_that_ptxas_gave(limits, capfd):
+    program, usage = limits
+    run_command([str(program), "attributes"], BY_ARCH["9.0"])
+    shown = {name: tuple(counts) for name, *counts in map(str.split, capfd.readouterr().out.splitlines())}
+    assert shown == {name: usage[name] for name in ("hungry", "tiled", "bounded")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        (["-cubin"], "701"),
+        (["-fatbin", "--no-compress"], "701"),
+        (["-fatbin", "-Xfatbin=-compress-all", "--compress-mode=speed"], "701"),
+        (["-ptx"], "0"),
+    ],
+)
+def test_registers_are_read_from_every_form_of_cubin_and_ptx_is_not_checked(toolkit, tmp_path, capfd, flags, error):
+    nvcc(toolkit, PROGRAMS / "hungry.cuh", "sm_100", "-x=cu", *flags, "-o", tmp_path / "code")
+    launch = f"""if True:
+        from ctypes import *
+        cuda = CDLL("libcuda.so.1")
+        cuda.cuModuleLoad(byref(module := c_void_p()), b"{tmp_path}/code")
+        cuda.cuModuleGetFunction(byref(kernel := c_void_p()), module, b"hungry")
+        print(*(cuda.cuLaunchKernel(kernel, 1, 1, 1, threads, 1, 1, 0, None, None, None) for threads in (256, 1024)))
+    """
+    run_command([sys.executable, "-c", launch], BY_ARCH["10.3"])
+    assert capfd.readouterr().out.split() == ["0", error]
 
 
 def test_the_offsets_of_device_properties_are_the_headers(toolkit):

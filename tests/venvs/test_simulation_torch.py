@@ -63,6 +63,20 @@ def test_item_fails_during_capture_only(python):
     assert (finding.status, summary.graphs, summary.made_up_value_read) == ("pass", 1, False)
 
 
+def test_a_capture_fails_for_its_streams_and_for_a_first_matmul(python, capfd):
+    _, summary = python("9.0", PROGRAMS / "broken_captures.py")
+    said = capfd.readouterr().out.splitlines()
+    for line, words in zip(said, ("joined ok", "unjoined work", "uncaptured work", "cublasCreate"), strict=True):
+        assert words in line
+    assert [fault.kind for fault in summary.faults] == ["capture-streams", "capture-streams", "capture"]
+
+
+def test_a_grouped_matmul_for_hopper_alone_fails_on_b300(python):
+    finding, summary = python("10.3", PROGRAMS / "grouped_matmul.py")
+    assert (finding.status, [fault.kind for fault in summary.faults]) == ("fail", ["trap"])
+    assert "_scaled_grouped_mm" in finding.message
+
+
 def test_a_replayed_graph_computes_from_its_new_inputs(python):
     finding, summary = python("10.3", "-c", REPLAY)
     assert (finding.status, summary.graphs) == ("pass", 1)

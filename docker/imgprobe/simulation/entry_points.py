@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 NATIVE = Path(__file__).with_name("native")
 NAMES = Path(__file__).with_name("names")
+_HAS_A_STREAM = re.compile(r"(__)?cu(da)?(Launch|Mem|Malloc|Free|Stream|Event|Graph|GetDriver)")
 
 
 class Treatment(Enum):
@@ -33,6 +34,8 @@ class Interface:
     harmless: tuple[str, ...]
     computes: tuple[str, ...] = ()
     real: tuple[str, ...] = ()
+    failed: str = ""
+    """What a function that computes returns when its stream refuses the work."""
 
 
 INTERFACES = (
@@ -41,12 +44,12 @@ INTERFACES = (
         "the CUDA runtime",
         "runtime_result(NOT_SUPPORTED)",
         harmless=(
-            r"__cuda(RegisterFatBinaryEnd|UnregisterFatBinary|Register(Host)?Var|RegisterUnifiedTable)",
+            r"__cuda(RegisterFatBinaryEnd|UnregisterFatBinary|RegisterHostVar|RegisterUnifiedTable)",
             r"cuda(Device|Func)Set(CacheConfig|SharedMemConfig|GraphMemAttribute|MemPool)",
-            r"cudaDevice(Reset|GraphMemTrim|(En|Dis)ablePeerAccess)|cudaSetDeviceFlags|cudaInitDevice",
+            r"cudaDevice(GraphMemTrim|(En|Dis)ablePeerAccess)|cudaSetDeviceFlags|cudaInitDevice",
             r"cudaProfiler(Start|Stop)|cudaCtxResetPersistingL2Cache|cudaLibraryUnload",
             r"cudaStream(Destroy|SetAttribute|AttachMemAsync)|cudaMem(Advise|PrefetchAsync)(_v2)?",
-            r"cudaMemPool(SetAccess|SetAttribute|TrimTo)|cudaMemcpyToSymbol(Async)?",
+            r"cudaMemPool(SetAccess|SetAttribute|TrimTo)",
             r"cudaGraph(Destroy|ExecDestroy|Upload|(Retain|Release)UserObject)|cudaUserObject(Retain|Release)",
         ),
         real=(r"cudaRuntimeGetVersion|cudaCreateChannelDesc",),
@@ -61,7 +64,7 @@ INTERFACES = (
             r"cuMem(Map|SetAccess)|cuGraph(Exec)?Destroy|cuLogs(Unr|R)egisterCallback",
             r"cuProfiler(Start|Stop)",
             # Only a kernel reads a tensor map.
-            r"cuTensorMap\w+",
+            r"cuTensorMapSetAllocationClass",
         ),
     ),
     Interface("nvml", "NVML", "3", harmless=(r"nvml(Init(_v2|WithFlags)?|Shutdown)",)),
@@ -74,12 +77,12 @@ INTERFACES = (
             r"cublasLt\w+(SetAttribute|Init(_internal)?)",
         ),
         computes=(
-            r"cublasLt(Matmul|MatrixTransform)",
             r"cublas(?:[SDCZH][a-z]|I[sdcz]a)\w+(_v2|Batched|Ex)(_64)?",
             r"cublas\w+Ex(_64)?",
             r"cublas(Hgemm|[CZ]gemm3m|[SDCZ](geam|dgmm)|(HSH|HSS|TS[ST])gemv\w*Batched)(_64)?",
         ),
         real=(r"cublas(Lt)?Get(Version(_v2)?|Property|CudartVersion|Status(Name|String))",),
+        failed="13",
     ),
     Interface(
         "cudnn",
@@ -88,13 +91,14 @@ INTERFACES = (
         harmless=(r"cudnn(Set|Destroy)\w*|cudnnBackend(SetAttribute|Finalize)|cudnn\w+VersionCheck",),
         computes=(r"cudnnBackendExecute", r"cudnn(BatchNormalization|Convolution|Pooling|SpatialTf)\w+"),
         real=(r"cudnnGet(Version|Property|CudartVersion|MaxDeviceVersion|(Last)?ErrorString)",),
+        failed="5000",
     ),
     Interface(
         "nccl",
         "NCCL",
         "5",
         harmless=(r"ncclComm(Destroy|Finalize|Deregister)|ncclRedOpDestroy",),
-        real=(r"ncclGet(Version|ErrorString|LastError)|ncclParam\w+",),
+        real=(r"ncclGet(Version|ErrorString)|ncclParam\w+",),
     ),
 )
 
@@ -102,6 +106,7 @@ INTERFACES = (
 class Generated(NamedTuple):
     source: str
     linker_script: str
+    names: tuple[str, ...]
 
 
 def modelled_names() -> set[str]:
@@ -133,25 +138,34 @@ def generate() -> Generated:
     table = {name: name for name in modelled}
     for name, (interface, treatment) in classify().items():
         if body := _body(name, interface, treatment):
-            lines.append(f"API int {name}(void) {{ {body} }}")
+            parameters = "Stream **handle" if treatment is Treatment.COMPUTES else "void"
+            lines.append(f"API int {name}({parameters}) {{ {body} }}")
             table[name] = name
     lines += [f"void {name}(void);" for name in sorted(modelled)]
     # Code built with a default stream for each thread calls the same functions under these names.
-    with_streams = [name for name in table if re.match(r"(__)?cu(da)?(Launch|Mem|Stream|Event|Graph|GetDriver)", name)]
-    aliases = {name + suffix: name for name in sorted(with_streams) for suffix in ("_ptsz", "_ptds")}
+    aliases = {}
+    for name in sorted(filter(_HAS_A_STREAM.match, table)):
+        function = name
+        if name in modelled and re.search("Launch|Memcpy|Memset|Stream|EventRecord", name):
+            function = f"{name}_ptsz"
+            lines.append(f"WITH_THREADS_STREAM({function}, {name})")
+            table[function] = function
+        aliases.update({name + suffix: function for suffix in ("_ptsz", "_ptds") if name + suffix != function})
     table.update(aliases)
     lines.append("const EntryPoint entry_points[] = {")
     for name, function in sorted(table.items()):
         lines.append(f'{{"{name}", (void (*)(void)){function}, {int(function in modelled)}}},')
     lines += ["};", f"const size_t entry_point_count = {len(table)};", ""]
-    return Generated("\n".join(lines), "".join(f"{alias} = {name};\n" for alias, name in aliases.items()))
+    script = "".join(f"{alias} = {name};\n" for alias, name in aliases.items())
+    return Generated("\n".join(lines), script, tuple(sorted(table)))
 
 
 def _body(name: str, interface: Interface, treatment: Treatment) -> str | None:
     if treatment is Treatment.HARMLESS:
         return "return SUCCESS;"
     if treatment is Treatment.COMPUTES:
-        return f'static bool recorded; return launch_in_library("{name}", "{interface.title}", &recorded);'
+        launch = f'launch_in_library("{name}", "{interface.title}", &recorded, handle ? *handle : NULL)'
+        return f"static bool recorded; return {launch} ? SUCCESS : {interface.failed};"
     if treatment is Treatment.NOT_SIMULATED:
         return f'static bool recorded; return not_simulated("{name}", CALLER, &recorded, {interface.not_supported});'
     return None

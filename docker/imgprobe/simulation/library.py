@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from imgprobe.errors import MachineLacks
@@ -16,6 +18,9 @@ from imgprobe.simulation import entry_points
 
 NAME = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
+# A link sees only what the driver's own libraries have. With the whole simulator, -lcuda would stand in for -lcudart.
+_FOR_LINKING = "link"
+_EXPORTS = {"libcuda.so": r"cu[A-Z]", "libnvidia-ml.so": r"nvml"}
 # The tests add -Werror. A warning that only a later compiler gives must not stop a user.
 FLAGS = ("-std=gnu11", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv")
 _ONE_BUILD_AT_A_TIME = threading.Lock()
@@ -52,6 +57,7 @@ def _build(cache: Path, environment: Mapping[str, str]) -> Path:
         _compile([compiler, *FLAGS, "-O2", *inputs, *linking, "-o", f"lib/{NAME}"], work)
         for other in _OTHER_NAMES:
             (work / "lib" / other).symlink_to(NAME)
+        _build_for_linking(compiler, generated.names, work)
         try:
             (work / "lib").rename(folder)
         except OSError:
@@ -59,6 +65,35 @@ def _build(cache: Path, environment: Mapping[str, str]) -> Path:
             if not (folder / NAME).exists():
                 raise
     return folder / NAME
+
+
+def _build_for_linking(compiler: str, names: Sequence[str], work: Path) -> None:
+    folder = work / "lib" / _FOR_LINKING
+    folder.mkdir()
+    (work / "stub.c").write_text("void stub(void) {}\n")
+    for library, pattern in _EXPORTS.items():
+        (work / "stub.ld").write_text("".join(f"{name} = stub;\n" for name in names if re.match(pattern, name)))
+        output = [f"-Wl,-soname,{library}.1", "-o", str(folder / library)]
+        _compile([compiler, "-shared", "-fPIC", "stub.c", "stub.ld", *output], work)
+        (folder / f"{library}.1").symlink_to(library)
+
+
+def folder_for_linking(library: Path, environment: Mapping[str, str]) -> Path | None:
+    """Stand in for the system's library folder, where the driver and NVIDIA's container toolkit put libcuda.so.
+
+    A compiler with a sysroot of its own, such as conda's, does not look there, and so is given nothing.
+    """
+    names = (environment.get("CC", "gcc"), environment.get("CXX", "c++"))
+    compilers = [found for name in names if (found := shutil.which(name, path=environment.get("PATH")))]
+    if compilers and all(map(_has_own_sysroot, compilers)):
+        return None
+    return library.parent / _FOR_LINKING
+
+
+@functools.cache
+def _has_own_sysroot(compiler: str) -> bool:
+    result = subprocess.run([compiler, "-print-sysroot"], capture_output=True)
+    return result.returncode == 0 and bool(result.stdout.strip().strip(b"/"))
 
 
 def _find_compiler(environment: Mapping[str, str]) -> str:

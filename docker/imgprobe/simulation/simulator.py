@@ -80,8 +80,10 @@ def simulate(
             environment[variable] = str(folder / variable.lower())
         for kind in _REMOTE_CACHES:
             environment[f"TORCHINDUCTOR_{kind}_REMOTE_CACHE"] = "0"
+        for_linking = library.folder_for_linking(preloaded, inherited) or folder
+        added = {"LD_PRELOAD": preloaded, "PYTHONPATH": _STARTUP, "LIBRARY_PATH": for_linking}
         for variable in SEARCH_PATHS:
-            first = {"LD_PRELOAD": preloaded, "PYTHONPATH": _STARTUP}.get(variable, preloaded.parent)
+            first = added.get(variable, preloaded.parent)
             environment[variable] = os.pathsep.join(filter(None, (str(first), inherited.get(variable))))
         yield Simulation(gpu, count, folder, environment)
 

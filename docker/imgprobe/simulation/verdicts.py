@@ -67,12 +67,21 @@ def _warnings(summary: Summary) -> Iterator[tuple[str, str, str, dict[str, Any]]
 def _verdict(
     summary: Summary, status: int, exception: Uncaught | None, last_line: str
 ) -> tuple[Status, str, str | None]:
+    doubtful = []
     for fault in summary.faults:
         if _is_fatal(fault, status, exception):
-            return _of_fault(_latest_like(fault, summary), summary, exception)
+            verdict = _of_fault(_latest_like(fault, summary), summary, exception)
+            # The program went on after a silent fault, so one that is in doubt must not hide a later failure.
+            if verdict[0] == "fail" or not KINDS[fault.kind].silent:
+                return verdict
+            doubtful.append(verdict)
     if status:
         return failures.judge(summary, status, exception, last_line)
+    if doubtful:
+        return doubtful[0]
     for fault in summary.faults:
+        if KINDS[fault.kind].suspect:
+            return "warn", text.describe_fault(fault, summary), _remedy(fault, summary)
         if not KINDS[fault.kind].routine:
             message = f"{text.describe_fault(fault, summary)} The command saw the error and carried on."
             return "warn", message, _remedy(fault, summary)
@@ -90,6 +99,8 @@ def _verdict(
 
 
 def _is_fatal(fault: Fault, status: int, exception: Uncaught | None) -> bool:
+    if KINDS[fault.kind].suspect:
+        return False
     if KINDS[fault.kind].silent or (fault.kernel and not fault.noticed):
         # The kernel did not run and the program does not know, so its results are wrong whatever its status.
         return True

@@ -8,7 +8,13 @@ enum { BOOLEAN = 2, INT64 = 3, NUMERICAL_NOTE = 11, DESCRIPTOR = 15, BEHAVIOR_NO
 /* cuDNN's frontend also asks for engines by number, such as 5 and 17 for deterministic attention on Blackwell. */
 enum { ENGINES = 128 };
 
-CREATES_HANDLE(cudnnCreate)
+API int cudnnCreate(void **handle) {
+    enum { INTERNAL_ERROR = 4000 };
+    if (forbid_during_capture("cudnnCreate, which a thread's first use of cuDNN makes")) return INTERNAL_ERROR;
+    *handle = new_handle();
+    return SUCCESS;
+}
+
 CREATES_HANDLE(cudnnCreateActivationDescriptor)
 CREATES_HANDLE(cudnnCreateConvolutionDescriptor)
 CREATES_HANDLE(cudnnCreateFilterDescriptor)

@@ -1,80 +1,8 @@
 /* A launch is checked as the real one is, and recorded. The kernel does not run. */
 #include "simulator.h"
 
-typedef struct {
-    unsigned x, y, z;
-} Dim;
-
-/* This is how both cudaLaunchConfig_t and CUlaunchConfig begin, but for the width of the shared memory's size. */
-typedef struct {
-    Dim grid, block;
-    size_t shared;
-    Stream *stream;
-} Launch;
-
-typedef struct Entry {
-    const void *handle;
-    Kernel kernel;
-    struct Entry *next;
-} Entry;
-
-/* The numbers of CUfunction_attribute. cudaFuncAttribute has the same ones. */
-enum { MAX_THREADS = 0, REGISTERS = 4, PTX_VERSION = 5, BINARY_VERSION = 6, MAX_DYNAMIC_SHARED = 8, LAST_KNOWN = 15 };
-/* A kernel's own needs are in compressed code, which is not read. These let it launch with the most threads. */
-enum { ASSUMED_REGISTERS = 32, BUCKETS = 65521 };
-
-static Entry *buckets[BUCKETS];
-
-void add_kernel(const void *handle, Kernel kernel) {
-    Entry *entry = malloc(sizeof *entry), **bucket = &buckets[(uintptr_t)handle % BUCKETS];
-    *entry = (Entry){handle, kernel, *bucket};
-    while (!__atomic_compare_exchange_n(bucket, &entry->next, entry, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
-    }
-}
-
-static Kernel *find_kernel(const void *handle) {
-    Entry *entry = __atomic_load_n(&buckets[(uintptr_t)handle % BUCKETS], __ATOMIC_ACQUIRE);
-    while (entry && entry->handle != handle) entry = entry->next;
-    if (!entry) {
-        record("not-simulated", "%s\t%s", "a kernel that was never registered", library_at(handle));
-        return NULL;
-    }
-    Kernel *kernel = &entry->kernel;
-    if (!kernel->choice) {
-        CodeChoice *choice = malloc(sizeof *choice);
-        *choice = choose_code(kernel->image);
-        kernel->library = library_at(kernel->image);
-        __atomic_store_n(&kernel->choice, choice, __ATOMIC_RELEASE);
-    }
-    return kernel;
-}
-
-static int fault(const Kernel *kernel, const char *kind, const char *detail, int error) {
-    record_fault(kind, kernel->name, kernel->library, kernel->choice->codes, detail);
-    return error;
-}
-
-static int require_code(const Kernel *kernel) {
-    if (!kernel) return NOT_SUPPORTED;
-    return kernel->choice->capability ? SUCCESS : fault(kernel, "no-kernel-image", "", NO_KERNEL_IMAGE);
-}
-
-/* Only a launch through the runtime can fail unseen. An error of a query or of the driver counts as read. */
-static int returned_directly(int error) {
-    if (error) record("error-read", "%d", error);
-    return error;
-}
-
-static int dynamic_shared_limit(const Kernel *kernel) {
-    int plain = gpu()->attributes[SHARED_MEMORY_PER_BLOCK];
-    return kernel->dynamic_shared_limit ? kernel->dynamic_shared_limit : plain;
-}
-
-static int too_much_shared(const Kernel *kernel, size_t wanted, int limit) {
-    char detail[200];
-    snprintf(detail, sizeof detail, "It asks for %zu bytes, and the limit is %d.", wanted, limit);
-    return fault(kernel, "shared-memory", detail, INVALID_VALUE);
-}
+#define SIZE "%u x %u x %u"
+#define SIDES(size) (size).x, (size).y, (size).z
 
 static bool fits(Dim size, int first_attribute) {
     const int *most = &gpu()->attributes[first_attribute];
@@ -82,42 +10,147 @@ static bool fits(Dim size, int first_attribute) {
            size.z <= (unsigned)most[2];
 }
 
-static int check_shape(const Kernel *kernel, Launch launch) {
-    char detail[200];
-    Dim grid = launch.grid, block = launch.block;
+static bool same(Dim one, Dim other) { return one.x == other.x && one.y == other.y && one.z == other.z; }
+
+static int check_block(const Kernel *kernel, Dim block) {
+    const Needs *needs = kernel->needs;
     int most = gpu()->attributes[MAX_THREADS_PER_BLOCK];
-    if (!fits(block, MAX_BLOCK_X) || block.x * block.y * block.z > (unsigned)most) {
-        snprintf(detail, sizeof detail, "Its block is %u x %u x %u threads, and the limit is %d in all.", block.x,
-                 block.y, block.z, most);
-        return fault(kernel, "threads", detail, INVALID_VALUE);
+    if (!fits(block, MAX_BLOCK_X) || volume(block) > (unsigned)most) {
+        return kernel_fault(kernel, "threads", INVALID_VALUE,
+                            "Its block is " SIZE " threads, and the limit is %d in all.", SIDES(block), most);
     }
-    if (!fits(grid, MAX_GRID_X)) {
-        snprintf(detail, sizeof detail, "Its grid is %u x %u x %u blocks.", grid.x, grid.y, grid.z);
-        return fault(kernel, "grid", detail, INVALID_VALUE);
+    if (needs->max_threads && volume(block) > (unsigned)needs->max_threads) {
+        return kernel_fault(kernel, "launch-bounds", INVALID_VALUE,
+                            "Its block is " SIZE " threads, and it was compiled for at most %d.", SIDES(block),
+                            needs->max_threads);
     }
-    int limit = dynamic_shared_limit(kernel);
-    return launch.shared > (size_t)limit ? too_much_shared(kernel, launch.shared, limit) : SUCCESS;
+    if (volume(needs->block) && !same(block, needs->block)) {
+        return kernel_fault(kernel, "launch-bounds", INVALID_VALUE,
+                            "Its block is " SIZE " threads, and it was compiled for exactly " SIZE ".", SIDES(block),
+                            SIDES(needs->block));
+    }
+    most = threads_that_registers_allow(kernel);
+    if (volume(block) <= (unsigned)most) return SUCCESS;
+    return kernel_fault(kernel, "registers", OUT_OF_RESOURCES,
+                        "Its block is " SIZE " threads, and with %d registers each the limit is %d in all.",
+                        SIDES(block), needs->registers, most);
+}
+
+static int check_cluster(const Kernel *kernel, Launch launch) {
+    Dim required = required_cluster(kernel), grid = launch.grid;
+    Dim cluster = volume(launch.cluster) ? launch.cluster : required;
+    if (!volume(cluster)) {
+        if (!kernel->needs_cluster && !kernel->needs->needs_cluster) return SUCCESS;
+        return kernel_fault(kernel, "cluster", INVALID_CLUSTER_SIZE, "It needs a cluster size, and was given none.");
+    }
+    if (volume(required) && !same(cluster, required)) {
+        return kernel_fault(kernel, "cluster", INVALID_CLUSTER_SIZE,
+                            "Its cluster is " SIZE " blocks, and it requires " SIZE ".", SIDES(cluster),
+                            SIDES(required));
+    }
+    int most = largest_cluster(kernel, launch.cluster_mode);
+    if (volume(cluster) > (unsigned)most) {
+        return kernel_fault(kernel, "cluster", INVALID_CLUSTER_SIZE,
+                            "Its cluster is " SIZE " blocks, and the limit is %d in all.", SIDES(cluster), most);
+    }
+    if (kernel->needs->grid_counts_clusters || !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z)) {
+        return SUCCESS;
+    }
+    return kernel_fault(kernel, "grid", INVALID_CLUSTER_SIZE,
+                        "Its grid is " SIZE " blocks, which its cluster of " SIZE " does not divide.", SIDES(grid),
+                        SIDES(cluster));
+}
+
+static int check_launch(const Kernel *kernel, Launch launch) {
+    /* A block of one thread stands for the size that the kernel requires, as with __block_size__ and cuTile. */
+    if (volume(launch.block) == 1 && volume(kernel->needs->block)) launch.block = kernel->needs->block;
+    int error = check_block(kernel, launch.block);
+    if (error) return error;
+    if (!fits(launch.grid, MAX_GRID_X)) {
+        return kernel_fault(kernel, "grid", INVALID_VALUE, "Its grid is " SIZE " blocks.", SIDES(launch.grid));
+    }
+    int limit = dynamic_shared_limit(kernel, launch.shared_mode);
+    if (launch.shared > (size_t)limit) return too_much_shared(kernel, launch.shared, limit);
+    if (launch.is_cooperative) {
+        limit = resident_blocks(kernel, volume(launch.block), launch.shared) * gpu()->attributes[MULTIPROCESSORS];
+        if (volume(launch.grid) > (unsigned)limit) {
+            return kernel_fault(kernel, "cooperative", COOPERATIVE_LAUNCH_TOO_LARGE,
+                                "Its grid is " SIZE " blocks, and at most %d fit.", SIDES(launch.grid), limit);
+        }
+    }
+    return check_cluster(kernel, launch);
+}
+
+/* A kernel may be empty, or only print, on purpose. One of CUTLASS's is not, nor one that is large for another GPU. */
+static bool has_lost_its_body(const Kernel *kernel) {
+    enum { LARGE = 2048 };
+    Body body = kernel->needs->body;
+    if (body == WORKS || body == ONLY_ABORTS) return body == ONLY_ABORTS;
+    if (!strncmp(kernel->name, "_ZN7cutlass", strlen("_ZN7cutlass"))) return true;
+    return kernel->module->image && largest_code_of(kernel->module->image, kernel->name) >= LARGE;
 }
 
 static int launch_kernel(const void *handle, Launch launch) {
-    Kernel *kernel = find_kernel(handle);
+    Kernel *kernel;
     bool runs_now;
-    int error = require_code(kernel);
-    if (!error) error = check_shape(kernel, launch);
+    int error = find_kernel(handle, &kernel);
+    if (!error) error = check_launch(kernel, launch);
     if (!error) error = enqueue(launch.stream, &runs_now);
     if (error) return error;
-    if (!kernel->launched) record("kernel", "%s\t%s", kernel->name, kernel->library);
+    if (!kernel->launched) record("kernel", "%s\t%s", kernel->name, kernel->module->library);
+    if (!kernel->launched && has_lost_its_body(kernel)) kernel_fault(kernel, "trap", SUCCESS, "%s", "");
     kernel->launched = true;
+    if (!kernel->escaped_capture && escapes_capture(launch.stream)) {
+        kernel->escaped_capture = true;
+        kernel_fault(kernel, "left-out-of-graph", SUCCESS, "%s", "");
+    }
     note_uncomputed_work();
     return SUCCESS;
 }
 
-/* cuBLAS and cuDNN choose their own kernels, so there is nothing to check. */
-int launch_in_library(const char *name, const char *library, bool *recorded) {
+/* cuBLAS and cuDNN choose their own kernels, so only the stream can refuse the work. */
+bool launch_in_library(const char *name, const char *library, bool *recorded, Stream *stream) {
+    bool runs_now;
+    if (enqueue(stream, &runs_now)) return false;
     if (!*recorded) record("library-call", "%s\t%s", name, library);
     *recorded = true;
     note_uncomputed_work();
-    return SUCCESS;
+    return true;
+}
+
+typedef struct {
+    int id, padding;
+    union {
+        int number;
+        Dim size;
+        char whole[64];
+    };
+} LaunchAttribute;
+
+/* This is both cudaLaunchConfig_t and CUlaunchConfig, but for the width of the shared memory's size. */
+typedef struct {
+    Dim grid, block;
+    size_t shared;
+    Stream *stream;
+    const LaunchAttribute *attributes;
+    unsigned count;
+} Configuration;
+
+Launch read_configuration(const void *configuration, bool is_drivers) {
+    enum { COOPERATIVE = 2, CLUSTER = 4, CLUSTER_MODE = 17, SHARED_MODE = 18 };
+    const Configuration *given = configuration;
+    Launch launch = {given->grid, given->block, is_drivers ? (unsigned)given->shared : given->shared,
+                     .stream = given->stream};
+    for (unsigned index = 0; index < given->count; index++) {
+        const LaunchAttribute *attribute = &given->attributes[index];
+        switch (attribute->id) {
+        case COOPERATIVE: launch.is_cooperative = attribute->number; break;
+        case CLUSTER: launch.cluster = attribute->size; break;
+        case CLUSTER_MODE: launch.cluster_mode = attribute->number; break;
+        case SHARED_MODE: launch.shared_mode = attribute->number; break;
+        }
+    }
+    return launch;
 }
 
 /* The runtime */
@@ -127,7 +160,7 @@ static __thread Launch pushed[8];
 static __thread unsigned pushed_count;
 
 API int __cudaPushCallConfiguration(Dim grid, Dim block, size_t shared, Stream *stream) {
-    pushed[pushed_count++ % 8] = (Launch){grid, block, shared, stream};
+    pushed[pushed_count++ % 8] = (Launch){grid, block, shared, .stream = stream};
     return SUCCESS;
 }
 
@@ -141,118 +174,34 @@ API int __cudaPopCallConfiguration(Dim *grid, Dim *block, size_t *shared, Stream
 }
 
 API int cudaLaunchKernel(const void *kernel, Dim grid, Dim block, UNUSED void **values, size_t shared, Stream *stream) {
-    return runtime_result(launch_kernel(kernel, (Launch){grid, block, shared, stream}));
+    return runtime_result(launch_kernel(kernel, (Launch){grid, block, shared, .stream = stream}));
 }
-ALIAS(cudaLaunchCooperativeKernel, cudaLaunchKernel);
+ALIAS(__cudaLaunchKernel, cudaLaunchKernel);
 
-/* Only code that CUDA 13 compiled calls this, and its runtime passes on the driver's error for a bad shape. */
-API int __cudaLaunchKernel(const void *kernel, Dim grid, Dim block, UNUSED void **values, size_t shared,
-                           Stream *stream) {
-    return runtime_result(launch_kernel(kernel, (Launch){grid, block, shared, stream}));
-}
-
-API int cudaLaunchKernelExC(const Launch *launch, const void *kernel) {
-    return runtime_result(launch_kernel(kernel, *launch));
+API int cudaLaunchCooperativeKernel(const void *kernel, Dim grid, Dim block, UNUSED void **values, size_t shared,
+                                    Stream *stream) {
+    return runtime_result(launch_kernel(kernel, (Launch){grid, block, shared, stream, .is_cooperative = true}));
 }
 
-static int set_attribute(const void *handle, int attribute, int value) {
-    /* Triton tries a later driver's attribute first, and relies on this error to fall back. */
-    if (attribute > LAST_KNOWN) return INVALID_VALUE;
-    Kernel *kernel = find_kernel(handle);
-    int error = require_code(kernel), limit = gpu()->attributes[SHARED_MEMORY_OPT_IN];
-    if (error || attribute != MAX_DYNAMIC_SHARED) return error;
-    if (value > limit) return too_much_shared(kernel, value, limit);
-    kernel->dynamic_shared_limit = value;
-    return SUCCESS;
+API int cudaLaunchKernelExC(const Configuration *configuration, const void *kernel) {
+    return runtime_result(launch_kernel(kernel, read_configuration(configuration, false)));
 }
-
-API int cudaFuncSetAttribute(const void *kernel, int attribute, int value) {
-    return runtime_result(returned_directly(set_attribute(kernel, attribute, value)));
-}
-ALIAS(cudaKernelSetAttributeForDevice, cudaFuncSetAttribute);
-
-typedef struct {
-    size_t shared, constant, local;
-    int max_threads, registers, ptx_version, binary_version, cache_mode, max_dynamic_shared, carveout, cluster[6];
-} FunctionAttributes;
-
-API int cudaFuncGetAttributes(FunctionAttributes *attributes, const void *handle) {
-    const Kernel *kernel = find_kernel(handle);
-    int error = require_code(kernel);
-    if (error) return runtime_result(returned_directly(error));
-    /* CUB dispatches on the versions, which are those of the chosen code and not of the GPU. */
-    *attributes = (FunctionAttributes){
-        .max_threads = gpu()->attributes[MAX_THREADS_PER_BLOCK],
-        .registers = ASSUMED_REGISTERS,
-        .ptx_version = kernel->choice->capability,
-        .binary_version = kernel->choice->capability,
-        .max_dynamic_shared = dynamic_shared_limit(kernel),
-    };
-    return SUCCESS;
-}
-
-static int smaller(int first, int second) { return first < second ? first : second; }
-
-API int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, UNUSED void *kernel, int threads, size_t shared) {
-    const int *attributes = gpu()->attributes;
-    *blocks = attributes[MAX_BLOCKS_PER_MULTIPROCESSOR];
-    if (threads > 0) *blocks = smaller(*blocks, attributes[MAX_THREADS_PER_MULTIPROCESSOR] / threads);
-    if (shared) *blocks = smaller(*blocks, attributes[SHARED_MEMORY_PER_MULTIPROCESSOR] / shared);
-    return SUCCESS;
-}
-ALIAS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, cudaOccupancyMaxActiveBlocksPerMultiprocessor);
-ALIAS(cuOccupancyMaxActiveBlocksPerMultiprocessor, cudaOccupancyMaxActiveBlocksPerMultiprocessor);
-ALIAS(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, cudaOccupancyMaxActiveBlocksPerMultiprocessor);
-
-enum { PORTABLE_CLUSTER_SIZE = 8 };
-
-API int cudaOccupancyMaxActiveClusters(int *clusters) {
-    *clusters = gpu()->attributes[MULTIPROCESSORS] / PORTABLE_CLUSTER_SIZE;
-    return SUCCESS;
-}
-ALIAS(cuOccupancyMaxActiveClusters, cudaOccupancyMaxActiveClusters);
-
-API int cudaOccupancyMaxPotentialClusterSize(int *size) {
-    *size = PORTABLE_CLUSTER_SIZE;
-    return SUCCESS;
-}
-ALIAS(cuOccupancyMaxPotentialClusterSize, cudaOccupancyMaxPotentialClusterSize);
 
 /* The driver */
 
 API int cuLaunchKernel(const void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                        unsigned block_y, unsigned block_z, unsigned shared, Stream *stream) {
-    Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, stream};
-    return returned_directly(launch_kernel(kernel, launch));
-}
-ALIAS(cuLaunchCooperativeKernel, cuLaunchKernel);
-
-API int cuLaunchKernelEx(const Launch *configuration, const void *kernel) {
-    Launch launch = *configuration;
-    launch.shared = (unsigned)launch.shared;
+    Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, .stream = stream};
     return returned_directly(launch_kernel(kernel, launch));
 }
 
-API int cuFuncSetAttribute(const void *kernel, int attribute, int value) {
-    return returned_directly(set_attribute(kernel, attribute, value));
+API int cuLaunchCooperativeKernel(const void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                                  unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                                  Stream *stream) {
+    Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared, stream, .is_cooperative = true};
+    return returned_directly(launch_kernel(kernel, launch));
 }
 
-API int cuKernelSetAttribute(int attribute, int value, const void *kernel) {
-    return cuFuncSetAttribute(kernel, attribute, value);
+API int cuLaunchKernelEx(const Configuration *configuration, const void *kernel) {
+    return returned_directly(launch_kernel(kernel, read_configuration(configuration, true)));
 }
-
-API int cuFuncGetAttribute(int *value, int attribute, const void *handle) {
-    const Kernel *kernel = find_kernel(handle);
-    int error = require_code(kernel);
-    if (error) return returned_directly(error);
-    switch (attribute) {
-    case MAX_THREADS: *value = gpu()->attributes[MAX_THREADS_PER_BLOCK]; break;
-    case REGISTERS: *value = ASSUMED_REGISTERS; break;
-    case PTX_VERSION:
-    case BINARY_VERSION: *value = kernel->choice->capability; break;
-    case MAX_DYNAMIC_SHARED: *value = dynamic_shared_limit(kernel); break;
-    default: *value = 0;
-    }
-    return SUCCESS;
-}
-ALIAS(cuKernelGetAttribute, cuFuncGetAttribute);

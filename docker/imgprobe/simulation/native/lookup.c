@@ -32,30 +32,34 @@ API void *dlsym(void *handle, const char *name) {
 }
 
 /* The caller names a function without its version suffix. The newest modelled version is preferred. */
-static void *driver_function(const char *name, int cuda_version) {
+static void *driver_function(const char *name, int cuda_version, uint64_t flags) {
+    enum { PER_THREAD_STREAM = 2 };
     static const char *suffixes[] = {"_v4", "_v3", "_v2", ""};
     const EntryPoint *newest = NULL;
     if (!strcmp(name, "cuStreamGetCaptureInfo") && cuda_version < 12030) name = "cuStreamGetCaptureInfo_v2";
     if (!strcmp(name, "cuGetProcAddress") && cuda_version < 12000) return (void *)find(name)->function;
     for (size_t index = 0; index < sizeof suffixes / sizeof *suffixes; index++) {
         char versioned[200];
-        snprintf(versioned, sizeof versioned, "%s%s", name, suffixes[index]);
+        snprintf(versioned, sizeof versioned - strlen("_ptsz"), "%s%s", name, suffixes[index]);
         const EntryPoint *entry = find(versioned);
-        if (entry && entry->modelled) return (void *)entry->function;
+        if (entry && entry->modelled) {
+            strcat(versioned, "_ptsz");
+            return (void *)(flags & PER_THREAD_STREAM && find(versioned) ? find(versioned) : entry)->function;
+        }
         if (!newest) newest = entry;
     }
     return newest ? (void *)newest->function : NULL;
 }
 
-API int cuGetProcAddress_v2(const char *name, void **function, int version, UNUSED uint64_t flags, int *status) {
-    *function = driver_function(name, version);
+API int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
+    *function = driver_function(name, version, flags);
     if (status) *status = *function == NULL;
     return SUCCESS;
 }
 ALIAS(cudaGetDriverEntryPointByVersion, cuGetProcAddress_v2);
 
-API int cuGetProcAddress(const char *name, void **function, int version) {
-    *function = driver_function(name, version);
+API int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+    *function = driver_function(name, version, flags);
     return *function ? SUCCESS : NOT_FOUND;
 }
 

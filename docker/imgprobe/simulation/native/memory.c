@@ -21,8 +21,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Block *blocks;
 static size_t block_count, used[MAX_DEVICES], peak[MAX_DEVICES];
 
-static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
-
 size_t memory_in_use(int ordinal) { return gpu()->context_memory + used[ordinal]; }
 
 static int charge(int ordinal, size_t size) {
@@ -98,6 +96,9 @@ int allocate_on_device(void **pointer, size_t size) {
     return error ? error : map(pointer, size, DEVICE, size);
 }
 
+/* This memory is not counted, and outlives a reset. */
+int reserve_on_device(void **pointer, size_t size) { return map(pointer, size, DEVICE, 0); }
+
 int release(void *pointer) {
     if (!pointer) return SUCCESS;
     Block block = find_block(pointer, true);
@@ -134,10 +135,16 @@ ALIAS(cudaMallocFromPoolAsync, cudaMallocAsync);
 ALIAS(cuMemAllocAsync, cudaMallocAsync);
 
 /* Managed memory may be larger than the GPU's, so it is not counted. */
-API int cudaMallocManaged(void **pointer, size_t size) { return runtime_result(map(pointer, size, MANAGED, 0)); }
+API int cudaMallocManaged(void **pointer, size_t size) {
+    int error = forbid_during_capture("cudaMallocManaged");
+    return error ? error : runtime_result(map(pointer, size, MANAGED, 0));
+}
 ALIAS(cuMemAllocManaged, cudaMallocManaged);
 
-API int cudaHostAlloc(void **pointer, size_t size) { return runtime_result(map(pointer, size, HOST, 0)); }
+API int cudaHostAlloc(void **pointer, size_t size) {
+    int error = forbid_during_capture("cudaHostAlloc, as in .pin_memory()");
+    return error ? error : runtime_result(map(pointer, size, HOST, 0));
+}
 ALIAS(cudaMallocHost, cudaHostAlloc);
 ALIAS(cuMemHostAlloc, cudaHostAlloc);
 ALIAS(cuMemAllocHost_v2, cudaHostAlloc);
@@ -148,23 +155,41 @@ API int cudaHostRegister(void *pointer, size_t size) {
 }
 ALIAS(cuMemHostRegister_v2, cudaHostRegister);
 
-API int cudaFree(void *pointer) { return runtime_result(release(pointer)); }
-ALIAS(cudaFreeAsync, cudaFree);
-ALIAS(cudaFreeHost, cudaFree);
-ALIAS(cudaHostUnregister, cudaFree);
-ALIAS(cuMemFree_v2, cudaFree);
-ALIAS(cuMemFreeAsync, cudaFree);
-ALIAS(cuMemFreeHost, cudaFree);
-ALIAS(cuMemHostUnregister, cudaFree);
-ALIAS(cuMemAddressFree, cudaFree);
+API int cudaFreeAsync(void *pointer) { return runtime_result(release(pointer)); }
+ALIAS(cudaHostUnregister, cudaFreeAsync);
+ALIAS(cuMemFreeAsync, cudaFreeAsync);
+ALIAS(cuMemHostUnregister, cudaFreeAsync);
+ALIAS(cuMemAddressFree, cudaFreeAsync);
 
-/* A device variable is its copy on the host. */
+API int cudaFree(void *pointer) {
+    int error = pointer ? forbid_during_capture("cudaFree") : SUCCESS;
+    return error ? error : cudaFreeAsync(pointer);
+}
+ALIAS(cudaFreeHost, cudaFree);
+ALIAS(cuMemFree_v2, cudaFree);
+ALIAS(cuMemFreeHost, cudaFree);
+
+/* Addresses that were only reserved are no part of the context, and outlive it. */
+API int cuDevicePrimaryCtxReset_v2(int ordinal) {
+    pthread_mutex_lock(&lock);
+    for (size_t index = block_count; index--;) {
+        Block block = blocks[index];
+        if (block.device != ordinal || (block.type == DEVICE && !block.charged)) continue;
+        if (block.owned) munmap(block.start, block.size);
+        used[ordinal] -= block.charged;
+        blocks[index] = blocks[--block_count];
+    }
+    pthread_mutex_unlock(&lock);
+    return SUCCESS;
+}
+
+API int cudaDeviceReset(void) { return cuDevicePrimaryCtxReset_v2(current_device); }
+
 API int cudaHostGetDevicePointer(void **on_device, void *on_host) {
     *on_device = on_host;
     return SUCCESS;
 }
 ALIAS(cuMemHostGetDevicePointer_v2, cudaHostGetDevicePointer);
-ALIAS(cudaGetSymbolAddress, cudaHostGetDevicePointer);
 
 API int cudaMemGetInfo(size_t *available, size_t *total) {
     *total = gpu()->memory;
@@ -192,7 +217,7 @@ API int cuMemGetAllocationGranularity(size_t *granularity) {
     return SUCCESS;
 }
 
-API int cuMemAddressReserve(void **pointer, size_t size) { return map(pointer, size, DEVICE, 0); }
+API int cuMemAddressReserve(void **pointer, size_t size) { return reserve_on_device(pointer, size); }
 
 API int cuMemCreate(PhysicalMemory **handle, size_t size, const AllocationProperties *properties) {
     int error = charge(properties->device, size);

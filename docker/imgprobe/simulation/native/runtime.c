@@ -8,6 +8,12 @@ int runtime_result(int error) {
     return error;
 }
 
+/* Only a launch through the runtime can fail unseen. An error of a query or of the driver counts as read. */
+int returned_directly(int error) {
+    if (error) record("error-read", "%d", error);
+    return error;
+}
+
 /* A failed launch that the program never asks about leaves it with wrong results, so asking is recorded. */
 API int cudaPeekAtLastError(void) {
     if (last_error) record("error-read", "%d", last_error);

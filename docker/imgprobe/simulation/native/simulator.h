@@ -33,11 +33,20 @@ enum {
     FILE_NOT_FOUND = 301,
     ILLEGAL_STATE = 401,
     NOT_FOUND = 500,
+    OUT_OF_RESOURCES = 701,
+    COOPERATIVE_LAUNCH_TOO_LARGE = 720,
+    NOT_PERMITTED = 800,
     NOT_SUPPORTED = 801,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_INVALIDATED = 901,
+    CAPTURE_MERGE = 902,
+    CAPTURE_UNMATCHED = 903,
+    CAPTURE_UNJOINED = 904,
+    CAPTURE_ISOLATION = 905,
     CAPTURE_IMPLICIT = 906,
     CAPTURED_EVENT = 907,
+    CAPTURE_WRONG_THREAD = 908,
+    INVALID_CLUSTER_SIZE = 912,
 };
 
 enum {
@@ -51,14 +60,26 @@ enum {
     CAPABILITY_MAJOR = 75,
     CAPABILITY_MINOR = 76,
     SHARED_MEMORY_PER_MULTIPROCESSOR = 81,
+    REGISTERS_PER_MULTIPROCESSOR = 82,
     SHARED_MEMORY_OPT_IN = 97,
     MAX_BLOCKS_PER_MULTIPROCESSOR = 106,
+    RESERVED_SHARED_MEMORY = 111,
+    HAS_CLUSTERS = 120,
+    HAS_TENSOR_MAPS = 127,
+    OVERSIZED_SHARED_MEMORY = 150,
     ATTRIBUTE_COUNT = 256,
     MAX_DEVICES = 16,
 };
 
 /* Larger buffers are neither copied nor exchanged, so that they never take host memory. */
 #define LARGEST_COPY ((size_t)16 << 20)
+
+typedef struct {
+    unsigned x, y, z;
+} Dim;
+
+static inline uint64_t volume(Dim size) { return (uint64_t)size.x * size.y * size.z; }
+static inline size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
 /* devices.c. hardware.py writes one of these for each device. */
 typedef struct {
@@ -93,6 +114,7 @@ bool note_read_by_host(void);
 
 /* runtime.c */
 int runtime_result(int error);
+int returned_directly(int error);
 
 /* lookup.c. entry_points.py generates the table, sorted by name. */
 typedef struct {
@@ -108,16 +130,40 @@ void *real_dlsym(void *handle, const char *name);
 /* compiles.c */
 void *timed_nvrtc(void *real);
 
+/* cubins.c */
+typedef enum { WORKS, ONLY_RETURNS, ONLY_PRINTS, ONLY_ABORTS } Body;
+
+/* What the compiler recorded of a kernel. A limit of 0 is absent or unknown. */
+typedef struct {
+    uint64_t name_hash;
+    int registers, shared, local, max_threads, max_cluster;
+    Dim block, cluster;
+    bool needs_cluster, grid_counts_clusters;
+    size_t code_size;
+    Body body;
+} Needs;
+
+uint64_t hash_of_name(const char *name);
+const char *section_named(const void *cubin, const char *name, size_t *size);
+bool has_attribute(const char *table, size_t size, int attribute);
+Needs *read_needs(const void *cubin, size_t *count);
+
 /* device_code.c */
 typedef struct {
     int capability; /* Of the code that the GPU would load, or 0 if there is none. */
     char codes[200];
+    Needs *kernels; /* NULL if the driver would compile that code, or if it cannot be unpacked. */
+    size_t kernel_count;
+    bool is_one_cubin;
 } CodeChoice;
 
 CodeChoice choose_code(const void *image);
+const Needs *needs_of(const CodeChoice *choice, const char *name);
+size_t largest_code_of(const void *image, const char *name);
 
 /* memory.c */
 int allocate_on_device(void **pointer, size_t size);
+int reserve_on_device(void **pointer, size_t size);
 int release(void *pointer);
 bool is_device_memory(const void *pointer);
 size_t memory_in_use(int ordinal);
@@ -126,18 +172,62 @@ void clear_memory(void *pointer, size_t size);
 /* streams.c */
 typedef struct Stream Stream;
 int enqueue(Stream *stream, bool *runs_now);
+bool escapes_capture(Stream *stream);
 int forbid_during_capture(const char *call);
 
-/* launches.c */
+/* Code built with a default stream for each thread calls functions by other names, which pass on their arguments.
+   No such function takes a floating-point argument or more than twelve words. */
+typedef uintptr_t Word;
+#define WORDS(each) each a, each b, each c, each d, each e, each f, each g, each h, each i, each j, each k, each l
+#define WITH_THREADS_STREAM(name, target) \
+    API int name(WORDS(Word)) { return with_threads_stream(WORDS(), (void (*)(void))target); }
+int with_threads_stream(WORDS(Word), void (*function)(void));
+
+/* modules.c */
 typedef struct {
-    const char *name, *library;
-    const void *image; /* The fatbin of a registered kernel, which is read when the kernel is first used. */
+    const char *library;
+    const void *image; /* A registered fatbin, which is read when one of its kernels is first used. */
     const CodeChoice *choice;
-    int dynamic_shared_limit; /* 0 until the program sets one. */
-    bool launched;
+    struct Function *functions; /* Those that the program has asked for by name. */
+} Module;
+
+/* kernels.c */
+enum { PORTABLE_CLUSTER = 8, LARGEST_CLUSTER = 16 };
+
+typedef struct {
+    const char *name;
+    Module *module;
+    const Needs *needs;
+    /* The program sets these. */
+    int dynamic_shared_limit, shared_mode;
+    Dim cluster;
+    bool needs_cluster, allows_large_cluster;
+    bool launched, escaped_capture;
 } Kernel;
 
-void add_kernel(const void *handle, Kernel kernel);
-int launch_in_library(const char *name, const char *library, bool *recorded);
+/* What a launch asks for, through any of the functions that launch. */
+typedef struct {
+    Dim grid, block;
+    size_t shared;
+    Stream *stream;
+    Dim cluster;
+    int shared_mode, cluster_mode;
+    bool is_cooperative;
+} Launch;
+
+void add_kernel(const void *handle, const char *name, Module *module);
+int find_kernel(const void *handle, Kernel **kernel);
+int kernel_fault(const Kernel *kernel, const char *kind, int error, const char *format, ...)
+    __attribute__((format(printf, 4, 5)));
+int too_much_shared(const Kernel *kernel, size_t wanted, int limit);
+int dynamic_shared_limit(const Kernel *kernel, int mode);
+int threads_that_registers_allow(const Kernel *kernel);
+Dim required_cluster(const Kernel *kernel);
+int largest_cluster(const Kernel *kernel, int mode);
+int resident_blocks(const Kernel *kernel, size_t threads, size_t shared);
+
+/* launches.c */
+Launch read_configuration(const void *configuration, bool is_drivers);
+bool launch_in_library(const char *name, const char *library, bool *recorded, Stream *stream);
 
 #endif

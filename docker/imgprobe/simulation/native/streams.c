@@ -7,22 +7,37 @@
 typedef enum { NOT_CAPTURING, ACTIVE, INVALIDATED } CaptureStatus;
 typedef enum { GLOBAL, THREAD_LOCAL, RELAXED } CaptureMode;
 
+enum { NON_BLOCKING = 1, MAX_CAPTURED_STREAMS = 256 };
+
+/* For each stream of a capture, the number of its last node that something comes after. */
+typedef struct {
+    uint32_t last[MAX_CAPTURED_STREAMS];
+} Progress;
+
 /* A capture is also the graph that it makes. It is never freed, since streams and events go on pointing at it. */
 typedef struct {
     uint64_t id;
     CaptureStatus status;
     CaptureMode mode;
-    size_t nodes;
+    Stream *origin;
+    pthread_t thread;
+    uint32_t nodes, stream_count;
+    bool has_blocking_stream;
+    Progress queued;
 } Capture;
 
 struct Stream {
     Capture *capture;
     unsigned flags;
     int priority, device;
+    uint32_t place; /* Its index in a Progress. */
+    Progress after;
 };
 
 typedef struct {
     Capture *capture;
+    Progress *after;
+    bool is_uncaptured_work;
     struct timespec recorded;
 } Event;
 
@@ -30,9 +45,18 @@ static Stream legacy_stream;
 static __thread Stream thread_stream;
 static __thread Capture *thread_capture;
 static __thread CaptureMode thread_mode;
+static __thread bool default_is_threads;
+
+int with_threads_stream(WORDS(Word), void (*function)(void)) {
+    default_is_threads = true;
+    int error = ((int (*)(WORDS(Word)))function)(WORDS());
+    default_is_threads = false;
+    return error;
+}
 
 static Stream *resolve(Stream *stream) {
     enum { LEGACY = 1, PER_THREAD = 2 };
+    if (!stream && default_is_threads) return &thread_stream;
     if ((uintptr_t)stream <= LEGACY) return &legacy_stream;
     return (uintptr_t)stream == PER_THREAD ? &thread_stream : stream;
 }
@@ -41,22 +65,47 @@ static Capture *unfinished(Capture *capture) { return capture && capture->status
 
 static Capture *capture_of(Stream *stream) { return unfinished(resolve(stream)->capture); }
 
-static int invalidate(Capture *capture, const char *call, int error) {
+static int spoil(Capture *capture, const char *kind, const char *detail, int error) {
     if (capture->status == ACTIVE) {
-        char detail[100];
-        snprintf(detail, sizeof detail, "The call was %s.", call);
-        record_fault("capture", "", "", "", detail);
-        record("error-read", "%d", error);
+        record_fault(kind, "", "", "", detail);
+        returned_directly(error);
     }
     capture->status = INVALIDATED;
     return runtime_result(error);
 }
 
+static int invalidate(Capture *capture, const char *call, int error) {
+    char detail[200];
+    snprintf(detail, sizeof detail, "The call was %s.", call);
+    return spoil(capture, "capture", detail, error);
+}
+
+/* The legacy stream waits for every blocking stream, and cannot wait for one that is being captured. */
+static int check_legacy_stream(Stream *stream) {
+    Capture *capture = unfinished(thread_capture);
+    if (!capture || !capture->has_blocking_stream || resolve(stream) != &legacy_stream) return SUCCESS;
+    if (capture->origin->device != current_device) return SUCCESS;
+    return invalidate(capture, "a use of the default stream, as by cudaMemcpy", CAPTURE_IMPLICIT);
+}
+
+/* With non-blocking streams, such as torch's, that is no error. The work runs once, and is missing from the graph. */
+bool escapes_capture(Stream *stream) { return unfinished(thread_capture) && resolve(stream) == &legacy_stream; }
+
+static void join(Stream *stream, Capture *capture) {
+    stream->capture = capture;
+    stream->place = __atomic_fetch_add(&capture->stream_count, 1, __ATOMIC_RELAXED) % MAX_CAPTURED_STREAMS;
+    stream->after = (Progress){0};
+    capture->has_blocking_stream |= !(stream->flags & NON_BLOCKING);
+}
+
 int enqueue(Stream *stream, bool *runs_now) {
     Capture *capture = capture_of(stream);
-    *runs_now = !capture;
-    if (!capture) return SUCCESS;
-    capture->nodes++;
+    int error = check_legacy_stream(stream);
+    *runs_now = !capture && !error;
+    if (!capture) return error;
+    stream = resolve(stream);
+    uint32_t node = __atomic_add_fetch(&capture->nodes, 1, __ATOMIC_RELAXED);
+    capture->queued.last[stream->place] = stream->after.last[stream->place] = node;
     return capture->status == INVALIDATED ? CAPTURE_INVALIDATED : SUCCESS;
 }
 
@@ -71,7 +120,7 @@ int forbid_during_capture(const char *call) {
 
 API int cudaStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
     *stream = malloc(sizeof **stream);
-    **stream = (Stream){NULL, flags, priority, current_device};
+    **stream = (Stream){.flags = flags, .priority = priority, .device = current_device};
     return SUCCESS;
 }
 ALIAS(cuStreamCreateWithPriority, cudaStreamCreateWithPriority);
@@ -109,7 +158,8 @@ ALIAS(cuStreamGetId, cudaStreamGetId);
 
 API int cudaStreamSynchronize(Stream *stream) {
     Capture *capture = capture_of(stream);
-    return capture ? invalidate(capture, "a wait for the stream, as in .item() or .cpu()", CAPTURE_UNSUPPORTED) : SUCCESS;
+    if (!capture) return check_legacy_stream(stream);
+    return invalidate(capture, "a wait for the stream, as in .item() or .cpu()", CAPTURE_UNSUPPORTED);
 }
 ALIAS(cudaStreamQuery, cudaStreamSynchronize);
 ALIAS(cuStreamSynchronize, cudaStreamSynchronize);
@@ -128,6 +178,8 @@ API int cudaLaunchHostFunc(Stream *stream, void (*function)(void *), void *data)
     return runtime_result(error);
 }
 ALIAS(cuLaunchHostFunc, cudaLaunchHostFunc);
+ALIAS(cudaLaunchHostFunc_v2, cudaLaunchHostFunc);
+ALIAS(cuLaunchHostFunc_v2, cudaLaunchHostFunc);
 
 API int cudaStreamAddCallback(Stream *stream, void (*function)(Stream *, int, void *), void *data) {
     Capture *capture = capture_of(stream);
@@ -146,6 +198,7 @@ ALIAS(cudaEventCreateWithFlags, cudaEventCreate);
 ALIAS(cuEventCreate, cudaEventCreate);
 
 API int cudaEventDestroy(Event *event) {
+    if (event) free(event->after);
     free(event);
     return SUCCESS;
 }
@@ -153,8 +206,13 @@ ALIAS(cuEventDestroy_v2, cudaEventDestroy);
 
 API int cudaEventRecordWithFlags(Event *event, Stream *stream, unsigned is_external) {
     event->capture = is_external ? NULL : capture_of(stream);
+    event->is_uncaptured_work = !capture_of(stream);
+    if (event->capture) {
+        if (!event->after) event->after = malloc(sizeof *event->after);
+        *event->after = resolve(stream)->after;
+    }
     clock_gettime(CLOCK_MONOTONIC, &event->recorded);
-    return SUCCESS;
+    return check_legacy_stream(stream);
 }
 ALIAS(cuEventRecordWithFlags, cudaEventRecordWithFlags);
 
@@ -171,6 +229,8 @@ ALIAS(cuEventQuery, cudaEventSynchronize);
 
 /* Autotuners repeat a kernel until enough time has passed. A millisecond more keeps that short. */
 API int cudaEventElapsedTime(float *milliseconds, const Event *start, const Event *end) {
+    Capture *capture = unfinished(start->capture) ? start->capture : unfinished(end->capture);
+    if (capture) return invalidate(capture, "the timing of a captured event", CAPTURED_EVENT);
     *milliseconds = 1 + (end->recorded.tv_sec - start->recorded.tv_sec) * 1e3 +
                     (end->recorded.tv_nsec - start->recorded.tv_nsec) / 1e6;
     return SUCCESS;
@@ -180,13 +240,26 @@ ALIAS(cuEventElapsedTime, cudaEventElapsedTime);
 ALIAS(cuEventElapsedTime_v2, cudaEventElapsedTime);
 
 /* A stream joins a capture by waiting for an event that was recorded in it. */
-API int cudaStreamWaitEvent(Stream *stream, Event *event) {
-    Capture *capture = unfinished(event->capture);
+API int cudaStreamWaitEvent(Stream *stream, Event *event, unsigned is_external) {
+    Capture *capture = unfinished(event->capture), *own = capture_of(stream);
+    stream = resolve(stream);
+    if (own && is_external) return SUCCESS;
+    if (own && event->is_uncaptured_work) {
+        return spoil(own, "capture-streams", "A captured stream waited for work from outside the capture.",
+                     CAPTURE_ISOLATION);
+    }
     if (!capture) return SUCCESS;
-    if (resolve(stream) == &legacy_stream) {
+    if (stream == &legacy_stream) {
         return invalidate(capture, "a wait by the default stream for captured work", CAPTURE_IMPLICIT);
     }
-    resolve(stream)->capture = capture;
+    if (own && own != capture) {
+        return spoil(own, "capture-streams", "A captured stream waited for work of another capture.", CAPTURE_MERGE);
+    }
+    if (!own) join(stream, capture);
+    for (int place = 0; place < MAX_CAPTURED_STREAMS; place++) {
+        uint32_t node = event->after->last[place];
+        if (node > stream->after.last[place]) stream->after.last[place] = node;
+    }
     return SUCCESS;
 }
 ALIAS(cuStreamWaitEvent, cudaStreamWaitEvent);
@@ -198,20 +271,42 @@ API int cudaStreamBeginCapture(Stream *stream, CaptureMode mode) {
     if (resolve(stream) == &legacy_stream) return runtime_result(CAPTURE_UNSUPPORTED);
     if (capture_of(stream)) return runtime_result(ILLEGAL_STATE);
     thread_capture = malloc(sizeof *thread_capture);
-    *thread_capture = (Capture){__atomic_add_fetch(&last_id, 1, __ATOMIC_RELAXED), ACTIVE, mode, 0};
-    resolve(stream)->capture = thread_capture;
+    *thread_capture = (Capture){.id = __atomic_add_fetch(&last_id, 1, __ATOMIC_RELAXED),
+                                .status = ACTIVE,
+                                .mode = mode,
+                                .origin = resolve(stream),
+                                .thread = pthread_self()};
+    join(resolve(stream), thread_capture);
     return SUCCESS;
 }
 ALIAS(cuStreamBeginCapture_v2, cudaStreamBeginCapture);
 
+static int check_end(Capture *capture) {
+    if (capture->status == INVALIDATED) return CAPTURE_INVALIDATED;
+    if (capture->mode != RELAXED && !pthread_equal(capture->thread, pthread_self())) {
+        return invalidate(capture, "cudaStreamEndCapture, in another thread than began it", CAPTURE_WRONG_THREAD);
+    }
+    bool is_followed = capture->stream_count <= MAX_CAPTURED_STREAMS;
+    if (is_followed && memcmp(&capture->origin->after, &capture->queued, sizeof(Progress))) {
+        return spoil(capture, "capture-streams", "The capture ended without waiting for the work of another stream.",
+                     CAPTURE_UNJOINED);
+    }
+    return SUCCESS;
+}
+
 API int cudaStreamEndCapture(Stream *stream, Capture **graph) {
     Capture *capture = capture_of(stream);
+    if (graph) *graph = NULL;
     if (!capture) return runtime_result(ILLEGAL_STATE);
-    bool is_valid = capture->status == ACTIVE;
+    if (resolve(stream) != capture->origin) {
+        return spoil(capture, "capture-streams", "It was ended in another stream than began it.", CAPTURE_UNMATCHED);
+    }
+    int error = check_end(capture);
     capture->status = NOT_CAPTURING;
-    *graph = is_valid ? capture : NULL;
-    if (is_valid) record("graph", "%zu", capture->nodes);
-    return runtime_result(is_valid ? SUCCESS : CAPTURE_INVALIDATED);
+    if (error) return runtime_result(error);
+    if (graph) *graph = capture;
+    record("graph", "%u", capture->nodes);
+    return SUCCESS;
 }
 ALIAS(cuStreamEndCapture, cudaStreamEndCapture);
 
@@ -251,7 +346,7 @@ ALIAS(cuStreamIsCapturing, cudaStreamIsCapturing);
 
 /* Graphs */
 
-/* torch asks for the count, to warn of an empty graph. Calls of cuBLAS and cuDNN are not counted, so it is never 0. */
+/* torch asks for the count, to warn of an empty graph. Not all work is counted, so it is never 0. */
 API int cudaGraphGetNodes(const Capture *graph, void **nodes, size_t *count) {
     static bool recorded;
     if (nodes) return not_simulated("cudaGraphGetNodes", CALLER, &recorded, NOT_SUPPORTED);
