@@ -238,12 +238,14 @@ print(findings.to_json(verify.verify(request, None, devices, Watcher())))
 def with_faults(image, faults, *flags):
     """`faults` maps part of a run's command line to what goes wrong in it."""
     code = f"FAULTS = {faults!r}\n{beside_this('training_faults.py')}"
-    script = f"printf %s {shlex.quote(code)} >>{SITE}/torch/optim/adam.py\n"
+    script = f"""
+    printf %s {shlex.quote(code)} >>{SITE}/torch/optim/adam.py
+    printf %s {shlex.quote(beside_this("hurried_clock.py"))} >{SITE}/hurried_clock.py
+    echo import hurried_clock >{SITE}/hurried_clock.pth
+    """
     return inside(image, script + f"imgprobe verify --arch 10.3 --json {shlex.join(flags)}")
 
 
-# Its time limit must stop the run that hangs, and no run that is only short of CPU.
-@pytest.mark.alone
 def test_each_fault_in_training_is_its_own_finding_and_the_rest_still_report(built):
     faults = {
         "megatron.train": "nan",
@@ -254,7 +256,7 @@ def test_each_fault_in_training_is_its_own_finding_and_the_rest_still_report(bui
         "megatron.data-parallel": "rank_1_dies",
         "node:all_reduce": "wrong_sum",
     }
-    flags = ["--recipe=all", "--ranks=2", "--timeout=60", "--probe=megatron", "--probe=node", "--probe=imports"]
+    flags = ["--recipe=all", "--ranks=2", "--timeout=600", "--probe=megatron", "--probe=node", "--probe=imports"]
     result = with_faults(built[0], faults, *flags)
     said = {f["id"]: f["message"] for f in result.findings(status="fail")}
     expected = {
@@ -262,7 +264,7 @@ def test_each_fault_in_training_is_its_own_finding_and_the_rest_still_report(bui
         "megatron.moe-bf16": "did not fall",
         "megatron.deterministic-moe": "first differ at step 7",
         "megatron.deterministic-latent": "died (SIGSEGV) while updating the weights in step 7",
-        "megatron.deterministic-gdn": "hung while updating the weights in step 7, and was killed after 60 s",
+        "megatron.deterministic-gdn": "hung while updating the weights in step 7, and was killed after 600 s",
         "megatron.data-parallel": "rank 1 of 2 died (SIGKILL)",
         "node.all-reduce": "1 of 1048576 sums are wrong",
     }

@@ -23,7 +23,11 @@ def segfault(weight):
 
 
 def hang(weight):
-    time.sleep(10000)
+    while True:
+        time.sleep(0.2)
+        # See hurried_clock.py. The parent is the process that watches the ranks.
+        with open(f"/tmp/minutes-ahead-{os.getppid()}", "a") as file:
+            file.write(".")
 
 
 def rank_1_dies(weight):
