@@ -11,6 +11,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,25 +38,65 @@ def set_times() -> None:
             os.utime(os.path.join(folder, name), (EPOCH, EPOCH), follow_symlinks=False)
 
 
+def netrc_comments(kind: str) -> list[list[str]]:
+    lines = Path(os.environ.get("NETRC") or os.devnull).read_text().splitlines()
+    return [line.split()[1:] for line in lines if line.startswith(f"#{kind} ")]
+
+
+def concealed(text: str) -> str:
+    for name, value in sorted(netrc_comments("value"), key=lambda pair: -len(pair[1])):
+        text = text.replace(value, f"${{{name}}}")
+    return text
+
+
+def with_values(lock: str, scratch: str) -> str:
+    """Return the lock's path in a copy of its folder, where its addresses have secrets in place of their names."""
+    if not any("${" in path.read_text() for path in Path(lock).parent.glob(f"{Path(lock).name}*")):
+        return lock
+    copy = Path(tempfile.mkdtemp(dir=scratch))
+    for path in Path(lock).parent.iterdir():
+        if not path.name.startswith(Path(lock).name):
+            (copy / path.name).symlink_to(path)
+            continue
+        text = path.read_text()
+        for name, value in netrc_comments("value"):
+            text = text.replace(f"${{{name}}}", value)
+        if missing := re.search(r"\$\{(\w+)\}", text):
+            sys.exit(f"Add a line `#value {missing[1]} VALUE` to the top of the netrc that the build is given.")
+        (copy / path.name).write_text(text)
+    return str(copy / Path(lock).name)
+
+
 def install(venv: str, what: list[str], cache: str) -> None:
     uv = ["uv", "--no-config", "--no-progress", "--cache-dir", cache]
     # The scripts of a wheel name the Python that they were installed with.
     python = os.path.realpath(sys.executable)
     subprocess.run([*uv, "venv", "--quiet", "--allow-existing", "--python", python, venv], check=True)
     options = ["--preview-features=pylock", "--link-mode=hardlink", "--no-build", "--no-deps"]
-    subprocess.run([*uv, "pip", "install", *options, "--python", venv, "--prefix", OUT + venv, *what], check=True)
+    command = [*uv, "pip", "install", *options, "--python", venv, "--prefix", OUT + venv, *what]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as process:
+        for line in process.stderr or ():
+            print(concealed(line), end="", file=sys.stderr, flush=True)
+    if process.returncode:
+        sys.exit(process.returncode)
     Path(OUT + venv, ".lock").unlink(missing_ok=True)
+    for origin in Path(OUT + venv).glob("lib/*/site-packages/*.dist-info/direct_url.json"):
+        if (text := concealed(origin.read_text())) != origin.read_text():
+            replace_metadata(origin.parent, {origin.name: json.loads(text)}, [origin.name])
 
 
 def record_origin(venv: str, origin: dict[str, object]) -> None:
     """Says where a wheel that was built here came from. Otherwise `uv sync` would take it for another, and rebuild."""
     (metadata,) = Path(OUT + venv).glob("lib/*/site-packages/*.dist-info")
-    replaced = ("direct_url.json", "uv_cache.json", "uv_build.json")
+    replace_metadata(metadata, origin, ["direct_url.json", "uv_cache.json", "uv_build.json"])
+
+
+def replace_metadata(metadata: Path, files: dict[str, object], replaced: list[str]) -> None:
     for name in replaced:
         (metadata / name).unlink(missing_ok=True)
     prefixes = tuple(f"{metadata.name}/{name}," for name in replaced)
     rows = [row for row in (metadata / "RECORD").read_text().splitlines() if not row.startswith(prefixes)]
-    for name, value in origin.items():
+    for name, value in files.items():
         content = json.dumps(value).encode()
         (metadata / name).write_bytes(content)
         digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
@@ -89,8 +130,7 @@ def drop_base_settings() -> None:
 
 def lend_logins() -> None:
     """A netrc has one login for each host, so imgtool writes the others as comments. uv takes them as indexes."""
-    lines = Path(os.environ.get("NETRC") or os.devnull).read_text().splitlines()
-    if addresses := [line.split()[2] for line in lines if line.startswith("#login ")]:
+    if addresses := [with_login for _, with_login in netrc_comments("login")]:
         os.environ["UV_INDEX"] = " ".join(addresses)
 
 
@@ -117,6 +157,7 @@ def main() -> None:
                 )
             else:
                 venv, _, lock = target.rpartition("=")
+                lock = with_values(lock, cache)
                 install(venv, [*options, "-r", lock], cache)
                 if os.path.exists(f"{lock}.txt"):
                     install(venv, [*options, "--no-index", "--find-links", f"{lock}.html", "-r", f"{lock}.txt"], cache)

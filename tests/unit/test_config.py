@@ -120,12 +120,12 @@ def test_init_for_a_stack(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("triton==3.6.0", "triton==3.5.0", "now needs triton==3.5.0"),
-        ('"triton==3.6.0"', '"triton==3.6.0", "six"', "now needs six"),
-        ('x = ["six"]', "x = []", "no longer needs six"),
-        ('dev = ["six"]', 'dev = ["six>=1"]', "group dev"),
-        (">=3.11,", ">=3.10,", "requires-python"),
-        ("[[tool.uv.index]]", '[tool.uv]\nconstraint-dependencies = ["six<2"]\n[[tool.uv.index]]', "constraint"),
+        ("triton==3.6.0", "triton==3.5.0", "to `triton==3.5`"),
+        ('"triton==3.6.0"', '"triton==3.6.0", "six"', "six"),
+        ('x = ["six"]', "x = []", "six"),
+        ('dev = ["six"]', 'dev = ["six>=1"]', "group `dev`"),
+        (">=3.11,", ">=3.10,", "Python requirement"),
+        ("[[tool.uv.index]]", '[tool.uv]\nconstraint-dependencies = ["six<2"]\n[[tool.uv.index]]', "added: six<2"),
     ],
 )
 def test_a_stale_lock_is_refused_and_never_rewritten(project, old, new, said):

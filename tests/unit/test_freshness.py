@@ -1,13 +1,12 @@
 """Stale locks, on a workspace whose only indexes are folders of tiny wheels."""
 
-import re
 import shutil
 
 import pytest
 
 from helpers import imgtool, lock, serving, tiny_wheel, write_files
 from imgprobe.errors import BadInput
-from imgtool.locks import freshness, lock_comparison
+from imgtool.locks import freshness
 from imgtool.locks.lockfile import Lockfile
 
 PYPROJECT = """
@@ -65,36 +64,50 @@ def edited(folder, old, new):
     return Lockfile(write_files(folder, {"pyproject.toml": PYPROJECT.replace(old, new)}))
 
 
-def test_a_fresh_lock_is_accepted_by_uv_and_by_the_comparison(folder):
+def test_a_fresh_lock_is_accepted_however_it_is_spelt(folder):
     respelt = edited(folder, "platform_system == 'Linux'", "sys_platform=='linux'")
     assert freshness.require_fresh(respelt) is None
-    assert list(lock_comparison.differences(respelt)) == []
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new"),
     [
-        ("a==1;", "a==2;", "now needs a==2"),
-        ('"lib",', '"lib", "d; python_version >= \'3.13\'",', "now needs d"),
-        ("== 'Linux'", "== 'Darwin'", "no longer needs b"),
-        ("'x86_64'", "'aarch64'", "demo[x]"),
-        ('path = "lib"', 'path = "lib2"', "now comes from lib2"),
-        ("[tool.uv.sources]", '[tool.uv.sources]\nb = { path = "own-b" }', "now comes from own-b"),
-        ("members/one", "members/*", "two is a new member"),
-        ('"d==1"', '"d==2"', "the group dev now needs d==2"),
-        ('docs = ["b"]', "", "the group docs no longer needs b"),
-        pytest.param(PYPROJECT, "", "no longer has a [project]", id="empty"),
-        # Only uv sees these.
-        ('url = "wheels"', 'url = "mirror"', "index"),
-        ('version = "1"', 'version = "2"', "version"),
-        ("[tool.uv.sources]", '[tool.uv]\nresolution = "lowest"\n[tool.uv.sources]', "resolution mode"),
+        ("a==1;", "a==2;"),
+        ('"lib",', '"lib", "d; python_version >= \'3.13\'",'),
+        ("== 'Linux'", "== 'Darwin'"),
+        ("'x86_64'", "'aarch64'"),
+        ('path = "lib"', 'path = "lib2"'),
+        ("[tool.uv.sources]", '[tool.uv.sources]\nb = { path = "own-b" }'),
+        ("members/one", "members/*"),
+        ('"d==1"', '"d==2"'),
+        ('docs = ["b"]', ""),
+        pytest.param(PYPROJECT, "", id="empty"),
+        ('url = "wheels"', 'url = "mirror"'),
+        ('version = "1"', 'version = "2"'),
+        ("[tool.uv.sources]", '[tool.uv]\nresolution = "lowest"\n[tool.uv.sources]'),
+        (">=3.11,<3.14", ">=3.12,<3.14"),
+        (">=3.11,<3.14", ">=3.14"),
     ],
 )
-def test_each_kind_of_change_makes_the_lock_stale(folder, old, new, said):
+@pytest.mark.parametrize("lacking", ["nothing", "the Python and a local package"])
+def test_each_kind_of_change_makes_the_lock_stale(folder, old, new, lacking):
+    edited(folder, old, new)
+    if lacking != "nothing":
+        for_absent_python(folder)
+        shutil.rmtree(folder / "lib")
     before = (folder / "uv.lock").read_bytes()
-    with pytest.raises(BadInput, match=f"out of date.*{re.escape(said)}"):
-        freshness.require_fresh(edited(folder, old, new))
+    with pytest.raises(BadInput, match="out of date"):
+        freshness.require_fresh(Lockfile(folder))
     assert (folder / "uv.lock").read_bytes() == before
+
+
+def for_absent_python(folder):
+    for name in ("pyproject.toml", "uv.lock"):
+        text = (folder / name).read_text()
+        for minor in ("11", "12", "13", "14"):
+            text = text.replace(f"3.{minor}", f"3.{int(minor) + 70}")
+        write_files(folder, {name: text})
+    return folder
 
 
 def test_uv_is_believed_where_it_cannot_resolve_offline_but_a_mirror_is_no_change(tmp_path, monkeypatch):
@@ -110,27 +123,56 @@ def test_uv_is_believed_where_it_cannot_resolve_offline_but_a_mirror_is_no_chang
             freshness.require_fresh(Lockfile(folder))
 
 
-def test_where_uv_cannot_answer_the_user_is_told_and_the_comparison_still_refuses(folder):
+def test_a_package_that_is_not_checked_out_is_named_and_uv_judges_the_rest(folder):
     shutil.rmtree(folder / "members/one")
     result = imgtool("check", "--json", cwd=write_files(folder, {"imgtool.toml": 'arch = "9.0"'}), check=True)
-    assert "one is not checked out" in result.stderr
+    assert "one, which is not checked out" in result.stderr
     assert "uv could not say" in result.finding("check.project")["message"]
-    with pytest.raises(BadInput, match="now needs a==2"):
-        freshness.require_fresh(edited(folder, "a==1;", "a==2;"))
+    assert not (folder / "members/one").exists()
 
 
-def test_a_project_for_a_python_that_is_not_here_is_not_refused(folder, monkeypatch):
-    monkeypatch.setenv("PATH", str(folder))
-    text = (folder / "uv.lock").read_text()
-    write_files(folder, {"uv.lock": text.replace(">=3.11, <3.14", ">=3.90")})
-    assert "no Python >=3.90" in freshness.require_fresh(edited(folder, ">=3.11,<3.14", ">=3.90"))
+def test_a_fresh_lock_for_a_python_that_is_not_here_leaves_no_doubt(folder):
+    assert freshness.require_fresh(Lockfile(for_absent_python(folder))) is None
 
 
-def test_a_requirement_is_refused_only_if_uv_cannot_parse_it(folder):
-    text = (folder / "pyproject.toml").read_text()
+BACKEND = """
+import pathlib
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    pathlib.Path("written-by-the-backend").touch()
+    (info := pathlib.Path(folder, "lib-1.dist-info")).mkdir()
+    needed = pathlib.Path("needs.list").read_text()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\\nName: lib\\nVersion: 1\\nRequires-Dist: {needed}\\n")
+    return info.name
+"""
+
+
+@pytest.mark.parametrize("has_python", [True, False])
+def test_requirements_that_only_a_backend_knows_are_judged_too(folder, has_python):
+    system = 'dynamic = ["dependencies"]\n[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]'
+    write_files(folder / "lib", {"pyproject.toml": package("lib") + system, "own.py": BACKEND, "needs.list": "c"})
+    lock(folder)
+    (folder / "lib/written-by-the-backend").unlink()
+    if not has_python:
+        for_absent_python(folder)
+    assert freshness.require_fresh(Lockfile(folder)) is None
+    write_files(folder, {"lib/needs.list": "d"})
+    with pytest.raises(BadInput, match="out of date"):
+        freshness.require_fresh(Lockfile(folder))
+    assert not (folder / "lib/written-by-the-backend").exists()
+    write_files(folder, {"lib/own.py": "import torch_is_not_here"})
+    assert "lib, which it could not build" in freshness.require_fresh(Lockfile(folder))
+
+
+def test_a_package_at_an_address_needs_no_network(tmp_path):
+    tiny_wheel(tmp_path / "files", "a")
+    with serving(tmp_path / "files") as host:
+        text = (
+            package("demo") + f'requires-python = ">=3.11"\ndependencies = ["a @ http://{host}/a-1-py3-none-any.whl"]'
+        )
+        folder = lock(write_files(tmp_path / "demo", {"pyproject.toml": text}))
+    assert freshness.require_fresh(Lockfile(folder)) is None
+
+
+def test_a_requirement_that_uv_cannot_parse_is_named(folder):
     with pytest.raises(BadInput, match=r"(?s)not valid.*b=1"):
         freshness.require_fresh(edited(folder, 'docs = ["b"]', 'docs = ["b=1"]'))
-    lenient = """docs = ["b @ git+https://git.example/b.git; os_name == 'posix'"]"""
-    write_files(folder, {"pyproject.toml": text.replace('docs = ["b"]', lenient)})
-    shutil.rmtree(folder / "members/one")
-    assert "is not checked out" in freshness.require_fresh(Lockfile(folder))

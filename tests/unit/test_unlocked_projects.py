@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
 import tomllib
 
 import pytest
 from packaging.pylock import Pylock
 
-from helpers import imgtool, serving, tiny_wheel, uv, write_files
+from helpers import CHECKOUT, imgtool, lock, run, serving, tiny_wheel, uv, write_files
 
 LOCAL = "--no-index\n--find-links wheels\n"
 UV_LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
 PROJECT = '[project]\nname = "demo"\nversion = "1"\n'
+FOREIGN = "lock-version = '1.0'\ncreated-by = 'another'\n"
 NO_BASE = {"IMGTOOL_BASE": None}
 # This backend needs no download, and writes beside its sources as setuptools does.
 BACKEND = """
@@ -46,7 +49,14 @@ def recorded(folder, *flags, venv="default"):
     output = folder.parent / "context"
     imgtool("render", "--arch=9.0", "-o", output, *flags, cwd=folder, env=NO_BASE, check=True)
     record = tomllib.loads((output / f"declarations/etc/imgtool/pylock.{venv}.toml").read_text())
+    Pylock.from_dict(record)
     return {each["name"]: each.get("version") for each in record["packages"]}
+
+
+def entry(folder, keys="", name="helper", file="wheels/helper-1-py3-none-any.whl", algorithm="sha256", more=""):
+    digest = hashlib.new(algorithm, (folder / file).read_bytes()).hexdigest()
+    wheel = f"{{ {more} path = '{file}', hashes = {{ {algorithm} = '{digest}' }} }}"
+    return f"[[packages]]\nname = '{name}'\n{keys}\nwheels = [{wheel}]\n"
 
 
 def contents(folder):
@@ -123,14 +133,11 @@ def test_a_pylock_of_uv_is_read_for_the_python_that_its_wheels_are_for_and_is_ne
     assert result.finding("check.torch")["status"] == "pass"
     assert ("check.nvrtc", "10.3") in result.failures()
     imgtool("lock", cwd=folder).refused(2, "not written by imgtool")
-    write_files(folder, {"pylock.toml": 'lock-version = "1.0"\n[[packages]]\nversion = "1"'})
-    check(folder).refused(2, "pylock.toml", "name")
 
 
 def test_a_lock_with_extras_gives_only_those_that_the_venv_names(folder):
-    entry = "[[packages]]\nname = 'helper'\nmarker = \"'x' in extras\"\nwheels = [{ path = 'wheels/%s' }]"
-    lock = "lock-version = '1.0'\nextras = ['x']\n" + entry % "helper-1-py3-none-any.whl"
-    assert recorded(write_files(folder, {"pylock.toml": lock})) == {}
+    text = f"{FOREIGN}extras = ['x']\n" + entry(folder, "marker = \"'x' in extras\"")
+    assert recorded(write_files(folder, {"pylock.toml": text})) == {}
     assert recorded(write_files(folder, {"imgtool.toml": "[venvs.default]\nextras = ['x']"})) == {"helper": "1"}
 
 
@@ -183,3 +190,200 @@ def test_an_index_with_a_login_is_used_and_its_hashes_are_enforced(folder):
 )
 def test_what_cannot_be_read_is_refused_with_a_next_step(folder, files, said):
     check(write_files(folder, files)).refused(2, said)
+
+
+def imgtool_lock(folder):
+    return imgtool("lock", cwd=folder, env=NO_BASE, check=True)
+
+
+def test_a_backend_can_write_to_nothing_of_the_project(folder):
+    names = ["big.bin", "many/0", "linked", ".git/description", ".venv/pyvenv.cfg", "../lib/old.txt"]
+    spoils = f"for name in {names}:\n    if pathlib.Path(name).parent.exists(): pathlib.Path(name).write_text('')\n"
+    spoils = "import pathlib, subprocess\nsubprocess.run(['git', 'describe', '--always'], check=True)\n" + spoils
+    files = {"pyproject.toml": OWN, "backend.py": spoils + BACKEND, "big.bin": "x" * 2**21, ".venv/pyvenv.cfg": "x"}
+    files |= {"requirements.txt": LOCAL + "-e .\n../lib", "target": "x", **{f"many/{n}": "x" for n in range(1001)}}
+    write_files(folder, files)
+    sibling = BACKEND.replace("build_editable", "build_wheel").replace("own", "lib")
+    write_files(folder.parent / "lib", {"pyproject.toml": OWN, "backend.py": sibling, "old.txt": "x"})
+    (folder / "linked").symlink_to(folder / "target")
+    commit(folder, "target")
+    before = contents(folder), contents(folder.parent / "lib")
+    assert check(folder).finding("check.pinned")
+    assert (contents(folder), contents(folder.parent / "lib")) == before
+
+
+def commit(folder, *names):
+    run("git", "init", "-q", cwd=folder, check=True)
+    run("git", "add", *names, cwd=folder, check=True)
+    run("git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-qm.", cwd=folder, check=True)
+
+
+def test_a_full_disk_leaves_the_old_lock_whole(folder, monkeypatch):
+    imgtool_lock(write_files(folder, {"requirements.txt": LOCAL + "helper"}))
+    before = contents(write_files(folder, {"requirements.txt": LOCAL + "layers"}))
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    imgtool("lock", cwd=folder, env=NO_BASE).refused(3, "pylock.toml", "No space")
+    assert contents(folder) == before
+
+
+READS_A_FILE = BACKEND.replace('layers\\n")', '" + pathlib.Path("deps", "train.list").read_text())')
+STATIC = PROJECT.replace("demo", "lib") + 'dependencies = ["helper"]'
+
+
+@pytest.mark.parametrize("old_release", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"own/deps/train.list": "layers"},
+        {"uv.toml": 'override-dependencies = ["helper==1"]'},
+        {"lib/pyproject.toml": STATIC.replace("helper", "layers")},
+    ],
+)
+def test_a_lock_goes_stale_with_each_indirect_input(folder, change, old_release):
+    files = {"own/pyproject.toml": OWN, "own/backend.py": READS_A_FILE, "own/deps/train.list": "linter"}
+    imgtool_lock(
+        write_files(folder, {**files, "lib/pyproject.toml": STATIC, "requirements.txt": LOCAL + "-e ./own\n./lib"})
+    )
+    if old_release:
+        write_files(folder, {"pylock.toml": re.sub("indirect-inputs.*", "", (folder / "pylock.toml").read_text())})
+    tiny_wheel(folder / "wheels", "helper", "3")
+    write_files(folder, {"own/backend.py": READS_A_FILE + "# No requirement has changed."})
+    assert check(folder).status == 0
+    check(write_files(folder, change)).refused(2, "out of date", "imgtool lock")
+
+
+def test_build_settings_come_from_uv_toml_in_place_of_pyproject(folder):
+    variables = 'extra-build-variables = {{ own = {{ {} = "1" }} }}'
+    files = {"own/pyproject.toml": OWN, "own/backend.py": BACKEND, "requirements.txt": LOCAL + "-e ./own"}
+    files |= {"pyproject.toml": "[tool.uv]\n" + variables.format("IGNORED"), "uv.toml": variables.format("WANTED")}
+    recorded(write_files(folder, files))
+    dockerfile = (folder.parent / "context/Dockerfile").read_text()
+    assert ('WANTED="1"' in dockerfile, "IGNORED" in dockerfile) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("--index-url http://{host}/${{ACCESS}}/\nhelper", "{token}"),
+        ("--index-url ${{ACCESS}}\nhelper", "http://{host}/{token}/"),
+        ("--index-url http://{host}/plain/\nhelper @ {wheel}?private_token=${{ACCESS}}", "{token}"),
+        ("--index-url http://{host}/plain/\nhelper @ {wheel}?private_token={token}", ""),
+    ],
+)
+def test_a_token_in_an_address_is_in_no_lock_context_or_message(folder, monkeypatch, line, value):
+    token = "m4de-up-" + hashlib.sha256(line.encode()).hexdigest()[:9]
+    for below in (token, "plain"):
+        tiny_wheel(folder.parent / "index" / below / "helper", "helper", "7")
+    with serving(folder.parent / "index") as host:
+        words = {"host": host, "token": token, "wheel": f"http://{host}/plain/helper/helper-7-py3-none-any.whl"}
+        monkeypatch.setenv("ACCESS", value.format(**words))
+        write_files(folder, {"requirements.txt": line.format(**words)})
+        said = [imgtool_lock(folder)]
+        assert recorded(folder) == {"helper": "7"}
+    said.append(imgtool("lock", "--upgrade", cwd=folder, env={**NO_BASE, "UV_HTTP_RETRIES": "0", "UV_NO_CACHE": "1"}))
+    assert said[1].status == 3
+    written = [(folder / "pylock.toml").read_bytes(), *contents(folder.parent / "context").values()]
+    assert not any(token.encode() in each for each in written)
+    assert not any(token in each.stdout + each.stderr for each in said)
+    if value:
+        monkeypatch.delenv("ACCESS")
+        imgtool("render", "--arch=9.0", "-o", folder.parent / "context", cwd=folder, env=NO_BASE).refused(2, "ACCESS")
+
+
+def test_a_login_in_a_utf_16_file_stays_out_of_the_context(folder):
+    write_files(folder, {"requirements.txt": LOCAL + "helper"})
+    (folder / "requirements-docs.txt").write_bytes("-i https://me:open-sesame@index.example/\n".encode("utf-16"))
+    recorded(folder)
+    (copy,) = (folder.parent / "context").rglob("requirements-docs.txt")
+    assert copy.read_bytes() == b"-i https://index.example/\n"
+
+
+def test_a_public_package_cannot_replace_one_of_an_extra_index(folder):
+    tiny_wheel(folder.parent / "index/private/helper", "helper", "1")
+    tiny_wheel(folder.parent / "index/public/helper", "helper", "99")
+    with serving(folder.parent / "index") as host:
+        indexes = f"--index-url http://{host}/public/\n--extra-index-url http://{host}/private/\n"
+        assert recorded(write_files(folder, {"requirements.txt": indexes + "helper"})) == {"helper": "1"}
+        check(write_files(folder, {"requirements.txt": indexes + "helper>1"})).refused(2, "index-strategy = ")
+        assert recorded(write_files(folder, {"uv.toml": 'index-strategy = "unsafe-best-match"'})) == {"helper": "99"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-i http://{host}/\nhelper==7 --hash=sha512:{sha512}",
+        "helper @ http://{host}/helper/{name} --hash sha384:{sha384}",
+        "http://{host}/helper/{name} --hash=sha256:{sha256}",
+        "../index/helper/{name} --hash=sha256:{sha256}",
+    ],
+)
+def test_each_kind_of_hash_in_requirements_is_checked(folder, line):
+    wheel = tiny_wheel(folder.parent / "index/helper", "helper", "7")
+    right = {each: hashlib.new(each, wheel.read_bytes()).hexdigest() for each in ("sha256", "sha384", "sha512")}
+    wrong = {each: "0" * len(digest) for each, digest in right.items()}
+    with serving(folder.parent / "index") as host:
+        write_files(folder, {"requirements.txt": line.format(host=host, name=wheel.name, **right)})
+        assert recorded(folder) == {"helper": "7"}
+        write_files(folder, {"requirements.txt": line.format(host=host, name=wheel.name, **wrong)})
+        check(folder).refused(2, "ash")
+
+
+@pytest.mark.parametrize("algorithm", ["sha512", "sha3_256"])
+def test_a_wheel_with_no_sha256_is_checked_by_its_other_hash(folder, algorithm):
+    recorded(write_files(folder, {"pylock.toml": FOREIGN + entry(folder, algorithm=algorithm)}))
+    (given,) = (folder.parent / "context/locks").glob("*/pylock.default.toml")
+    tiny_wheel(folder / "wheels", "helper", "1", files={"other.py": ""})
+    if algorithm == "sha3_256":
+        check(folder).refused(2, "sha3_256 hash")
+    else:
+        assert list(tomllib.loads(given.read_text())["packages"][0]["wheels"][0]["hashes"]) == ["sha512"]
+
+
+def test_a_pylock_is_held_to_its_specification(folder):
+    for packages, said in (
+        (entry(folder) * 2, "Multiple packages"),
+        (entry(folder, "requires-python = '<3'"), "Python version requirement"),
+        (entry(folder, name=""), "name"),
+        (entry(folder, "version = '2'"), "not consistent"),
+    ):
+        check(write_files(folder, {"pylock.toml": FOREIGN + packages})).refused(2, "pylock.toml", said)
+    shutil.copy(folder / "wheels/helper-1-py3-none-any.whl", folder / "blob")
+    renamed = entry(folder, file="blob", more="name = 'helper-1-py3-none-any.whl',")
+    assert recorded(write_files(folder, {"pylock.toml": FOREIGN + renamed})) == {"helper": "1"}
+
+
+def test_a_file_with_no_hash_in_an_older_lock_is_recorded_with_one(folder):
+    imgtool_lock(write_files(folder, {"requirements.txt": LOCAL + "helper"}))
+    text = re.sub(
+        r"hashes = \{.*?\}|indirect-inputs.*",
+        lambda m: "hashes = {}" * ("{" in m[0]),
+        (folder / "pylock.toml").read_text(),
+    )
+    assert recorded(write_files(folder, {"pylock.toml": text})) == {"helper": "2"}
+
+
+def test_a_wheel_inside_a_git_repository_is_refused(folder):
+    commit(folder, "wheels")
+    source = f'[tool.uv.sources]\nhelper = {{ git = "{folder.as_uri()}", path = "wheels/helper-1-py3-none-any.whl" }}'
+    text = f'{PROJECT}requires-python = ">=3.11"\ndependencies = ["helper"]\n{source}'
+    project = write_files(folder.parent / "user", {"pyproject.toml": text, "imgtool.toml": ""})
+    check(project).refused(2, "helper", "inside a git repository")
+    check(lock(project)).refused(2, "helper", "inside a git repository")
+
+
+@pytest.mark.parametrize("platform", ["amd64", "arm64"])
+def test_the_locks_of_the_last_release_open_whole_with_no_index(tmp_path, platform):
+    folder = shutil.copytree(CHECKOUT / "tests/released/0.1.0-268d777/locked", tmp_path / "locked")
+    for venv, name in (("default", "pylock.toml"), ("lint", "pylock.lint.toml")):
+        assert recorded(folder, f"--platform={platform}", venv=venv)
+        old = tomllib.loads((folder / name).read_text())
+        new = tomllib.loads((tmp_path / f"context/declarations/etc/imgtool/pylock.{venv}.toml").read_text())
+        for_one_platform = [{k: v for k, v in each.items() if k != "marker"} for each in old["packages"][::2]]
+        assert new["packages"] == for_one_platform
+        assert new["tool"]["imgtool"]["direct"] == old["tool"]["imgtool"]["direct"]
+    write_files(folder, {"lint.txt": "linter==2"})
+    check(folder).refused(2, "pylock.lint.toml is out of date")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,8 +25,7 @@ def read(path: Path) -> list[Finding]:
     next_step = "Give --baseline what --json printed, or a folder that --report wrote."
     try:
         data = (path / "report.json" if path.is_dir() else path).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return reports.from_json(data.decode("utf-16" if wide else "utf-8-sig"))
+        return reports.from_json(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise BadInput(f"The baseline {error.filename} cannot be read: {error.strerror}.", next_step) from error
     except ValueError as error:

@@ -1,6 +1,6 @@
 """Reads a project's config and TOML files, and turns what is wrong with one into a file, a key and a suggestion."""
 
-import codecs
+import json
 import math
 import os
 import re
@@ -23,6 +23,10 @@ _FLAGS = {"ptxas": "--ptxas-mode", "platforms": "--platform"}
 _ALIASES = {"targets": "arch", "archs": "arch", "architectures": "arch", "gpus": "arch", "environment": "env"}
 
 
+def decode(data: bytes, errors: str = "strict") -> str:
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def read_text(path: Path) -> str:
     """Read a file as any editor may have saved it: with a byte order mark, in UTF-16, or with any line ending."""
     if path.is_symlink() and not path.exists():
@@ -30,8 +34,7 @@ def read_text(path: Path) -> str:
         raise BadInput(cause, "Restore that file, or remove the link.")
     try:
         limits.require(limits.TEXT_MEGABYTES, math.ceil(path.stat().st_size / 1e6), str(path))
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode(path.read_bytes())
     except UnicodeError as error:
         raise BadInput(f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.") from error
     except OSError as error:

@@ -4,13 +4,14 @@ import hashlib
 import os
 import re
 import ssl
-import tempfile
 from pathlib import Path
 
 from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
+from imgprobe import files
 from imgprobe.errors import BadInput
 from imgtool import resources
+from imgtool.config import config_file
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
@@ -27,10 +28,7 @@ def extended(*bundles: Path) -> Path:
     trusted = [each for path in usual if path for each in _certificates(Path(path))]
     content = "".join(f"{each}\n" for each in dict.fromkeys([*added, *trusted])).encode()
     path = resources.cache_folder("authorities") / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
-    # Another build may be reading it.
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(content)
-    os.replace(file.name, path)
+    files.write(path, content)
     return path
 
 
@@ -40,5 +38,4 @@ def _certificates(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError:
         return []
-    # Windows may have saved it as UTF-16.
-    return _CERTIFICATE.findall(data.decode("ascii", "ignore").replace("\0", "").replace("\r", ""))
+    return _CERTIFICATE.findall(config_file.decode(data, "ignore").replace("\r", ""))

@@ -1,22 +1,31 @@
-"""Whether a lock was made from the project as it now stands. uv is asked, offline and with no build.
+"""Whether a uv.lock was made from the project as it now stands. uv is asked, offline unless it needs the network.
 
-uv needs a Python that the project allows, and every local package. Without those, `lock_comparison` is all there is.
+uv wants a Python that the project allows, and the requirements of every local package. It is given stand-ins for those
+that this machine lacks.
 """
 
+import contextlib
 import functools
-import os
+import hashlib
 import platform
 import re
+import shlex
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 
+import tomlkit
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
-from imgprobe.errors import BadInput
+from imgprobe import files
+from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.masking import mask
+from imgprobe.report.grouping import abridged
+from imgtool import resources
 from imgtool.config import config_file
-from imgtool.locks import lock_comparison, uv
+from imgtool.locks import local_packages, uv, working_copy
 from imgtool.locks.lockfile import Lockfile
 
 # When uv rejects a lock it resolves again, which often fails offline. Its log then has the only sign of the verdict.
@@ -43,23 +52,35 @@ _OPTIONS = {
     "exclude-newer": ("exclude-newer", "UV_EXCLUDE_NEWER"),
     "exclude-newer-span": ("exclude-newer", "UV_EXCLUDE_NEWER"),
 }
+# With no network and no cache, a stale lock is not resolved again at length, and no build backend can be installed.
+_QUICKLY = ["--offline", "--no-build", "--no-cache"]
+_FROM_CACHE = ["--offline"]
+_ONLINE: list[str] = []
 
 
-@dataclass(frozen=True)
-class _Answer:
-    """If neither is set, the lock is fresh."""
-
-    rejection: str | None = None
-    obstacle: str | None = None
+class _Rejected(Exception):
+    pass
 
 
-def require_fresh(lock: Lockfile) -> str | None:
-    """Raise BadInput if the lock is stale. If uv could not say, return a sentence that tells the user so."""
-    folders = [lock.folder, *lock_comparison.local_folders(lock).values()]
-    files = [folder / name for folder in folders for name in ("pyproject.toml", "uv.toml")]
-    key = (lock.folder, lock.sha256, *(path.read_bytes() for path in files if path.is_file()))
+class _Undecided(Exception):
+    pass
+
+
+def require_fresh(lock: Lockfile, trust: Mapping[str, str] | None = None) -> str | None:
+    """Raise BadInput if the lock is stale. If uv had to pass over a package, return a sentence that says so."""
+    present = [folder for folder in lock.local_folders.values() if local_packages.is_package(folder)]
+    own = [lock.folder / name for name in ("pyproject.toml", "uv.toml")]
+    key = (lock.folder, lock.sha256, local_packages.digest(present), *(x.read_bytes() for x in own if x.is_file()))
     if key not in _verdicts():
-        _verdicts()[key] = _judge(lock)
+        try:
+            _verdicts()[key] = _judge(lock, trust or {})
+        except _Rejected as cause:
+            raise BadInput(f"{lock.path} is out of date: {cause}.", f"Run `uv lock` in {lock.folder}.") from None
+        except _Undecided as cause:
+            raise MachineLacks(
+                f"uv cannot say whether {lock.path} is up to date: {cause}",
+                f"Make `uv lock --check` pass in {lock.folder}.",
+            ) from None
     return _verdicts()[key]
 
 
@@ -69,53 +90,121 @@ def _verdicts() -> dict[tuple[object, ...], str | None]:
     return {}
 
 
-def _judge(lock: Lockfile) -> str | None:
-    answer = _ask_uv(lock)
-    if not answer.rejection and not answer.obstacle:
+def _judge(lock: Lockfile, trust: Mapping[str, str]) -> str | None:
+    folders = lock.local_folders
+    absent = {name for name, folder in folders.items() if not local_packages.is_package(folder)}
+    stated = {canonicalize_name(each["name"]) for each in uv.settings(lock.folder).get("dependency-metadata", ())}
+    dynamic = {name for name in folders.keys() - absent - stated if local_packages.is_dynamic(folders[name])}
+    doubts = [f"{abridged(sorted(absent), 5)}, which is not checked out"] if absent else []
+
+    # A backend takes seconds and may need the network, so it is not asked again until its files change.
+    inputs = lock.sha256 + local_packages.digest([lock.folder, *(folders[name] for name in sorted(dynamic))])
+    confirmed = resources.cache_folder("fresh") / hashlib.sha256(inputs.encode()).hexdigest()
+    _ask_uv(lock, absent | dynamic, trust, [_QUICKLY, _FROM_CACHE, _ONLINE])
+    if dynamic and not confirmed.exists():
+        try:
+            _ask_uv(lock, absent, trust, [_FROM_CACHE, _ONLINE])
+            files.write(confirmed, "")
+        except _Undecided as cause:
+            doubts.append(f"{abridged(sorted(dynamic), 5)}, which it could not build here ({cause})")
+    if not doubts:
         return None
-    # Where uv rejected the lock, this names the change more exactly.
-    difference = next(lock_comparison.differences(lock), None)
-    if cause := difference or answer.rejection:
-        raise BadInput(f"{lock.path} is out of date: {cause}.", f"Run `uv lock` in {lock.folder}.")
-    return (
-        f"uv could not say whether {lock.path} is up to date, since {answer.obstacle}. "
-        "The requirements that imgtool could compare match the project's. To be sure, run `uv lock --check`."
-    )
+    return f"uv could not say whether {lock.path} has the present requirements of {', or of '.join(doubts)}."
 
 
-def _ask_uv(lock: Lockfile) -> _Answer:
-    for name, folder in lock_comparison.local_folders(lock).items():
-        if not any((folder / file).is_file() for file in ("pyproject.toml", "setup.py", "setup.cfg")):
-            return _Answer(obstacle=f"the local package {name} is not checked out")
-    answer = _check(lock, {})
-    # A mirror on this machine, or a flag that `uv lock` was once given, is no change to the project.
-    return _check(lock, _without_machine_settings(lock)) if answer.rejection else answer
-
-
-def _check(lock: Lockfile, env: Mapping[str, str | None]) -> _Answer:
-    pythons = lock.data.get("requires-python", "")
-    python = sys.executable if platform.python_version() in SpecifierSet(pythons) else pythons
-    flags = ["--check", "--offline", "--no-build", "--verbose", f"--python={python}"]
-    # Only a package at a URL needs the cache. Without it, a stale lock is not resolved again at length.
-    if not any("url" in entry["source"] for entry in lock.entries):
-        flags.append("--no-cache")
+def _ask_uv(lock: Lockfile, passed_over: Collection[str], env: Mapping[str, str], ways: list[list[str]]) -> None:
+    """Try each way, which is a list of flags, until uv decides."""
     try:
-        uv.run(lock.folder, "lock", *flags, env={**env, "RUST_LOG": None})
-    except uv.UvFailed as error:
-        log, said = (mask(text, os.environ) for text in (error.log, _last_error(error.log)))
-        if reason := _REJECTION.search(log):
-            return _Answer(rejection=f"uv rejects it ({reason[1].rstrip(':')})")
-        if _OUT_OF_DATE.search(log):
-            return _Answer(rejection="`uv lock --check` rejects it")
-        if _BAD_REQUIREMENT.search(log):
-            cause = log[log.rfind("error:") :].removeprefix("error:").strip()[:600]
-            raise BadInput(
-                f"A pyproject.toml of the project is not valid: {cause}", "Fix that requirement, and run `uv lock`."
-            ) from None
-        if "interpreter" in said:
-            return _Answer(obstacle=f"it found no Python {pythons} on this machine")
-        return _Answer(obstacle=f"it failed offline ({said})")
-    return _Answer()
+        try:
+            _check(lock, passed_over, env, ways[0])
+        except _Rejected:
+            # A mirror on this machine, or a flag that `uv lock` was once given, is no change to the project.
+            _check(lock, passed_over, {**env, **_without_machine_settings(lock)}, ways[0])
+    except _Undecided:
+        if len(ways) == 1:
+            raise
+        _ask_uv(lock, passed_over, env, ways[1:])
+
+
+def _check(lock: Lockfile, passed_over: Collection[str], env: Mapping[str, str | None], flags: list[str]) -> None:
+    folders = [folder for name, folder in lock.local_folders.items() if name not in passed_over]
+    built = [folder for folder in folders if flags != _QUICKLY or _has_own_backend(folder)]
+    with _python_for(lock) as python, working_copy.of(lock.folder, built) as copy:
+        for path, text in _stand_ins(lock, passed_over):
+            copy.replace(path, text)
+        try:
+            uv.run_in_copy(
+                copy, "lock", "--check", "--verbose", f"--python={python}", *flags, env={**env, "RUST_LOG": None}
+            )
+        except uv.UvFailed as error:
+            raise _verdict(mask(error.log)) from None
+
+
+def _verdict(log: str) -> Exception:
+    if reason := _REJECTION.search(log):
+        return _Rejected(f"uv rejects it ({reason[1].rstrip(':')})")
+    if _OUT_OF_DATE.search(log):
+        return _Rejected("`uv lock --check` rejects it")
+    if _BAD_REQUIREMENT.search(log):
+        cause = log[log.rfind("error:") :].removeprefix("error:").strip()[:600]
+        return BadInput(
+            f"A pyproject.toml of the project is not valid: {cause}", "Fix that requirement, and run `uv lock`."
+        )
+    return _Undecided(_last_error(log))
+
+
+def _has_own_backend(folder: Path) -> bool:
+    system = config_file.read_toml(folder / "pyproject.toml").get("build-system", {})
+    return "backend-path" in system and bool(local_packages.project_table(folder).get("dynamic"))
+
+
+@contextlib.contextmanager
+def _python_for(lock: Lockfile) -> Iterator[str]:
+    """A lock is the same under every Python that it allows, so imgtool's own will do if it gives such a version."""
+    allowed = SpecifierSet(lock.data.get("requires-python", ""))
+    wanted = allowed & local_packages.project_table(lock.folder).get("requires-python", "")
+    real = platform.python_version()
+    candidates = [real, *(f"3.{minor}.{patch}" for minor in range(8, 100) for patch in range(40))]
+    version = next(iter(wanted.filter(candidates)), None)
+    if version is None:
+        raise _Rejected(f"it is for Python {allowed}, which requires-python no longer allows")
+    if version == real:
+        yield sys.executable
+        return
+    pairs = ((real, version), (real.rpartition(".")[0], version.rpartition(".")[0]))
+    edits = ";".join(f's/"{old}"/"{new}"/g' for old, new in pairs)
+    # A temporary folder may be mounted without the right to run programs.
+    with tempfile.TemporaryDirectory(dir=resources.cache_folder("fresh")) as folder:
+        script = Path(folder, "python")
+        script.write_text(f'#!/bin/sh\n{shlex.quote(sys.executable)} "$@" | command -p sed {shlex.quote(edits)}\n')
+        script.chmod(0o755)
+        yield str(script)
+
+
+def _stand_ins(lock: Lockfile, names: Collection[str]) -> Iterator[tuple[Path, str]]:
+    """Yield files in which these packages require nothing, both by their own word and by the lock's."""
+    if not names:
+        return
+    folders, blocks = lock.local_folders, re.split(r"(?m)^(?=\[\[package\]\])", config_file.read_text(lock.path))
+    for number, entry in enumerate(lock.entries, 1):
+        if entry["name"] in names and entry["source"].keys() & {"editable", "directory", "virtual"}:
+            path = folders[entry["name"]] / "pyproject.toml"
+            document = config_file.read_toml(path)
+            project = document.setdefault("project", {"name": entry["name"]})
+            project.pop("optional-dependencies", None)
+            project.update(dependencies=[], dynamic=[] if "version" in entry else ["version"])
+            if "version" in entry:
+                project.setdefault("version", entry["version"])
+            settings = document.setdefault("tool", {}).setdefault("uv", {})
+            settings.pop("required-version", None)
+            settings.setdefault("package", "virtual" not in entry["source"])
+            document["build-system"] = {"requires": [], "build-backend": "none"}
+
+            groups = entry.get("metadata", {}).get("requires-dev") if path.exists() else None
+            metadata = {"requires-dev": groups} if groups else {}
+            blocks[number] = tomlkit.dumps({"package": [{**entry, "metadata": metadata}]})
+            yield path, tomlkit.dumps(document)
+    yield lock.folder / "uv.lock", "".join(blocks)
 
 
 def _last_error(log: str) -> str:
@@ -127,8 +216,7 @@ def _without_machine_settings(lock: Lockfile) -> dict[str, str | None]:
     """Return changes to the environment that leave uv only the project's settings, and the lock's own options."""
     env: dict[str, str | None] = dict.fromkeys([*_MACHINE_VARIABLES, *(name for _, name in _OPTIONS.values())])
     env.update(XDG_CONFIG_HOME="/nonexistent", UV_NO_SYSTEM_CONFIG="1")
-    settings = config_file.read_toml(lock.folder / "pyproject.toml").get("tool", {}).get("uv", {})
-    own = {*settings, *config_file.read_toml(lock.folder / "uv.toml")}
+    own = uv.settings(lock.folder)
     for option, (key, variable) in _OPTIONS.items():
         if key not in own and option in lock.data.get("options", {}):
             env[variable] = str(lock.data["options"][option])

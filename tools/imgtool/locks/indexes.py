@@ -12,12 +12,14 @@ from urllib.parse import quote, unquote, urlsplit
 from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgtool.config import addresses, config_file
-from imgtool.locks import authorities, logins
+from imgtool.locks import authorities, logins, placeholders, uv
 from imgtool.locks.logins import Login
+from imgtool.locks.placeholders import Placeholders
 from imgtool.plan.packages import without_credentials
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _DEFAULTS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+_IN_URL = "%/:=&?~+!$,;@()*[]"
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,23 @@ class Access:
     other_secrets: tuple[str, ...] = field(default=(), repr=False)
     index_logins: dict[str, Login] = field(default_factory=dict, repr=False)
     """This maps the start of an index's addresses to its login. The default index comes first."""
+    placeholders: Placeholders = field(default_factory=Placeholders)
 
     def netrc(self, urls: Iterable[str]) -> str:
         """Return a netrc file with only the logins for these URLs, so that a build sees no others."""
-        return logins.netrc_text(urls, self.logins, self.index_logins)
+        urls = list(urls)
+        # These comments are for docker/runtime/online.
+        values = [
+            f"#value {name} {quote(value, safe=_IN_URL)}\n" for name, value in placeholders.needed_by(urls).items()
+        ]
+        return "".join(values) + logins.netrc_text(map(placeholders.expanded, urls), self.logins, self.index_logins)
+
+    def login_for(self, url: str) -> Login | None:
+        host = urlsplit(url).hostname or ""
+        on_host = [prefix for prefix in self.index_logins if urlsplit(prefix).hostname == host]
+        if matching := [prefix for prefix in on_host if f"{url}/".startswith(prefix)]:
+            return self.index_logins[max(matching, key=len)]
+        return self.logins.get(host) or (self.index_logins[on_host[0]] if on_host else None)
 
     def redact(self, text: str) -> str:
         return masking.mask_secrets(text, self._forms)
@@ -62,14 +77,12 @@ def configured(project: Path | None = None) -> list[Index]:
             if named := re.fullmatch(r"([\w.-]+)=(.*)", word):
                 name, url = named.groups()
             found.append(Index(name, _checked(url, variable), variable in _DEFAULTS))
-    own = [project / "uv.toml", project / "pyproject.toml"] if project else []
-    for path in (*own, *_config_files()):
-        if not os.access(path, os.R_OK):
-            continue
-        if path.name == "pyproject.toml":
-            config = config_file.read_toml(path).get("tool", {}).get("uv", {})
-        else:
-            config = config_file.read_toml(path, kind="uv.toml")
+    configs = [config_file.read_toml(path, kind="uv.toml") for path in _config_files() if os.access(path, os.R_OK)]
+    if project:
+        # Beside a uv.toml, the indexes of pyproject.toml still serve the packages whose sources name them.
+        named_only = [{**each, "default": False} for each in uv.in_pyproject(project).get("index", ())]
+        configs[:0] = [uv.settings(project), {"index": named_only}]
+    for config in configs:
         found += [Index(x.get("name", ""), x.get("url", ""), x.get("default", False)) for x in config.get("index", ())]
         if "index-url" in config:
             found.append(Index("", config["index-url"], default=True))
@@ -85,18 +98,18 @@ def _checked(url: str, where: str) -> str:
     return url
 
 
-def without_logins(content: bytes) -> bytes:
-    """Return a file's content with the login removed from each web address in it."""
-
-    def cleaned(match: re.Match[bytes]) -> bytes:
-        # The login ends at the last @ before the path, as it does for uv, since the user may be an e-mail address.
-        return match[1] + match[2].rpartition(b"@")[2]
-
-    return re.sub(rb'(https?://)([^/?#\s"]+)', cleaned, content, flags=re.IGNORECASE)
+def without_logins(content: bytes, secrets: Placeholders | None = None) -> bytes:
+    """Return a file's content with the login removed from each web address in it, and the secrets concealed."""
+    text = config_file.decode(content, "replace")
+    # The login ends at the last @ before the path, as it does for uv, since the user may be an e-mail address.
+    cleaned = re.sub(r'(https?://)[^/?#\s"]*@', r"\1", text, flags=re.IGNORECASE)
+    cleaned = secrets.conceal(cleaned) if secrets else cleaned
+    return content if cleaned == text else cleaned.encode()
 
 
 def default(project: Path | None) -> str | None:
-    return next((without_credentials(x.url) for x in configured(project) if x.default and "://" in x.url), None)
+    url = next((x.url for x in configured(project) if x.default and "://" in x.url), None)
+    return url and placeholders.of([url]).conceal(without_credentials(url))
 
 
 def python_mirror() -> str | None:
@@ -114,13 +127,20 @@ def fingerprint() -> str:
 
 
 def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iterable[str] = ()) -> Access:
-    """`extra_urls` are further indexes, such as those that a requirements file names."""
+    """`extra_urls` are further addresses, such as those in a requirements file, with their variables unexpanded."""
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The CA bundle {ca_bundle} is not a file.", "Give --ca-bundle a file of PEM certificates.")
     inherited = (Path(os.environ.get(name) or "") for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
     bundle = authorities.extended(ca_bundle) if ca_bundle else next(filter(Path.is_file, inherited), None)
 
-    extra = [Index("", _checked(url, "A requirements file")) for url in extra_urls]
+    own_files = (
+        [project / "pyproject.toml", project / "uv.toml", *sorted(project.glob("pylock*.toml"))] if project else []
+    )
+    texts = [config_file.read_text(path) for path in own_files if path.is_file()]
+    words = [*extra_urls, *(word for text in texts for word in re.findall(r"https?://[^/\s\"']*\$\{[^\s\"']+", text))]
+    secrets = placeholders.of([*words, *texts])
+    urls = [url for word in words for url in re.findall(r"https?://\S+", placeholders.expanded(word))]
+    extra = [Index("", _checked(url, "A requirement")) for url in urls if "${" not in url]
     by_host, by_prefix = logins.of_netrc(netrc_path()), dict[str, Login]()
     for index in sorted([*extra, *configured(project), *_python_mirrors()], key=lambda each: not each.default):
         parts = urlsplit(index.url)
@@ -133,7 +153,7 @@ def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iter
     for prefix, login in logins.of_uv_auth().items():
         if urlsplit(prefix).hostname not in by_host:
             by_prefix.setdefault(prefix, login)
-    return Access(bundle.absolute() if bundle else None, by_host, index_logins=by_prefix)
+    return Access(bundle.absolute() if bundle else None, by_host, index_logins=by_prefix, placeholders=secrets)
 
 
 def _config_files() -> list[Path]:

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.locks import uv
+from imgtool.locks import hashes, placeholders, uv
 from imgtool.plan.packages import File, Git, Package, without_credentials
 from imgtool.plan.target import Target
 
@@ -57,8 +57,16 @@ class Lockfile:
 
     @property
     def local_packages(self) -> frozenset[str]:
-        kinds = {"editable", "directory", "virtual"}
-        return frozenset(entry["name"] for entry in self.entries if kinds & entry["source"].keys())
+        return frozenset(self.local_folders)
+
+    @property
+    def _indexes(self) -> set[str]:
+        return {entry["source"].get("registry", "") for entry in self.entries}
+
+    @property
+    def local_folders(self) -> dict[str, Path]:
+        kinds = ("editable", "directory", "virtual")
+        return {x["name"]: self._place(x["source"][key]) for x in self.entries for key in kinds if key in x["source"]}
 
     @cached_property
     def overridden(self) -> frozenset[str]:
@@ -79,10 +87,13 @@ class Lockfile:
     ) -> tuple[tuple[Package, ...], dict[str, frozenset[str]]]:
         """Return the packages that uv's flags select, and the dependencies of each. Raises UvFailed."""
         self.export(selection)
+        # uv writes a variable's value into the lock.
+        secrets = placeholders.of([config_file.read_text(self.folder / "pyproject.toml"), *self._indexes])
         packages, requires = {}, dict[str, set[str]]()
         for line in self._exports[selection]:
             if target.matches(line.marker):
-                package = self._package(line, target)
+                package = self._package(line, target).with_addresses(secrets.conceal)
+                hashes.require_local_source(package)
                 packages[package.name] = package
                 for parent in line.via:
                     requires.setdefault(parent, set()).add(package.name)
@@ -106,7 +117,9 @@ class Lockfile:
             raise uv.UvFailed(f"uv exports {without_credentials(line.text)}, which imgtool cannot find in the lock")
         # One release may be locked from two indexes.
         packages = [self._read(each, target) for each in found]
-        return max(packages, key=lambda each: (any(f.sha256 in line.hashes for f in each.files), bool(each.wheels)))
+        return max(
+            packages, key=lambda each: (any(line.hashes & {*f.hashes.values()} for f in each.files), bool(each.wheels))
+        )
 
     def _read(self, entry: Entry, target: Target) -> Package:
         source, name, version = entry["source"], entry["name"], entry.get("version", "")
@@ -117,8 +130,10 @@ class Lockfile:
         if "git" in source:
             parts = urlsplit(source["git"])
             query = {key: values[0] for key, values in parse_qs(parts.query).items()}
+            require_supported_git(name, source["git"], can_fetch_lfs=parts.scheme != "file")
             url = without_credentials(re.split(r"[?#]", source["git"])[0])
-            git = Git(url, parts.fragment, query.get("rev") or query.get("tag") or query.get("branch"))
+            revision = query.get("rev") or query.get("tag") or query.get("branch")
+            git = Git(url, parts.fragment, revision, query.get("lfs") == "true")
             return Package(name, version, git=git, subdirectory=query.get("subdirectory"))
         wheels = [self._file(each, source) for each in entry.get("wheels", ()) if _may_suit(each, target)]
         return Package(
@@ -138,7 +153,20 @@ class Lockfile:
                 self._place(source["path"]) if "path" in source else self._place(source["registry"]) / file["path"]
             ).as_uri()
         algorithm, _, digest = file.get("hash", "").partition(":")
-        return File(without_credentials(url), digest if algorithm == "sha256" else None, file.get("size"))
+        return File.hashed(without_credentials(url), {algorithm: digest}, file.get("size"))
+
+
+def require_supported_git(name: str, address: str, can_fetch_lfs: bool) -> None:
+    if re.search(r"[?#&]path=", address):
+        raise BadInput(
+            f"{name} is locked to a file inside a git repository, which imgtool cannot install.",
+            "Give its source a `url` or a local `path` of that file in place of `git`, and lock again.",
+        )
+    if not can_fetch_lfs and re.search(r"[?#&]lfs=true", address):
+        raise BadInput(
+            f"{name} has `lfs = true`, and imgtool fetches Git LFS files only for a remote repository in a uv.lock.",
+            "Check the repository out, and name that folder as the package's source.",
+        )
 
 
 def _may_suit(wheel: Entry, target: Target) -> bool:
@@ -159,7 +187,7 @@ def _lines(exported: str) -> Iterator[_Line]:
         if text and not text.startswith((" ", "#", "--")):
             requirement, _, marker = text.removesuffix(" \\").partition(" ; ")
             yield (line := _Line(requirement, marker))
-        elif line and (digest := re.match(r"\s+--hash=sha256:(\w+)", text)):
+        elif line and (digest := re.match(r"\s+--hash=\w+:(\w+)", text)):
             line.hashes.add(digest[1])
         elif line and (parent := re.match(r"\s+#(?: via|  ) (\S+)", text)):
             line.via.append(parent[1])

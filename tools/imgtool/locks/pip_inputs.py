@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import requirements_files
+from imgtool.locks import local_packages, placeholders, requirements_files, uv
 from imgtool.locks.requirements_files import RequirementLines
 
 PROJECT = "."
@@ -32,12 +33,27 @@ class PipInputs:
     excluded: tuple[str, ...] = ()
     """These packages are left out, with the dependencies that only they have."""
 
+    packages: list[Path] = field(default_factory=list)
+    """uv may read these local packages."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """These are the project's settings for uv, wherever it keeps them."""
+
+    @property
+    def indirect_digest(self) -> str:
+        """This changes with the inputs that `digest` lacks, whose changes need not change what is installed."""
+        lines = [placeholders.expanded(line) for line in self.in_files.lines if "${" in line]
+        variables = [placeholders.of(self.in_files.lines).conceal(line) for line in lines]
+        return _digest([self.settings, local_packages.digest(self.packages), variables])
+
     @property
     def digest(self) -> str:
         """This changes whenever the project asks for other packages, and not when a comment changes."""
-        asked = [self.arguments, self.lines, self.in_files.lines, self.declared]
-        without_logins = re.sub(r"://[^/\s]*@", "://", json.dumps(asked, sort_keys=True, default=str))
-        return hashlib.sha256(without_logins.encode()).hexdigest()
+        return _digest([self.arguments, self.lines, self.in_files.lines, self.declared])
+
+
+def _digest(inputs: object) -> str:
+    without_logins = re.sub(r"://[^/\s]*@", "://", json.dumps(inputs, sort_keys=True, default=str))
+    return hashlib.sha256(without_logins.encode()).hexdigest()
 
 
 def declares_project(folder: Path) -> bool:
@@ -51,16 +67,21 @@ def of_venv(folder: Path, config: VenvConfig, sources: Iterable[str], excluded: 
     inputs = PipInputs(in_files=requirements_files.read(folder / name for name in files), excluded=excluded)
     inputs.arguments += [f"./{name}" if name.startswith("-") else name for name in files]
     pyproject = config_file.read_toml(folder / "pyproject.toml")
-    inputs.declared.append(pyproject.get("tool", {}).get("uv", {}))
+    inputs.declared.append(uv.in_pyproject(folder))
+    inputs.settings = uv.settings(folder)
 
     has_project = PROJECT in sources or bool(
         config.extras or config.all_extras or config.package or config.all_packages
     )
-    members = _members(folder, pyproject, config) if has_project else []
+    members = _members(folder, config) if has_project else []
     offered = {extra for member in members for extra in _add_member(inputs, folder, member, config)}
     if "*" not in offered:
         require_known("extra", config.extras, offered)
     _add_groups(inputs, pyproject, config, has_project)
+    has_groups = any(each.startswith("--group=") for each in inputs.arguments)
+    scripts = [os.path.dirname(name) or PROJECT for name in files if name.endswith(("pyproject.toml", *_SETUP_FILES))]
+    paths = [*members, *scripts, *inputs.in_files.local_paths, *([PROJECT] if has_groups else [])]
+    inputs.packages = local_packages.reached(folder, paths)
     return inputs
 
 
@@ -73,16 +94,10 @@ def require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> None
             )
 
 
-def _members(folder: Path, pyproject: Mapping[str, Any], config: VenvConfig) -> list[str]:
+def _members(folder: Path, config: VenvConfig) -> list[str]:
     """Return the folders of the local packages that the venv asks for."""
-    workspace = pyproject.get("tool", {}).get("uv", {}).get("workspace", {})
-
-    def matching(key: str) -> set[Path]:
-        patterns = [each for each in workspace.get(key, ()) if not Path(each).is_absolute()]
-        return {path.parent for pattern in patterns for path in folder.glob(f"{pattern}/pyproject.toml")}
-
     root = [PROJECT] if declares_project(folder) else []
-    others = [f"./{path.relative_to(folder)}" for path in sorted(matching("members") - matching("exclude") - {folder})]
+    others = [f"./{path.relative_to(folder)}" for path in local_packages.members(folder)]
     if config.package:
         names = {each: config_file.read_toml(folder / each / "pyproject.toml") for each in [*root, *others]}
         by_name = {canonicalize_name(data.get("project", {}).get("name", "")): each for each, data in names.items()}

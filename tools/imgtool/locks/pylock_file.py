@@ -1,16 +1,18 @@
 """A pylock.toml (PEP 751), whether a project's own or one that uv has just resolved."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import tomlkit
-from packaging.markers import InvalidMarker, UndefinedEnvironmentName
+from packaging.markers import Environment, UndefinedComparison, UndefinedEnvironmentName
+from packaging.pylock import Pylock, PylockValidationError
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from imgprobe.errors import BadInput
 from imgtool.plan.packages import File, Git, Package, without_credentials
@@ -20,7 +22,6 @@ Table = Mapping[str, Any]
 Graph = dict[str, frozenset[str]]
 NAME = "pylock.toml"
 CREATOR = "imgtool"
-_MEMBERSHIP = re.compile(r"""['"]([^'"]+)['"]\s+(not\s+)?in\s+(extras|dependency_groups)""")
 # uv's pylock.toml does not say what depends on what. A compile needs torch's dependencies, which are among these.
 _NEEDED_BY_TORCH = re.compile(
     r"nvidia-(?!ml-py|modelopt|resiliency|cutlass|dali|cudnn-frontend|cuda-nvcc|cuda-crt|nvvm).*|cuda-(bindings|pathfinder)"
@@ -32,20 +33,30 @@ def is_named(name: str) -> bool:
     return bool(re.fullmatch(r"pylock\.([^.]+\.)?toml", os.path.basename(name)))
 
 
-def is_for(lock: Table, target: Target) -> bool:
-    allowed = SpecifierSet(lock.get("requires-python", ""))
-    has_python = any(f"{target.python}.{patch}" in allowed for patch in range(100))
-    return has_python and any(map(target.matches, lock.get("environments") or [""]))
+def validated(lock: Table) -> Pylock:
+    if lock.get("created-by") != CREATOR:
+        return Pylock.from_dict(lock)
+    # imgtool 0.1.0 wrote what an index gave it, such as a file with no hash, or an sdist with an old kind of name.
+    mended = copy.deepcopy(lock)
+    for entry in mended["packages"]:
+        for file in (*entry.get("wheels", ()), *(entry[key] for key in ("sdist", "archive") if key in entry)):
+            file["hashes"] = file.get("hashes") or {"sha256": ""}
+        if "sdist" in entry and "version" in entry:
+            entry["sdist"]["name"] = f"{entry['name']}-{entry['version']}.tar.gz"
+    return Pylock.from_dict(mended)
 
 
-def entries_for(lock: Table, target: Target, extras: Iterable[str], groups: Iterable[str]) -> list[Table]:
-    chosen = {"extras": set(map(canonicalize_name, extras)), "dependency_groups": set(map(canonicalize_name, groups))}
-
-    def decided(match: re.Match[str]) -> str:
-        is_true = (canonicalize_name(match[1]) in chosen[match[3]]) != bool(match[2])
-        return "os_name == 'posix'" if is_true else "os_name != 'posix'"
-
-    return [each for each in lock["packages"] if target.matches(_MEMBERSHIP.sub(decided, each.get("marker", "")))]
+def entries_for(lock: Table, valid: Pylock, target: Target, extras: set[str], groups: set[str]) -> list[Table]:
+    """Raises PylockSelectError if the lock is not for the target, or gives it a package twice."""
+    allowed = (valid.requires_python or SpecifierSet()).filter(f"{target.python}.{patch}" for patch in range(100))
+    python = [target.full_version, *allowed][-1]
+    environment = cast("Environment", {**target.environment, "python_full_version": python})
+    # Any wheel will do here, since `check` names the packages that have none for the target.
+    wheels = (wheel for each in valid.packages for wheel in each.wheels or ())
+    tags = list({tag for wheel in wheels for tag in parse_wheel_filename(wheel.filename)[3]})
+    selected = valid.select(environment=environment, tags=tags, extras=extras, dependency_groups=groups)
+    chosen = {id(each) for each, _ in selected}
+    return [entry for entry, each in zip(lock["packages"], valid.packages, strict=True) if id(each) in chosen]
 
 
 def malformed(path: Path, error: Exception) -> BadInput:
@@ -53,7 +64,15 @@ def malformed(path: Path, error: Exception) -> BadInput:
     return BadInput(f"{path} is not a valid pylock.toml: {cause}.", "Write it again with the tool that made it.")
 
 
-MALFORMED = (KeyError, TypeError, ValueError, AttributeError, InvalidMarker, UndefinedEnvironmentName)
+MALFORMED = (
+    PylockValidationError,
+    UndefinedComparison,
+    UndefinedEnvironmentName,
+    KeyError,
+    TypeError,
+    ValueError,
+    AttributeError,
+)
 
 
 def package(entry: Table, target: Target, beside: Path, project: Path) -> Package:
@@ -88,7 +107,9 @@ def graph(entries: Sequence[Table], packages: Sequence[Package]) -> Graph:
     """Return what each package requires. If the lock does not say, assume what a source build could need."""
     if any("dependencies" in entry for entry in entries):
         return {
-            package.name: frozenset(canonicalize_name(each["name"]) for each in entry.get("dependencies", ()))
+            package.name: frozenset(
+                canonicalize_name(each["name"]) for each in entry.get("dependencies", ()) if "name" in each
+            )
             for entry, package in zip(entries, packages, strict=True)
         }
     assumed = {"torch": frozenset(each.name for each in packages if _NEEDED_BY_TORCH.fullmatch(each.name))}
@@ -109,16 +130,23 @@ def entry_of(package: Package, requires: Iterable[str], project: Path, marker: s
     elif package.git:
         revision = {"requested-revision": package.git.revision} if package.git.revision else {}
         entry["vcs"] = {"type": "git", "url": package.git.url, "commit-id": package.git.commit, **revision, **below}
-    elif package.index is None and package.files:
+    elif package.files and (package.index is None or not (package.wheels or _has_standard_sdist(package))):
         entry["archive"] = {**_table(package.files[0], project), **below}
     else:
         if package.index and urlsplit(package.index).scheme in ("http", "https"):
             entry["index"] = package.index
-        if package.sdist:
+        if package.sdist and _has_standard_sdist(package):
             entry["sdist"] = _table(package.sdist, project)
         if package.wheels:
             entry["wheels"] = [_table(wheel, project) for wheel in package.wheels]
     return entry
+
+
+def _has_standard_sdist(package: Package) -> bool:
+    try:
+        return package.sdist is not None and parse_sdist_filename(package.sdist.name)[0] == package.name
+    except InvalidSdistFilename:
+        return False
 
 
 def marker_of(target: Target) -> str:
@@ -148,11 +176,12 @@ def _inline(value: Any) -> str:
 def _table(file: File, project: Path) -> dict[str, Any]:
     place = {"path": os.path.relpath(file.local, project)} if file.local else {"url": file.url}
     size = {"size": file.size} if file.size else {}
-    return {**place, **size, "hashes": {"sha256": file.sha256} if file.sha256 else {}}
+    name = {"name": file.stated_name} if file.stated_name else {}
+    return {**name, **place, **size, "hashes": file.hashes}
 
 
 def _file(table: Table, beside: Path) -> File:
-    return File(_address(table, beside), table.get("hashes", {}).get("sha256"), table.get("size"))
+    return File.hashed(_address(table, beside), table.get("hashes", {}), table.get("size"), table.get("name"))
 
 
 def _address(table: Table, beside: Path) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -13,8 +14,8 @@ from imgprobe.errors import BadInput
 from imgtool.config import config_file
 
 _INCLUDE = re.compile(r"(?:-[rc]|--requirements?|--constraints?)[\s=]*(.+)")
-_ADDRESS = re.compile(r"https?://[^\s\"']+")
-_LOCAL = re.compile(r"^(-e|--editable|[\"']?[./])|file:|@\s*[./$]|^[\w.-]+/")
+_ADDRESS = re.compile(r"(?:https?://|\$\{)[^\s\"']+")
+_LOCAL = re.compile(r"^(-e|--editable|[\"']?[./$])|file:|@\s*[./$]|^[\w.-]+/")
 
 
 @dataclass
@@ -25,22 +26,28 @@ class RequirementLines:
 
     @property
     def addresses(self) -> list[str]:
-        return [os.path.expandvars(address) for line in self.lines for address in _ADDRESS.findall(line)]
+        return [address for line in self.lines for address in _ADDRESS.findall(line)]
 
     @property
-    def has_local_packages(self) -> bool:
-        return any(_LOCAL.search(line) for line in self.lines)
+    def local_paths(self) -> list[str]:
+        """Return the paths of the local packages, which uv reads from the project's folder."""
+        lines = [line for line in self.lines if _LOCAL.search(line)]
+        words = (re.sub(r"^((-e|--editable)[\s=]*)?(\w[\w.\[\], -]*@\s*)?", "", line) for line in lines)
+        return [re.split(r"\s*;|\s--|\[|#", word)[0].strip("\"' ") for word in words if not word.startswith("-")]
 
     def has_option(self, option: str) -> bool:
         return any(re.match(rf"{option}(?![\w-])", line) for line in self.lines)
 
     @property
-    def hashes(self) -> dict[str, set[str]]:
-        """Return the SHA-256 hashes that `--hash` allows for each package."""
-        allowed: dict[str, set[str]] = {}
+    def hashes(self) -> dict[str, set[tuple[str, str]]]:
+        """Return each algorithm and digest that `--hash` or an address allows, by the package's or the file's name."""
+        allowed: dict[str, set[tuple[str, str]]] = {}
         for line in self.lines:
-            if (found := re.findall(r"--hash[=\s]sha256:(\w+)", line)) and (requirement := parse(line)):
-                allowed.setdefault(canonicalize_name(requirement.name), set()).update(found)
+            if found := re.findall(r"(?:--hash[=\s][\"']?|[#&](?=sha\d|md5))(\w+)[:=](\w+)", line):
+                requirement = parse(line)
+                bare = unquote(re.split(r"[\s?#;]", line)[0].rpartition("/")[2])
+                name = canonicalize_name(requirement.name) if requirement else bare
+                allowed.setdefault(name, set()).update((each.lower(), digest.lower()) for each, digest in found)
         return allowed
 
 
@@ -56,8 +63,8 @@ def read(paths: Iterable[Path]) -> RequirementLines:
                 "Fix the `requirements` key, or the -r or -c line, that names it.",
             )
         found.files.append(path)
-        for text in config_file.read_text(path).replace("\\\n", " ").splitlines():
-            if line := " ".join(re.sub(r"(^|\s)#.*", "", text).split()):
+        for text in re.sub(r"(?m)(^|[ \t])#.*", "", config_file.read_text(path)).replace("\\\n", " ").split("\n"):
+            if line := " ".join(text.split()):
                 found.lines.append(line)
             if (included := _INCLUDE.fullmatch(line)) and "://" not in line:
                 pending.append(path.parent / os.path.expandvars(included[1].strip("\"'")))

@@ -1,20 +1,21 @@
 """The packages of one venv of a project that has no uv.lock, and how uv is asked for them."""
 
-import os
 import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tomlkit
 from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
-from imgprobe.errors import BadInput
-from imgtool.locks import pylock_file, requirements_files, uv
+from imgtool.config import config_file
+from imgtool.locks import hashes, lockfile, pylock_file, requirements_files, stacks, uv, working_copy
+from imgtool.locks.indexes import Access
 from imgtool.locks.pip_inputs import PipInputs
 from imgtool.locks.pylock_file import Graph
 from imgtool.plan.packages import Package
@@ -37,6 +38,7 @@ class Resolution:
     from_base: tuple[str, ...] = ()
     """These packages were left to the base image."""
     inputs_digest: str = ""
+    indirect_digest: str = ""
 
     def entries(self, project: Path, marker: str = "") -> list[dict[str, Any]]:
         names = {package.name for package in self.packages}
@@ -49,30 +51,31 @@ class Resolution:
     def notes(self) -> dict[str, Any]:
         """A pylock.toml that imgtool writes keeps these in its [tool.imgtool] table."""
         notes: dict[str, Any] = {"inputs-sha256": self.inputs_digest, "from-base": list(self.from_base)}
+        if self.indirect_digest:
+            notes["indirect-inputs-sha256"] = self.indirect_digest
         if self.direct is not None:
             notes["direct"] = sorted(self.direct)
         return notes
 
 
 def resolve(
-    folder: Path, inputs: PipInputs, target: Target, env: Mapping[str, str], preferred: Sequence[str] = ()
+    folder: Path, inputs: PipInputs, target: Target, access: Access, preferred: Sequence[str] = ()
 ) -> Resolution:
     """Ask uv for the packages, keeping to the `preferred` pins where it can. Raises UvFailed."""
-    builds = inputs.in_files.has_local_packages or bool(inputs.lines)
-    builds = builds or any(each.endswith("pyproject.toml") for each in inputs.arguments)
     metadata: list[dict[str, object]] = []
 
     def run(*arguments: str) -> str:
         while True:
             try:
-                return uv.run_in_copy(folder, *arguments, env=env, builds=builds, metadata=metadata)
+                return uv.run_in_copy(copy, *arguments, env=stacks.trust(access))
             except uv.UvFailed as error:
                 published = _published_metadata(folder, str(error))
                 if not published or published in metadata:
                     raise
                 metadata.append(published)
+                copy.replace(*_stating(folder, metadata))
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, working_copy.of(folder, inputs.packages) as copy:
         for name, lines in (("own", inputs.lines), ("excluded", inputs.excluded), ("chosen", preferred)):
             Path(scratch, f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
         command = ["pip", "compile", *inputs.arguments, f"{scratch}/own.txt", *_options(inputs, target)]
@@ -81,17 +84,23 @@ def resolve(
         # Only the requirements format says what requires what, and only the pylock format lists the files.
         as_text = [f"--output-file={scratch}/chosen.txt", "--format=requirements.txt", "--emit-index-annotation"]
         listing = run(*command, *as_text, "--annotation-style=split")
+        for name, address in re.findall(r"(?m)^([\w.-]+)\S* @ (git\+\S+)", listing):
+            lockfile.require_supported_git(name, address, can_fetch_lfs=False)
         Path(scratch, "pins.txt").write_text("\n".join(re.findall(r"(?m)^[\w.-]+==\S+", listing)))
         as_lock = [f"--constraints={scratch}/pins.txt", "--format=pylock.toml"]
         entries = tomllib.loads(run(*command, *as_lock)).get("packages", [])
 
-    comments = dict(_comments(listing))
+    comments, allowed = dict(_comments(listing)), inputs.in_files.hashes
     packages, requires, direct = [], dict[str, set[str]](), set[str]()
     for entry in entries:
         said = comments.get(entry["name"], [])
         index = next((each.removeprefix("from ") for each in said if each.startswith("from ")), None)
         package = pylock_file.package({"index": index, **entry}, target, folder, folder)
-        packages.append(_with_allowed_files(package, inputs.in_files.hashes.get(package.name)))
+        package = package.with_addresses(access.placeholders.conceal)
+        promised = {
+            each for key in (package.name, *(file.name for file in package.files)) for each in allowed.get(key, ())
+        }
+        packages.append(hashes.completed(hashes.only_allowed(package, promised, access), access))
         for parent in (each.removeprefix("via").strip() for each in said if not each.startswith("from ")):
             if re.fullmatch(r"\w[\w.-]*", parent):
                 requires.setdefault(canonicalize_name(parent), set()).add(package.name)
@@ -105,7 +114,19 @@ def resolve(
         direct -= {name for names in requires.values() for name in names} - {"torch", "triton"}
     direct |= local | {name for parent in local for name in requires.get(parent, ())}
     graph = {name: frozenset(names) for name, names in requires.items()}
-    return Resolution(tuple(packages), graph, frozenset(direct), "", unpinned, inputs.excluded, inputs.digest)
+    digests = inputs.digest, inputs.indirect_digest
+    return Resolution(tuple(packages), graph, frozenset(direct), "", unpinned, inputs.excluded, *digests)
+
+
+def _stating(folder: Path, metadata: Sequence[dict[str, object]]) -> tuple[Path, str]:
+    """Return uv's file of settings, and a text for it with more `dependency-metadata`, for which uv has no flag."""
+    source = uv.settings_folder(folder)
+    path = source / ("uv.toml" if (source / "uv.toml").is_file() else "pyproject.toml")
+    document = config_file.read_toml(path)
+    settings = document if path.name == "uv.toml" else document.setdefault("tool", {}).setdefault("uv", {})
+    settings["dependency-metadata"] = [*settings.get("dependency-metadata", ()), *metadata]
+    settings.pop("required-version", None)
+    return path, tomlkit.dumps(document)
 
 
 def _published_metadata(folder: Path, error: str) -> dict[str, object] | None:
@@ -132,10 +153,6 @@ def _options(inputs: PipInputs, target: Target) -> list[str]:
     options.append(f"--python-platform={target.platform.machine}-{_MANYLINUX}")
     if inputs.in_files.has_option("--pre"):
         options.append("--prerelease=allow")
-    # Such a file is written for pip, which takes the best version from any of its indexes.
-    has_strategy = any(isinstance(each, dict) and "index-strategy" in each for each in inputs.declared)
-    if inputs.in_files.has_option("--extra-index-url") and not has_strategy and "UV_INDEX_STRATEGY" not in os.environ:
-        options.append("--index-strategy=unsafe-best-match")
     return options
 
 
@@ -143,20 +160,6 @@ def _comments(listing: str) -> Iterator[tuple[str, list[str]]]:
     """Yield each named requirement of uv's output, with the comments below it."""
     for name, below in re.findall(r"(?m)^(\w[\w.-]*)(?:\[.*\])?(?:==| @ ).*\n((?:[ \t]+.*\n)*)", listing):
         yield canonicalize_name(name), re.findall(r"(?m)^\s+#\s+(.*)", below)
-
-
-def _with_allowed_files(package: Package, allowed: set[str] | None) -> Package:
-    """`uv pip compile` ignores `--hash`, with which a file promises that nothing else is installed."""
-    if not allowed or not package.files:
-        return package
-    sdist = package.sdist if package.sdist and package.sdist.sha256 in allowed else None
-    kept = replace(package, wheels=tuple(each for each in package.wheels if each.sha256 in allowed), sdist=sdist)
-    if not kept.files:
-        raise BadInput(
-            f"No file of {package.name} {package.version} for this platform has a hash that the requirements allow.",
-            "Check the package index, and then write the hashes again.",
-        )
-    return kept
 
 
 def _unpinned(packages: Sequence[Package], inputs: PipInputs) -> tuple[str, ...]:

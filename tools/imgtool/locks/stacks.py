@@ -10,12 +10,13 @@ from pathlib import Path
 
 import tomlkit
 
+from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.suggestions import did_you_mean
 from imgtool import resources
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
-from imgtool.locks import indexes, uv
+from imgtool.locks import indexes, placeholders, uv
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Lockfile
 from imgtool.plan.packages import File, Package, pylock
@@ -70,7 +71,7 @@ def tools(platform: Platform, access: Access) -> tuple[dict[Platform, File], Fil
 def fetch_spare(target: Target, access: Access, folder: Path) -> Path:
     """Downloads the spare ptxas on this machine, for an image that may have no way to."""
     packages, _ = PinnedLockfile(resources.INSTALLER, access).select((), target)
-    (folder / "pylock.toml").write_text(pylock(each for each in packages if each.name != "uv"))
+    (folder / "pylock.toml").write_text(placeholders.expanded(pylock(each for each in packages if each.name != "uv")))
     (folder / "netrc").write_text(access.netrc(file.url for each in packages for file in each.wheels))
     system = f"--python-platform={target.platform.machine}-manylinux_2_28"
     command = ["pip", "install", "--python", sys.executable, system, "--target=.", "--preview-features=pylock"]
@@ -108,10 +109,12 @@ def _locked(stack: Path, pins: list[str], access: Access) -> Path:
                     f"uv could not lock the built-in {stack.name}: {access.redact(str(error))}",
                     _CHECK_NETWORK,
                 ) from None
+            locked = Path(scratch, "uv.lock")
+            locked.write_bytes(indexes.without_logins(locked.read_bytes(), access.placeholders))
             Path(scratch, "checksum").write_bytes(_checksum(Path(scratch)))
             # The checksum comes last, since another build may be looking for the lock.
             for name in ("pyproject.toml", "uv.lock", "checksum"):
-                Path(scratch, name).replace(folder / name)
+                files.write(folder / name, Path(scratch, name).read_bytes())
     return folder
 
 

@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
+from packaging.pylock import PylockSelectError
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.report.grouping import abridged
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import pip_inputs, pylock_file, resolution, stacks, uv
+from imgtool.locks import hashes, indexes, pip_inputs, pylock_file, resolution, uv
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Entry, Lockfile
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
@@ -153,12 +155,18 @@ class UnlockedProject(Lockfile):
 
     def _resolve(self, inputs: PipInputs, target: Target, origin: str, preferred: Sequence[str]) -> Resolution:
         try:
-            return resolution.resolve(self.folder, inputs, target, stacks.trust(self._access), preferred)
+            return resolution.resolve(self.folder, inputs, target, self._access, preferred)
         except uv.UvFailed as error:
             said = self._access.redact(str(error))
         cause = f"uv cannot resolve {origin} for Python {target.python} on {target.platform.docker}: {said}"
         if _ABOUT_NETWORK.search(said):
             raise MachineLacks(cause, "A project with no lock needs its package indexes. Check the network and logins.")
+        if "unsafe-best-match" in said:
+            raise BadInput(
+                cause,
+                "uv takes a package only from the first index that has it, so that a public package cannot replace a "
+                'private one. If you trust every index, set `index-strategy = "unsafe-best-match"` in uv.toml.',
+            )
         if _ABOUT_PYTHON.search(said):
             raise WrongPython(cause, "Set `python` in the config to a version that these packages support.")
         if "Failed to build" in said:
@@ -169,33 +177,66 @@ class UnlockedProject(Lockfile):
     def _from_pylock(self, path: Path, config: VenvConfig, target: Target) -> Resolution:
         lock = config_file.read_toml(path)
         try:
-            if not str(lock["lock-version"]).startswith("1."):
-                raise ValueError(f"its lock-version is {lock['lock-version']}, and imgtool reads version 1")
-            notes = lock.get("tool", {}).get(pylock_file.CREATOR, {})
+            valid, notes = pylock_file.validated(lock), lock.get("tool", {}).get(pylock_file.CREATOR, {})
             sources = self._sources_of(config)
-            if notes and sources and not pylock_file.is_named(sources[0]):
-                self._require_fresh(path, notes, config)
-            if not pylock_file.is_for(lock, target):
-                limits = " or ".join(lock.get("environments", ())) or f"Python {lock['requires-python']}"
-                raise WrongPython(
-                    f"{path} is not for Python {target.python} on {target.platform.docker}: it needs {limits}.",
-                    "Set `python` or --platform to match it, or write it again with `imgtool lock` or its own tool.",
-                )
-            entries = pylock_file.entries_for(lock, target, *(((), ()) if notes else _chosen(lock, path, config)))
+            inputs = self._inputs(config) if notes and sources and not pylock_file.is_named(sources[0]) else None
+            if inputs and notes.get("inputs-sha256") != inputs.digest:
+                raise _stale(path, "the requirements or the venv's config have changed")
+            extras, groups = (set(), set()) if notes else _chosen(lock, path, config)
+            entries = pylock_file.entries_for(lock, valid, target, extras, groups)
             packages = [pylock_file.package(each, target, path.parent, self.folder) for each in entries]
             graph = pylock_file.graph(entries, packages)
+            direct = frozenset(notes["direct"]) if "direct" in notes else None
+        except PylockSelectError as error:
+            limits = f" It is for {' or '.join(lock['environments'])}." if lock.get("environments") else ""
+            raise WrongPython(
+                f"{path} is not for Python {target.python} on {target.platform.docker}: {error}.{limits}",
+                "Set `python` or --platform to match it, or write it again with `imgtool lock` or its own tool.",
+            ) from None
         except pylock_file.MALFORMED as error:
             raise pylock_file.malformed(path, error) from None
-        direct = frozenset(notes["direct"]) if "direct" in notes else None
-        packages.sort(key=lambda each: each.name)
+        packages = [each.with_addresses(self._access.placeholders.conceal) for each in packages]
+        if inputs and notes.get("indirect-inputs-sha256") != inputs.indirect_digest:
+            self._require_same_result(path, packages, inputs, config, target, "indirect-inputs-sha256" in notes)
+        packages = sorted((hashes.completed(each, self._access) for each in packages), key=lambda each: each.name)
         return Resolution(tuple(packages), graph, direct, path.name, from_base=tuple(notes.get("from-base", ())))
 
-    def _require_fresh(self, path: Path, notes: Mapping[str, Any], config: VenvConfig) -> None:
-        if notes.get("inputs-sha256") != self._inputs(config).digest:
-            raise BadInput(
-                f"{path} is out of date: the requirements or the venv's config have changed.",
-                "Run `imgtool lock`, which keeps the versions that still fit.",
-            )
+    def _require_same_result(
+        self, path: Path, locked: list[Package], inputs: PipInputs, config: VenvConfig, target: Target, changed: bool
+    ) -> None:
+        """Ask uv whether it still resolves to the lock. A lock of imgtool 0.1.0 does not say if anything `changed`."""
+        if not changed and not inputs.packages and inputs.settings == uv.in_pyproject(self.folder):
+            return
+        pins = [f"{each.name}=={each.version}" for each in locked if each.index is not None]
+        try:
+            resolved = self._resolve(inputs, target, "the requirements", pins).packages
+        except (BadInput, MachineLacks) as error:
+            if isinstance(error, MachineLacks) and not changed:
+                raise MachineLacks(
+                    f"{path} does not record all of its inputs, so uv must check it. {error.cause}",
+                    "Run `imgtool lock` once where the package indexes can be reached. It keeps the locked versions.",
+                ) from None
+            raise _stale(path, f"a local package or uv's settings have changed, and {error.cause}") from None
+        # A mirror on this machine is no change to the project.
+        same_indexes = changed and not indexes.configured()
+        left_out = set(map(canonicalize_name, config.exclude_packages))
+        old, new = ({_identity(x, same_indexes) for x in each if x.name not in left_out} for each in (locked, resolved))
+        if names := sorted({each[0] for each in old ^ new}):
+            raise _stale(path, f"a local package or uv's settings now ask for other packages ({abridged(names, 5)})")
+
+
+def _stale(path: Path, cause: str) -> BadInput:
+    return BadInput(f"{path} is out of date: {cause}.", "Run `imgtool lock`, which keeps the versions that still fit.")
+
+
+def _identity(package: Package, with_index: bool) -> tuple[str, ...]:
+    """A branch that has moved, or a local package's own version, does not make a lock stale."""
+    if package.git:
+        return package.name, package.git.url, package.git.revision or "", package.subdirectory or ""
+    if package.folder:
+        return package.name, package.folder
+    host = urlsplit(package.index or "").hostname if with_index else None
+    return package.name, package.version, host or ""
 
 
 def _chosen(lock: Mapping[str, Any], path: Path, config: VenvConfig) -> tuple[set[str], set[str]]:

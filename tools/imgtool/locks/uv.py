@@ -1,5 +1,6 @@
 """Runs the uv that imgtool depends on. A lock's graph is resolved and walked by uv, never by hand."""
 
+import contextlib
 import logging
 import os
 import shlex
@@ -7,11 +8,15 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from uv import find_uv_bin
 
 from imgprobe import masking
+from imgprobe.errors import BadInput
+from imgtool.config import config_file
 from imgtool.locks import working_copy
+from imgtool.locks.working_copy import WorkingCopy
 
 _COMMANDS = logging.getLogger("imgtool.commands")
 
@@ -32,6 +37,46 @@ _IGNORED = (
     "UV_NO_EMIT",
 )
 
+# Only a project's own pyproject.toml can have these.
+_OF_THE_PROJECT = (
+    "workspace",
+    "sources",
+    "managed",
+    "package",
+    "conflicts",
+    "environments",
+    "required-environments",
+    "default-groups",
+    "dependency-groups",
+    "dev-dependencies",
+    "build-backend",
+)
+# `uv lock` reads these from pyproject.toml even beside a uv.toml.
+_OF_THE_LOCK = ("override-dependencies", "exclude-dependencies", "constraint-dependencies")
+
+
+def in_pyproject(folder: Path) -> dict[str, Any]:
+    table: dict[str, Any] = config_file.read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {})
+    return table
+
+
+def settings_folder(folder: Path) -> Path:
+    """Return the nearest folder, from this one upwards, that has a uv.toml or a [tool.uv] table, as uv looks for it."""
+    for each in (folder.resolve(), *folder.resolve().parents):
+        with contextlib.suppress(BadInput, PermissionError):  # uv passes over what it cannot read.
+            if (each / "uv.toml").is_file() or in_pyproject(each):
+                return each
+    return folder
+
+
+def settings(folder: Path) -> dict[str, Any]:
+    """Return the project's settings for uv. A uv.toml takes the place of [tool.uv], and is not merged with it."""
+    own, source = in_pyproject(folder), settings_folder(folder)
+    found = config_file.read_toml(source / "uv.toml") if (source / "uv.toml").is_file() else in_pyproject(source)
+    if source != folder.resolve():
+        found = {key: value for key, value in found.items() if key not in _OF_THE_PROJECT}
+    return {**{key: own[key] for key in (*_OF_THE_PROJECT, *_OF_THE_LOCK) if key in own}, **found}
+
 
 class UvFailed(Exception):
     def __init__(self, message: str, log: str = "") -> None:
@@ -46,25 +91,16 @@ def run(folder: Path, *arguments: str, env: Mapping[str, str | None] | None = No
     except UvFailed as error:
         if not str(error).startswith("Required uv version"):
             raise
-    return run_in_copy(folder, *arguments, env=env, builds=False)
+    with working_copy.of(folder) as copy:
+        return run_in_copy(copy, *arguments, env=env)
 
 
-def run_in_copy(
-    folder: Path,
-    *arguments: str,
-    env: Mapping[str, str | None] | None,
-    builds: bool,
-    metadata: Sequence[Mapping[str, object]] = (),
-) -> str:
-    """Run uv in a working copy of the folder, which does not have the project's `required-version`."""
-    with working_copy.of(folder, builds) as copy:
-        if metadata:
-            working_copy.state_metadata(copy, metadata)
-        try:
-            return working_copy.original(_run(copy, arguments, env), copy, folder)
-        except UvFailed as error:
-            message, log = (working_copy.original(text, copy, folder) for text in (str(error), error.log))
-            raise UvFailed(message, log) from None
+def run_in_copy(copy: WorkingCopy, *arguments: str, env: Mapping[str, str | None] | None) -> str:
+    """What uv says has the project's own paths."""
+    try:
+        return copy.with_original_paths(_run(copy.folder, arguments, env))
+    except UvFailed as error:
+        raise UvFailed(copy.with_original_paths(str(error)), copy.with_original_paths(error.log)) from None
 
 
 def _run(folder: Path, arguments: Sequence[str], env: Mapping[str, str | None] | None) -> str:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from imgprobe import files
 from imgprobe.errors import BadInput
 from imgtool.config import config_file, matrix
 from imgtool.console import note
@@ -35,7 +36,7 @@ def lock(options: ProjectOptions, upgrade: bool) -> int:
 
     texts = {path: _text(path, by_target) for path, by_target in found.items()}
     for path, text in texts.items():
-        path.write_text(text, encoding="utf-8")
+        files.write(path, text)
         where = ", ".join(f"Python {target.python} on {target.platform.docker}" for target in found[path])
         note(f"Wrote {path}, for {where}. Commit it, and imgtool will install those versions.")
     return 0

@@ -1,8 +1,8 @@
 """A locked package, as it applies to one Python on one platform."""
 
 import html
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote, urlsplit
 
 import tomlkit
@@ -11,16 +11,40 @@ from packaging.pylock import PackageArchive, PackageWheel, Pylock
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+# Both uv and coreutils have these. The best comes first.
+CHECKED_IN_BUILD = ("sha256", "sha512", "sha384", "md5")
+
 
 @dataclass(frozen=True)
 class File:
     url: str
     sha256: str | None
     size: int | None = None
+    other_hash: tuple[str, str] | None = None
+    """This is an algorithm and a digest, for a file whose SHA-256 is not known."""
+    stated_name: str | None = None
+    """A pylock.toml may give a file another name than its address has."""
+
+    @classmethod
+    def hashed(cls, url: str, hashes: Mapping[str, str], size: int | None = None, name: str | None = None) -> "File":
+        known = {algorithm.lower(): digest.lower() for algorithm, digest in hashes.items() if algorithm}
+        best = next((each for each in (*CHECKED_IN_BUILD, *sorted(known)) if each in known), None)
+        other = (best, known[best]) if best and best != "sha256" else None
+        file = cls(url, known.get("sha256"), size, other)
+        return file if name in (None, file.name) else replace(file, stated_name=name)
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {"sha256": self.sha256} if self.sha256 else dict([self.other_hash] if self.other_hash else [])
+
+    @property
+    def checksum(self) -> str | None:
+        """Return the hash as docker/runtime/fetch takes it."""
+        return self.sha256 or (":".join(self.other_hash) if self.other_hash else None)
 
     @property
     def name(self) -> str:
-        return unquote(urlsplit(self.url).path.rpartition("/")[2])
+        return self.stated_name or unquote(urlsplit(self.url).path.rpartition("/")[2])
 
     @property
     def local(self) -> str | None:
@@ -34,6 +58,8 @@ class Git:
     url: str
     commit: str
     revision: str | None = None
+    lfs: bool = False
+    """The checkout has the files of Git LFS in place of their pointers."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +85,15 @@ class Package:
             return self.wheels
         return (self.sdist,)
 
+    def with_addresses(self, changed: Callable[[str], str]) -> "Package":
+        return replace(
+            self,
+            index=self.index and changed(self.index),
+            wheels=tuple(replace(wheel, url=changed(wheel.url)) for wheel in self.wheels),
+            sdist=self.sdist and replace(self.sdist, url=changed(self.sdist.url)),
+            git=self.git and replace(self.git, url=changed(self.git.url)),
+        )
+
     @property
     def is_pure_python(self) -> bool:
         return bool(self.wheels) and all(wheel.name.endswith("-any.whl") for wheel in self.wheels)
@@ -73,7 +108,7 @@ def install_lists(packages: Sequence[Package]) -> dict[str, str]:
 
     A pylock.toml needs a hash for each file, and some indexes publish none. Those wheels go on a page of links.
     """
-    unhashed = [each for each in packages if not all(wheel.sha256 for wheel in each.wheels)]
+    unhashed = [each for each in packages if not all(wheel.hashes for wheel in each.wheels)]
     files = {"": pylock(each for each in packages if each not in unhashed)}
     if unhashed:
         links = {each.name: [wheel.name if wheel.local else wheel.url for wheel in each.wheels] for each in unhashed}
@@ -105,10 +140,9 @@ def _entry(package: Package) -> PylockPackage:
 
 
 def _wheel(file: File) -> PackageWheel:
-    hashes = {"sha256": file.sha256} if file.sha256 else {}
     if file.local:
-        return PackageWheel(path=file.name, hashes=hashes)
-    return PackageWheel(url=file.url, hashes=hashes)
+        return PackageWheel(path=file.name, hashes=file.hashes)
+    return PackageWheel(name=file.stated_name, url=file.url, hashes=file.hashes)
 
 
 def without_credentials(url: str) -> str:

@@ -24,7 +24,7 @@ class Target:
 
     def matches(self, marker: str) -> bool:
         if marker not in self._verdicts:
-            self._verdicts[marker] = not marker or Marker(marker).evaluate(self._environment)
+            self._verdicts[marker] = not marker or Marker(marker).evaluate(self.environment)
         return self._verdicts[marker]
 
     def suits(self, wheel_name: str) -> bool:
@@ -38,7 +38,7 @@ class Target:
         return {}
 
     @cached_property
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         return {
             "implementation_name": "cpython",
             "implementation_version": self.full_version,

@@ -6,7 +6,6 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from imgprobe.errors import BadInput
-from imgtool.config import config_file
 from imgtool.plan.inputs import BuildHints, Inputs
 from imgtool.plan.packages import Package
 from imgtool.plan.sources import PRETEND_VERSION, own_config
@@ -38,8 +37,7 @@ def _completed_hints(known: BuildHints, project: Project, package: Package) -> B
 
 def _uv_pin(inputs: Inputs, project: Project) -> str | None:
     """Return the project's required-version, unless the uv that imgtool puts in an image meets it."""
-    settings = config_file.read_toml(project.folder / "uv.toml") or project.uv_settings
-    written = str(settings.get("required-version", "")).strip()
+    written = str(project.uv_settings.get("required-version", "")).strip()
     try:
         required = SpecifierSet(f"=={written}" if written[:1].isdigit() else written)
     except InvalidSpecifier:

@@ -13,6 +13,7 @@ from imgprobe.declarations import Compiler, Declarations
 from imgprobe.system import venvs
 from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
+from imgtool.locks import local_packages, uv
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.project import manifests
@@ -63,7 +64,7 @@ def venvs_that_need_base_torch(project: Project, resolved: Resolved) -> tuple[st
     """Return the paths of the venvs that must get torch from the base image, because the project removes it."""
     if around := _venvs_around_base_torch(project, resolved):
         return around
-    settings = _uv_settings(project.lock.folder)
+    settings = uv.settings(project.lock.folder)
     overrides = [each for each in _requirements(settings.get("override-dependencies", ())) if _name(each) == "torch"]
     still_applies = any(not each.marker or resolved.target.matches(str(each.marker)) for each in overrides)
     excluded = "torch" in map(_name, _requirements(settings.get("exclude-dependencies", ())))
@@ -111,7 +112,7 @@ def _direct_in_venvs(folder: Path, roots: Sequence[Path]) -> tuple[str, ...] | N
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     if manifests.is_imgtool(pyproject):
         return None
-    members = [pyproject, *_workspace_members(folder)]
+    members = [pyproject, *(config_file.read_toml(x / "pyproject.toml") for x in local_packages.members(folder))]
     projects = [member["project"] for member in members if "project" in member]
     if any("dependencies" in project.get("dynamic", ()) for project in projects):
         return None
@@ -127,28 +128,13 @@ def _direct_in_venvs(folder: Path, roots: Sequence[Path]) -> tuple[str, ...] | N
     return tuple(sorted(direct)) or None
 
 
-def _workspace_members(folder: Path) -> Iterator[dict[str, Any]]:
-    workspace = _uv_settings(folder).get("workspace", {})
-
-    def matching(key: str) -> set[Path]:
-        patterns = [each for each in workspace.get(key, ()) if not Path(each).is_absolute()]
-        return {path for pattern in patterns for path in folder.glob(f"{pattern}/pyproject.toml")}
-
-    return map(config_file.read_toml, sorted(matching("members") - matching("exclude")))
-
-
 def _installed(root: Path) -> set[str]:
     folders = [str(path) for path in root.glob("lib/python*/site-packages")]
     return {canonicalize_name(each.name or "") for each in importlib.metadata.distributions(path=folders)}
 
 
-def _uv_settings(folder: Path) -> dict[str, Any]:
-    in_pyproject = config_file.read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {})
-    return {**in_pyproject, **config_file.read_toml(folder / "uv.toml")}
-
-
 def _with_overrides(direct: tuple[str, ...] | None, folder: Path) -> Declarations:
-    settings = _uv_settings(folder)
+    settings = uv.settings(folder)
     restated = sorted({canonicalize_name(each.get("name", "")) for each in settings.get("dependency-metadata", ())})
     return Declarations(direct, _overridden(settings), restated=tuple(restated))
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
 from imgtool.config import config_file, limits
 from imgtool.config.schema import Config
-from imgtool.locks import freshness, indexes, stacks
+from imgtool.locks import freshness, indexes, stacks, uv
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Lockfile
 from imgtool.locks.unlocked import UnlockedProject
@@ -57,10 +58,9 @@ class Project:
         found = identity.checked("project", self.name, description, config, lock=lock, folder=folder)
         return replace(found, message=f"{found.message} {self.lock_doubt}") if self.lock_doubt else found
 
-    @property
+    @cached_property
     def uv_settings(self) -> Mapping[str, Any]:
-        settings: Mapping[str, Any] = self.pyproject.get("tool", {}).get("uv", {})
-        return settings
+        return uv.settings(self.lock.folder)
 
 
 def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:
@@ -68,10 +68,11 @@ def load(folder: Path, config: Config, origin: str | None, ca_bundle: Path | Non
     if config.stack is None and _is_unlocked(folder, config, origin is not None):
         return _load_unlocked(folder, config, origin, ca_bundle)
     lock = own_lock(folder, origin is not None) if config.stack is None else None
-    doubt = freshness.require_fresh(lock) if lock else None
+    doubt = None
     if lock:
         pyproject = config_file.read_toml(folder / "pyproject.toml")
         access = indexes.access(ca_bundle, folder)
+        doubt = freshness.require_fresh(lock, stacks.trust(access))
         name = str(canonicalize_name(pyproject.get("project", {}).get("name") or "project"))
         choice = f"{origin} and {lock.path}" if origin else f"{lock.path}, with no config"
     else:

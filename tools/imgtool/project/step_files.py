@@ -1,7 +1,7 @@
 """The files of the context that the config's steps, and its packages' `files` and `patches`, need."""
 
-import codecs
 import fnmatch
+import json
 import posixpath
 import re
 import shlex
@@ -21,7 +21,6 @@ _MOUNT = "/step"
 _SHELL = "/bin/bash -e"
 # One word that can only mean a file of the project.
 _SCRIPT_PATH = re.compile(r"[\w.-]+(/[\w.-]+)*\.(sh|bash|py)")
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def of_plan(project: Project, source: ProjectFiles, plan: Plan) -> dict[str, Item]:
@@ -93,7 +92,8 @@ def _of_build(root: Path, names: Sequence[str], build: SourceBuild, plan: Plan) 
         if not (root / patch).is_file():
             raise BadInput(f"`{key}.patches` names {patch}, which is not in {root}.", "Correct that path.")
         content = (root / patch).read_bytes()
-        if content.startswith(_BYTE_ORDER_MARKS):
+        # A patch's other bytes must match the file that it changes, whatever their encoding.
+        if json.detect_encoding(content) != "utf-8":
             content = config_file.read_text(root / patch).encode()
         content += b"" if content.endswith(b"\n") else b"\n"
         yield f"{top}/patches/{number:03}-{posixpath.basename(patch)}", (content, False)

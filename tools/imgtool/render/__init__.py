@@ -164,7 +164,7 @@ def _create_venv(venv: PlannedVenv) -> str:
 
 
 def _download(file: File) -> str:
-    return quoting.shell_words(filter(None, (file.url, file.sha256)))
+    return quoting.shell_words(filter(None, (file.url, file.checksum)))
 
 
 def _own_mounts(plan: Plan) -> str:
