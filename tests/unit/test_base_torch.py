@@ -19,8 +19,8 @@ BASE = ["--base=example.com/pytorch:1", "--platform=amd64"]
 def check(tmp_path, monkeypatch):
     tiny_wheel(tmp_path / "wheels", "torch", "2.15.0")
 
-    def checked(torch, cuda, *flags, machine="amd64", python="3.13"):
-        found = torch and BaseContents(machine, python, {"torch": torch}, ["torch"], cuda)
+    def checked(torch, cuda, *flags, machine="amd64", python="3.13", **others):
+        found = torch and BaseContents(machine, python, {"torch": torch, **others}, ["torch"], cuda)
         monkeypatch.setattr(base_packages.BasePackages, "contents", found)
         return imgtool("check", "-C", tmp_path, *BASE, "--arch=h100,b300", *flags)
 
@@ -32,8 +32,9 @@ def test_the_torch_of_a_base_that_was_read_is_judged(check, tmp_path):
     assert check("2.6.0+cu124", "12.4", "--json").failures() == {("check.nvrtc", "10.3"), ("check.arch-list", "10.3")}
     assert check("2.9.0+cpu", "", "--json").failures() == {("check.torch", None)}
     assert ("check.driver", "9.0") in check("2.9.0", "13.0", "--json", "--driver=550").failures()
+    assert check("2.9.0", "13.0", "--json", triton="3.5.0").failures() == {("check.triton", "10.3")}
     # NVIDIA's pre-releases support GPUs before the release of that number does.
-    assert "nothing in the lock rules it out" in check("2.7.0a0+nv25", "12.9").stdout
+    assert "nothing in the lock rules it out" in check("2.7.0a0+nv25", "12.9", triton="3.2.0").stdout
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """Configs, reports and manifests of an earlier release keep their meaning."""
 
 import json
+import shutil
 import sys
 
 import yaml
 
 import releases
-from helpers import imgtool, run
+from helpers import imgtool, run, write_files
 from imgprobe import findings, manifest
+from imgtool.config import config_file, matrix
+from imgtool.project import wheel_folder
 
+LATER = releases.FILES.with_name("0.1.0-268d777")
 VERIFY = ["verify", "--venv", sys.prefix, "--probe=commands", "--json"]
 
 
@@ -53,3 +57,20 @@ def test_the_imgprobe_of_an_earlier_image_runs_todays_kubernetes_job(tmp_path):
     result = run(sys.executable, "-S", "-m", *container["command"], *arguments, cwd=releases.extract_code(tmp_path))
     assert result.stdout, result
     assert result.finding("commands.hello")["status"] == "pass"
+
+
+def test_a_config_with_steps_and_chosen_venvs_is_read_as_its_release_read_it():
+    config, _ = config_file.find(LATER / "new-keys")
+    cells = {cell.name: list(cell.config.venvs) for cell in matrix.cells(config)}
+    now = {"config": config.model_dump(mode="json", by_alias=True, exclude_unset=True), "cells": cells}
+    assert now == json.loads((LATER / "new-keys/as-read.json").read_text())
+
+
+def test_a_folder_of_wheels_opens_whole_and_survives_a_new_export(tmp_path):
+    folder = shutil.copytree(LATER / "wheelhouse", tmp_path / "wheelhouse")
+    stored = json.loads((folder / wheel_folder.LISTING).read_text())["wheels"]
+    built = write_files(tmp_path / "built", {stored[0]["file"]: "new", "imgtool.json": '{"cuda_sources": false}'})
+    wheel_folder.add(folder, "native", {"version": "1"}, built)
+    wheels = wheel_folder.read(folder)
+    assert [each.model_dump() for each in wheels.wheels[:-1]] == stored
+    assert dict(wheels.context_files(wheels.wheels[0]))[stored[0]["file"]] == folder / stored[0]["file"]

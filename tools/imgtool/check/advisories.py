@@ -16,6 +16,7 @@ _PAIR = "te-2.21-torch-2.16"
 
 
 def pairs(case: Case) -> Iterator[Verdict]:
+    case = case.with_base
     verdicts = [v for each in case.resolved.advisories if each.id == _PAIR for v in _verdicts(case, each, None)]
     yield from verdicts or [
         Verdict("pass", None, "Transformer Engine and torch are not a pair that is known to be bad.")
@@ -23,6 +24,7 @@ def pairs(case: Case) -> Iterator[Verdict]:
 
 
 def advisory(case: Case) -> Iterator[Verdict]:
+    case = case.with_base
     advisories = [each for each in case.resolved.advisories if each.id != _PAIR]
     verdicts = [v for each in advisories for v in _verdicts(case, each, f"check.advisory.{each.id}")]
     yield from verdicts or [Verdict("pass", None, f"None of {len(advisories)} advisories applies.")]
@@ -37,7 +39,7 @@ def _verdicts(case: Case, entry: Advisory, finding_id: str | None) -> Iterator[V
         return
     names = list(dict.fromkeys(name for found in matches for name in found))
     python = f", for Python {case.venv.python}" if entry.python else ""
-    message = f"The lock has {case.named(names)}{python}. {entry.reason} Source: {entry.source}"
+    message = f"The venv has {case.named(names)}{python}. {entry.reason} Source: {entry.source}"
     evidence = {"advisory": entry.id, "source": entry.source, "packages": names}
     gpus: list[Gpu | None] = [None]
     if entry.arch:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from imgprobe.findings import Status
@@ -11,6 +11,9 @@ from imgprobe.versions import Version
 from imgtool.config.schema import Config
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
+from imgtool.plan.packages import Package
+
+_LENT = re.compile(r"torch \S+|(triton|nvidia-\S+) [\d.]+")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ class Case:
         """Return the venv's torch, as far as tables can judge it. NVIDIA's pre-releases have later changes in them."""
         is_release = self.base_torch and re.fullmatch(r"[\d.]+(\+.*)?", self.base_torch)
         return self.base_torch if is_release else self.venv.versions.get("torch")
+
+    @property
+    def with_base(self) -> "Case":
+        """Return the case with the base's torch, Triton and NVIDIA wheels in the venv, if they are stock releases."""
+        if not (self.resolved.base and self.base_torch and self.torch_release):
+            return self
+        lent = (
+            Package(name, version)
+            for name, version in self.resolved.base.versions.items()
+            if name not in self.venv.versions and _LENT.fullmatch(f"{name} {version}")
+        )
+        return replace(self, venv=replace(self.venv, packages=(*self.venv.packages, *lent)))
 
     def required_by(self, name: str) -> list[str]:
         """Return the packages of the venv that require this one."""

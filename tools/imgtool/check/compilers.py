@@ -136,7 +136,8 @@ def run_time_nvcc(case: Case) -> Iterator[Verdict]:
             continue
         message = f"{uses}. Neither the lock nor the base image has a whole CUDA toolkit of one release."
         first, end = known_releases.DEEPSPEED_IMPORT_NEEDS_NVCC
-        if name == "deepspeed" and first <= parse(locked[name]) < end and case.is_direct(name):
+        asks = name == "deepspeed" and first <= parse(locked[name]) < end
+        if asks and case.is_direct(name) and "DS_IGNORE_CUDA_DETECTION" not in config.env:
             message += " On a GPU, even `import deepspeed` raises MissingCUDAException."
             yield Verdict("fail", None, message, remedy, evidence)
         else:

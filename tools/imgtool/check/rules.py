@@ -20,7 +20,7 @@ def _from_base(case: Case, what: str) -> Iterator[Verdict]:
 
 
 def triton(case: Case) -> Iterator[Verdict]:
-    version = case.venv.triton
+    version = case.with_base.venv.triton
     if not version:
         yield from _from_base(case, "Triton")
     elif not releases.lookup(version):
