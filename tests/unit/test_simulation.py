@@ -150,9 +150,12 @@ def test_nvml_has_what_torch_needs_for_its_out_of_memory_message(simulate):
     assert [finding.status for finding in simulate(source)[1]] == ["pass"]
 
 
-@pytest.mark.parametrize(("name", "status"), [("h100", "fail"), ("H200", "pass")])
-def test_a_gpu_named_by_the_user_has_its_own_memory(simulate, name, status):
-    _, (finding,) = simulate("launch(), allocate(100 << 30)", simulated_run.request_of(name, 1, ["python"]).gpu)
+@pytest.mark.parametrize(
+    ("name", "size", "status"),
+    [("h100", 100, "fail"), ("H200", 100, "pass"), ("gb200", 183, "pass"), ("gb300", 275, "pass")],
+)
+def test_a_gpu_named_by_the_user_has_its_own_memory(simulate, name, size, status):
+    _, (finding,) = simulate(f"launch(), allocate({size} << 30)", simulated_run.request_of(name, 1, ["python"]).gpu)
     assert finding.status == status
 
 
