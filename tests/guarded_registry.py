@@ -91,7 +91,6 @@ def guarding(upstream, tls_files=None):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*tls_files)
         server.socket = context.wrap_socket(server.socket, server_side=True)
-    # buildx never speaks TLS to 127.0.0.1 or to `localhost`, but it does to another spelling of that name.
-    rules.address = f"{'Localhost' if tls_files else '127.0.0.1'}:{server.server_address[1]}"
+    rules.address = f"{'localhost' if tls_files else '127.0.0.1'}:{server.server_address[1]}"
     with serving_in_thread(server), serving_in_thread(tokens):
         yield rules

@@ -106,7 +106,7 @@ def images(reference):
 def serving_in_thread(server):
     server.daemon_threads = True
     with server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:

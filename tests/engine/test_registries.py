@@ -8,6 +8,7 @@ import uuid
 
 import pytest
 
+import servers
 from guarded_registry import certificate, guarding
 from helpers import docker, imgtool, inspect, run, uv_project
 from imgtool.config.platforms import AMD64
@@ -16,6 +17,7 @@ from imgtool.engine.daemon import connect
 from imgtool.image.registry import Registry
 from imgtool.publish import push
 from servers import manifest
+from stand_ins import promote
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -60,27 +62,30 @@ def pushed(image, tag):
     return finding
 
 
-def promote(folder, reference, *tags):
-    seen = {"status": "pass", "subject": "", "message": ""}
-    tie = {"id": "check.image", "arch": None, "level": "read", "evidence": {"digests": [reference.partition("@")[2]]}}
-    # There is no GPU here, so this stands in for what one would report.
-    findings = [{**seen, **tie}, {**seen, "id": "triton.run", "arch": "9.0", "level": "ran-on-gpu"}]
-    (folder / "report.json").write_text(json.dumps({"schema": 1, "ok": True, "findings": findings}))
-    return imgtool(
-        "promote", reference, *(f"--tag={tag}" for tag in tags), "--report", folder / "report.json", "--json"
-    )
-
-
+@pytest.mark.essential
 def test_a_private_authority_in_certs_d_is_trusted(registry, tiny, settings, tmp_path):
     files = certificate(tmp_path)
     with guarding(registry, files) as rules:
         repository = f"{rules.address}/private"
         reference = pushed(tiny, f"{repository}:v1").evidence["reference"]
-        promote(tmp_path, reference, f"{repository}:stable").refused(3, "not trusted", "certs.d")
+        # A Docker daemon counts every registry on loopback among its insecure ones.
+        assert promote(tmp_path, reference, f"{repository}:insecure").status == 0
+        no_daemon = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+        promote(tmp_path, reference, f"{repository}:stable", env=no_daemon).refused(3, "not trusted", "certs.d")
         (folder := settings.parent / "certs.d" / rules.address).mkdir(parents=True)
         shutil.copy(files[0], folder)
-        assert promote(tmp_path, reference, f"{repository}:stable").status == 0
+        assert promote(tmp_path, reference, f"{repository}:stable", env=no_daemon).status == 0
     assert manifest(f"{registry}/private:stable")[0] == reference.partition("@")[2]
+
+
+@pytest.mark.essential
+def test_a_single_manifest_is_promoted_to_any_repository_as_the_digest_that_was_pushed(registry, tiny, tmp_path):
+    reference = pushed(tiny, f"{registry}/single:v1").evidence["reference"]
+    assert "layers" in manifest(reference)[1]
+    with servers.registry() as (other, _):
+        tags = f"{registry}/single:stable", f"{registry}/released:stable", f"{other}/far:stable"
+        assert promote(tmp_path, reference, *tags).status == 0
+        assert {manifest(tag)[0] for tag in tags} == {reference.partition("@")[2]}
 
 
 def test_a_login_that_cannot_push_is_found_before_the_build(registry, project, settings):

@@ -19,7 +19,7 @@ from imgtool.engine import disk, docker_command, retries
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
-from imgtool.image import write_access
+from imgtool.image.registry import Registry
 from imgtool.locks.indexes import Access
 from imgtool.pipeline import build_context, image_verification, lock_check, reuse
 from imgtool.pipeline.build import build_cells
@@ -177,7 +177,8 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(image_verification, "verify_image", made.verify_image)
     monkeypatch.setattr(stage_inputs, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, False, {}))
     monkeypatch.setattr(docker_command, "run", made.docker)
-    monkeypatch.setattr(write_access, "refusal", lambda *arguments: None)
+    monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
+    monkeypatch.setattr(Registry, "manifest", lambda *arguments: (DIGEST, {}))
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=made.pauses.append))
     return made
 

@@ -27,13 +27,6 @@ def bake_has_entitlements() -> bool:
     return "--allow" in _help("bake")
 
 
-def digest_preserving_flags() -> list[str]:
-    """Later releases of `imagetools create` would wrap a single image in an index, which has another digest."""
-    if "--prefer-index" in _help("imagetools", "create"):
-        return ["--prefer-index=false"]
-    return []
-
-
 def possible_image_ids(bake_metadata: Mapping[str, str]) -> list[str]:
     """The containerd image store knows an image by its manifest's digest, and the classic store by its config's."""
     keys = ("containerimage.digest", "containerimage.config.digest")
@@ -58,6 +51,11 @@ def image_folder(info: Mapping[str, Any], containerd_config: Path = Path("/etc/c
 
 def is_podman(version: Mapping[str, Any]) -> bool:
     return any("Podman" in component.get("Name", "") for component in version.get("Components") or ())
+
+
+def cache_records(disk_usage: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    """From API 1.52 they are in `BuildCacheUsage`, if `verbose` was asked for. 1.53 has no `BuildCache`."""
+    return (disk_usage.get("BuildCacheUsage") or {}).get("Items") or disk_usage.get("BuildCache") or ()
 
 
 def cache_record_parents(record: Mapping[str, Any]) -> Sequence[str]:

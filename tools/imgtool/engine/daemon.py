@@ -120,6 +120,12 @@ class Daemon:
         routes = list(self.gpu_routes())
         return compatibility.is_podman(self._api.version()) or (bool(routes) and "CDI" in routes[0])
 
+    def insecure_registries(self) -> tuple[list[str], list[str]]:
+        """Return the hosts, and then the networks, that it reaches with any certificate or with none."""
+        config = self._api.info().get("RegistryConfig") or {}
+        hosts = [host for host, each in (config.get("IndexConfigs") or {}).items() if not each.get("Secure", True)]
+        return hosts, config.get("InsecureRegistryCIDRs") or []
+
     def is_rootless(self) -> bool:
         return "name=rootless" in (self._api.info().get("SecurityOptions") or ())
 
@@ -308,8 +314,23 @@ class Daemon:
     @contextlib.contextmanager
     def exported(self, image: Image) -> Iterator[Iterable[bytes]]:
         """Yield the image's files as the chunks of a tar archive."""
-        with self._unstarted_container(image) as container:
-            yield self._api.export(container)
+        # Podman does not remove a container while it is exporting it, so the stream is closed first.
+        with (
+            _failures_explained(),
+            self._unstarted_container(image) as container,
+            self._get(f"/containers/{container}/export") as response,
+        ):
+            yield response.iter_content(2**21)
+
+    def _get(self, path: str, **query: str) -> requests.Response:
+        """This is for what the SDK cannot ask, and for a stream that it gives no way to close."""
+        url = f"{self._api.base_url}/v{self._api.api_version}{path}"
+        response = self._api.get(url, params=query, stream=True, timeout=_TIMEOUT)
+        try:
+            response.raise_for_status()
+        except requests.HTTPError as error:
+            docker.errors.create_api_error_from_http_exception(error)
+        return response
 
     def _unstarted_container(self, image: Image) -> contextlib.AbstractContextManager[str]:
         """It is only read from, so it may be for any CPU."""
@@ -325,7 +346,8 @@ class Daemon:
 
     def own_build_cache(self) -> dict[str, int]:
         """Return the size of each unused cache record that imgtool's steps made, by id."""
-        records = buildcache.own(self._api.df().get("BuildCache") or [])
+        usage = self._get("/system/df", type="build-cache", verbose="1").json()
+        records = buildcache.own(compatibility.cache_records(usage))
         return {record["ID"]: record["Size"] for record in records}
 
     def remove_build_cache(self, ids: Collection[str]) -> int:
@@ -355,14 +377,18 @@ def connect(context: str | None = None) -> Iterator[Daemon]:
         ) from error
     api.timeout = _TIMEOUT
     api.hooks["response"].append(_log_request)
-    try:
+    with contextlib.closing(api), _failures_explained():
         yield Daemon(api, context)
+
+
+@contextlib.contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
     except docker.errors.APIError as error:
         raise MachineLacks(f"Docker refused: {error.explanation}", "Check Docker's log and its disk.") from error
     except requests.RequestException as error:
         raise MachineLacks("Docker stopped answering.", "Restart Docker, and run the command again.") from error
-    finally:
-        api.close()
 
 
 def remove_abandoned(name: str, context: str | None = None) -> None:

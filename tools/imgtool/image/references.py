@@ -17,6 +17,11 @@ def repository(reference: str) -> str:
     return split(reference)[0]
 
 
+def version(reference: str) -> str:
+    """Return what a registry is asked for: the digest, or else the tag."""
+    return reference.partition("@")[2] or split(reference)[1] or "latest"
+
+
 def named_registry(reference: str) -> str | None:
     first, slash, _ = reference.partition("/")
     return first if slash and (first == "localhost" or re.search(r"[.:]", first)) else None

@@ -26,11 +26,14 @@ def explained(reference: str, said: str, writing: bool) -> RegistryFailed:
         return bool(re.search(pattern, said, re.IGNORECASE))
 
     if has(r"error getting credentials|docker-credential-"):
-        failure = registry_credentials.helper_failure(host, said)
+        failure = registry_credentials.HelperFailed(host, said)
         return RegistryFailed(failure.cause, failure.next_step)
     if has(r"x509|certificate"):
-        step = f"Put its authority's certificate in /etc/docker/certs.d/{host}/ca.crt."
+        step = f"Put its authority's certificate in /etc/docker/certs.d/{host}/ca.crt, or ~/.docker/certs.d on macOS."
         return RegistryFailed(f"{host} has a certificate that is not trusted: {said}", step)
+    if has(r"WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|HTTP response to HTTPS"):
+        step = f"Give it TLS, or add {host} to `insecure-registries` in the Docker daemon's daemon.json."
+        return RegistryFailed(f"{host} speaks only plain HTTP: {said}", step)
     if has(r"immutab|tag.invalid|tag.*already exists|cannot be overwritten|cannot update tag"):
         step = "Use a tag that is new, or let the registry's administrator allow this one to move."
         return Refused(f"{host} does not let {reference} be moved: {said}", step)

@@ -13,7 +13,6 @@ from imgtool.config import config_file
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.engine.buildx import Buildx
 from imgtool.image import labels, references
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import Absent, RegistryFailed
@@ -39,7 +38,6 @@ def promote(
     reports = {str(path): _read(path) for path in paths}
     digest = reference.rpartition("@")[2]
     reference, remote = f"{references.repository(reference)}@{digest}", Registry(note, ca_bundle=ca_bundle)
-    Buildx()  # Reading a registry needs the plugin, so say now if it is missing.
     try:
         platforms = list(filter(None, remote.images(reference).values()))
     except Absent as error:

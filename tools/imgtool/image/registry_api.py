@@ -1,0 +1,197 @@
+"""Sends requests to a registry's HTTP API, with the logins, authorities and insecure registries that Docker has."""
+
+import base64
+import contextlib
+import http.client
+import ipaddress
+import socket
+import ssl
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+from urllib.request import parse_http_list, parse_keqv_list
+
+import requests
+import truststore
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import InsecureRequestWarning
+
+from imgprobe.errors import ToolError
+from imgtool.engine import daemon, docker_command, registry_credentials
+from imgtool.engine.registry_credentials import RegistryLogin
+from imgtool.image import references
+
+# These are for connecting and for an answer. A registry may take minutes to check a large upload.
+_SECONDS = 20
+_SECONDS_FOR_AN_UPLOAD = 900
+
+
+class RequestFailed(Exception):
+    def __init__(self, said: str, status: int | None = None) -> None:
+        super().__init__(said)
+        self.said, self.status = said, status
+
+
+class _SystemTrust(HTTPAdapter):
+    """Trusts what the operating system does, such as macOS's keychain, as well as the request's own bundle."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {**pool, "ssl_context": self._context} if verify else pool
+
+
+class Repository:
+    """One repository of a registry. It keeps the token that it was last given."""
+
+    def __init__(self, reference: str, trusted: Path | None) -> None:
+        self._reference = reference
+        self.host, self.path = _address(reference)
+        self._scheme, self._has_answered = "https", False
+        self._verify: bool | str = str(trusted) if trusted else True
+        self._authorization: dict[str, str] = {}
+        self._session = requests.Session()
+        self._session.mount("https://", _SystemTrust())
+
+    def send(self, method: str, path: str, *, reading: "Repository | None" = None, **options: Any) -> requests.Response:
+        """`path` is below the repository's, or is an address that it gave. `reading` is one that a blob comes from."""
+        scopes = [f"repository:{self.path}:{'pull' if method in ('GET', 'HEAD') else 'pull,push'}"]
+        scopes += [f"repository:{reading.path}:pull"] if reading else []
+        try:
+            answer = self._reach(method, path, options)
+            if answer.status_code in (401, 403) and hasattr(options.get("data"), "read"):
+                # A stream cannot be sent twice, so the whole upload has to begin again.
+                raise RequestFailed("The token expired during an upload.", answer.status_code)
+            if answer.status_code == 401:
+                answer = self._with_a_login(method, path, options, answer.headers.get("WWW-Authenticate", ""), scopes)
+            elif answer.status_code == 403 and self._authorization:
+                # The token may be for less than this request needs. With none, the registry says where to get one.
+                self._authorization = {}
+                return self.send(method, path, reading=reading, **options)
+        except requests.RequestException as error:
+            raise RequestFailed(_first_cause(error)) from None
+        if not answer.ok:
+            raise _failure(answer)
+        return answer
+
+    def _reach(self, method: str, path: str, options: Mapping[str, Any]) -> requests.Response:
+        """As Docker does, try an insecure registry with any certificate, and then with none."""
+        try:
+            return self._request(method, path, options)
+        except requests.ConnectionError as error:
+            if self._has_answered:
+                raise
+            first_error, secure = error, (self._scheme, self._verify)
+        if _is_listed_as_insecure(self.host):
+            schemes = ["https", "http"]
+        else:
+            schemes = ["http"] if _is_loopback(self.host) and "certificate" not in _first_cause(first_error) else []
+        for scheme in schemes:
+            self._scheme, self._verify = scheme, False
+            with contextlib.suppress(requests.ConnectionError):
+                return self._request(method, path, options)
+        self._scheme, self._verify = secure
+        raise first_error
+
+    def _with_a_login(
+        self, method: str, path: str, options: Mapping[str, Any], challenge: str, scopes: Sequence[str]
+    ) -> requests.Response:
+        kind, _, text = challenge.partition(" ")
+        for login in registry_credentials.find(self._reference) or [RegistryLogin()]:
+            self._authorization = _basic(login)
+            if kind.lower() == "bearer":
+                if not (answer := self._token(login, parse_keqv_list(parse_http_list(text)), scopes)).ok:
+                    self._authorization = {}
+                    continue
+                given = answer.json()
+                self._authorization = {"Authorization": f"Bearer {given.get('token') or given.get('access_token')}"}
+            if (answer := self._request(method, path, options)).status_code not in (401, 403):
+                break
+        return answer
+
+    def _token(self, login: RegistryLogin, challenge: Mapping[str, str], scopes: Sequence[str]) -> requests.Response:
+        realm = challenge.get("realm", "")
+        is_secure = self._verify and not _is_loopback(self.host)
+        if is_secure and not realm.startswith("https:"):
+            raise RequestFailed(f"It asks for the login to be sent unencrypted, to {realm}.")
+        service = challenge.get("service", "")
+        if token := login.identity_token:
+            form = {"service": service, "scope": " ".join(scopes), "client_id": "imgtool"}
+            return self._http("POST", realm, data={**form, "grant_type": "refresh_token", "refresh_token": token})
+        return self._http("GET", realm, headers=_basic(login), params={"service": service, "scope": scopes})
+
+    def _request(self, method: str, path: str, options: Mapping[str, Any]) -> requests.Response:
+        url = urljoin(f"{self._scheme}://{self.host}/v2/{self.path}/", path)
+        # A registry may send an upload to another host, which must not be given the login.
+        is_own = urlsplit(url).netloc.lower().removesuffix(":443") == self.host.lower().removesuffix(":443")
+        headers = {**options.get("headers", {}), **(self._authorization if is_own else {})}
+        answer = self._http(method, url, **{**options, "headers": headers})
+        self._has_answered = True
+        return answer
+
+    def _http(self, method: str, url: str, **options: Any) -> requests.Response:
+        docker_command.COMMAND_LOG.info("Registry API: %s %s", method, url.partition("?")[0])
+        timeout = (_SECONDS, _SECONDS_FOR_AN_UPLOAD if method == "PUT" else _SECONDS)
+        with warnings.catch_warnings(action="ignore", category=InsecureRequestWarning):
+            # With no `auth`, requests would take a login from ~/.netrc, which Docker does not.
+            return self._session.request(method, url, auth=lambda x: x, timeout=timeout, verify=self._verify, **options)
+
+
+def _address(reference: str) -> tuple[str, str]:
+    repository = references.repository(reference)
+    host = references.named_registry(repository)
+    path = repository.partition("/")[2] if host else repository
+    if host in (None, "docker.io", "index.docker.io"):
+        return "registry-1.docker.io", path if "/" in path else f"library/{path}"
+    return str(host), path
+
+
+def _basic(login: RegistryLogin) -> dict[str, str]:
+    encoded = base64.b64encode(f"{login.user}:{login.password}".encode()).decode()
+    return {"Authorization": f"Basic {encoded}"} if login.password else {}
+
+
+def _is_loopback(host: str) -> bool:
+    name = urlsplit(f"//{host}").hostname or ""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _is_listed_as_insecure(host: str) -> bool:
+    try:
+        with daemon.connect() as current:
+            names, networks = current.insecure_registries()
+    except ToolError:
+        return False
+    return host in names or any(each in ipaddress.ip_network(x) for each in _addresses(host) for x in networks)
+
+
+def _addresses(host: str) -> Iterator[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    with contextlib.suppress(OSError, ValueError):
+        for *_, address in socket.getaddrinfo(urlsplit(f"//{host}").hostname, None):
+            yield ipaddress.ip_address(address[0])
+
+
+def _first_cause(error: BaseException) -> str:
+    """requests wraps it in several errors, whose text has the whole address."""
+    if isinstance(error, requests.Timeout):
+        return "There was no answer before the timeout."
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error)
+
+
+def _failure(answer: requests.Response) -> RequestFailed:
+    causes = ""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        causes = " ".join(f"{each['code']}: {each.get('message', '')}" for each in answer.json()["errors"])
+    # HTTP lets a server leave out the status's phrase.
+    phrase = http.client.responses.get(answer.status_code, "Error")
+    return RequestFailed(f"{answer.status_code} {phrase}: {causes}".rstrip(": "), answer.status_code)
