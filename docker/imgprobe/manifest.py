@@ -35,7 +35,7 @@ def record(arch: str, venvs: Sequence[str], patched: Sequence[Finding]) -> None:
 
 def source_record(digests: Sequence[str]) -> str:
     """An exported file has this at SOURCE_PATH, since it has no digest of its own."""
-    return json.dumps({"schema": SCHEMA, "digests": list(digests)})
+    return json.dumps({"schema": SCHEMA, "digests": list(digests), "checksum": "the file's last 4096 bytes"})
 
 
 def source_digests(path: Path = Path(SOURCE_PATH)) -> list[str]:

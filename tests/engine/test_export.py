@@ -52,13 +52,15 @@ def test_imgprobe_passes_in_the_unpacked_file_as_an_ordinary_user(triton_image, 
     assert inspect(triton_image)["Id"] in result.finding("check.image", status="pass")["evidence"]["digests"]
 
 
+@pytest.mark.essential
 def test_owners_modes_links_and_the_command_are_kept(small, tmp_path):
     file, root = tmp_path / "a b.sqsh", tmp_path / "root"
     imgtool("export", small, "-o", file, check=True)
     assert listing(file) == dict.fromkeys("ab", "-rwxr-s--- 1234/5678")
     run("unsquashfs", "-quiet", "-dest", root, file, "data", "etc", check=True)
     assert (root / "data/a").samefile(root / "data/b")
-    assert "QUOTED=\"'a b'\"" in (root / "etc/environment").read_text().splitlines()
+    # enroot takes two pairs of quotes off.
+    assert 'QUOTED=""\'a b\'""' in (root / "etc/environment").read_text().splitlines()
     assert "/scratch none" in (root / "etc/fstab").read_text()
 
     def started(*words):

@@ -1,13 +1,21 @@
-"""Exports an image to one file for a cluster. The file appears whole or not at all."""
+"""Exports an image to one file for a cluster. The file appears whole or not at all, and never over the user's work.
 
+A container that is saved from an exported file still has that file's record of its source. So the file also ends with
+a checksum of itself, in a block that squashfs and SIF readers never reach.
+"""
+
+import functools
+import hashlib
+import json
 import os
 import shutil
-import tempfile
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from imgprobe import manifest
+from imgprobe import files, manifest
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool.console import note
@@ -15,6 +23,8 @@ from imgtool.engine.daemon import Daemon, Image
 from imgtool.publish import sif, squashfs
 
 _GB = 10**9
+_BLOCK = 4096
+_CHECKSUM_PREFIX = b"imgtool-checksum sha256:"
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,13 @@ class FileFormat:
     write: Callable[[Daemon, Image, str, Path, Callable[[int], None]], None]
     copies: int
     """This many copies of the image are on the disk at once."""
+
+
+@dataclass(frozen=True)
+class _EarlierExport:
+    digests: list[str]
+    has_checksum: bool
+    """Release 0.1.0 wrote none, so nothing shows whether its files were changed."""
 
 
 _SQUASHFS = FileFormat(squashfs.require_programs, squashfs.source_record, squashfs.write, copies=1)
@@ -44,26 +61,70 @@ def require_writable(path: Path) -> None:
     if not os.access(path.resolve().parent, os.W_OK | os.X_OK) or not path.resolve().parent.is_dir():
         raise BadInput(f"{path.parent} is not a folder that can be written to.", "Make it, or choose another.")
     _FORMATS[path.suffix].require_programs()
-    if path.exists() and (not path.is_file() or _FORMATS[path.suffix].source_record(path.absolute()) is None):
-        raise BadInput(f"{path} exists, and imgtool did not export it.", "Remove it, or choose another name.")
+    _earlier_export(path)
 
 
 def export(daemon: Daemon, image: Image, path: Path) -> Finding:
     require_writable(path)
-    kind, target = _FORMATS[path.suffix], path.resolve()
-    record = manifest.source_record(image.digests)
-    is_current = target.exists() and kind.source_record(target) == record
+    earlier = _earlier_export(path)
+    is_current = earlier is not None and earlier.digests == image.digests
     if not is_current:
-        size = daemon.unpacked_size(image)
-        _require_room(target.parent, size * kind.copies)
-        note(f"Exporting about {size / _GB:.1f} GB to {path}.")
-        with tempfile.TemporaryDirectory(prefix=".imgtool-", dir=target.parent) as scratch:
-            unfinished = Path(scratch, f"image{path.suffix}")
-            kind.write(daemon, image, record, unfinished, lambda done: note(f"  {done / _GB:.1f} GB exported"))
-            unfinished.replace(target)
+        _write(daemon, image, path)
+    target = path.resolve()
     message = f"{path} already has {image.id}." if is_current else f"{path} is exported from {image.id}."
     evidence = {"file": str(target), "image": image.id, "digests": image.digests, "bytes": target.stat().st_size}
     return Finding("check.export", "pass", None, "read", str(path), message, None, {**evidence, "reused": is_current})
+
+
+def _write(daemon: Daemon, image: Image, path: Path) -> None:
+    kind, size = _FORMATS[path.suffix], daemon.unpacked_size(image)
+    _require_room(path.resolve().parent, size * kind.copies)
+    note(f"Exporting about {size / _GB:.1f} GB to {path}.")
+    with files.replacing(path) as unfinished:
+        record = manifest.source_record(image.digests)
+        kind.write(daemon, image, record, unfinished, lambda done: note(f"  {done / _GB:.1f} GB exported"))
+        with unfinished.open("r+b") as file:
+            file.write(_checksum_block(file, unfinished.stat().st_size))
+        # An export can take minutes, in which the file may have been saved over.
+        if (earlier := _earlier_export(path)) and not earlier.has_checksum:
+            _set_aside(path.resolve())
+
+
+def _earlier_export(path: Path) -> _EarlierExport | None:
+    """Return None if there is no such file. Raise if it is anything but an export as imgtool left it."""
+    if not path.exists():
+        return None
+    text = _FORMATS[path.suffix].source_record(path.absolute()) if path.is_file() else None
+    try:
+        record = json.loads(text or "")
+        found = _EarlierExport([str(each) for each in record["digests"]], "checksum" in record)
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(f"{path} exists, and imgtool did not export it.", "Remove it, or choose another name.") from None
+    status = path.stat()
+    if found.has_checksum and not _is_intact(path.resolve(), status.st_size, status.st_ctime_ns):
+        raise BadInput(f"{path} was changed after imgtool exported it.", "Move it away, or choose another name.")
+    return found
+
+
+@functools.cache
+def _is_intact(path: Path, size: int, changed_at: int) -> bool:
+    """`changed_at` only keeps the cache true, so that a file of many gigabytes is read once."""
+    with path.open("rb") as file:
+        last_block = os.pread(file.fileno(), _BLOCK, max(size - _BLOCK, 0))
+        return last_block.startswith(_CHECKSUM_PREFIX) and last_block == _checksum_block(file, size - _BLOCK)
+
+
+def _checksum_block(file: IO[bytes], length: int) -> bytes:
+    digest = hashlib.sha256()
+    while chunk := file.read(min(length - file.tell(), 2**20)):
+        digest.update(chunk)
+    return (_CHECKSUM_PREFIX + digest.hexdigest().encode()).ljust(_BLOCK, b"\0")
+
+
+def _set_aside(path: Path) -> None:
+    kept = path.with_stem(f"{path.stem}.{uuid.uuid4().hex[:12]}")
+    path.rename(kept)
+    note(f"The earlier {path.name} has no checksum, so it is kept as {kept.name}. Remove that unless you changed it.")
 
 
 def _require_room(folder: Path, needed: int) -> None:

@@ -1,8 +1,10 @@
 """Runs the programs that write image files, and says how to get one that is missing."""
 
 import logging
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -17,10 +19,15 @@ _SOURCES = {
 }
 
 
-def require(*names: str) -> None:
-    for name in names:
-        if not shutil.which(name):
-            raise MachineLacks(f"The export needs `{name}`, which is not on PATH.", how_to_get(name))
+def version(name: str, option: str) -> str:
+    """Return the first line that the program prints for this option. Raise if it is missing or cannot start."""
+    if not shutil.which(name):
+        raise MachineLacks(f"The export needs `{name}`, which is not on PATH.", how_to_get(name))
+    done = attempt(name, option)
+    # Some releases of unsquashfs exit with 1 after printing their version.
+    if done.returncode and "version" not in done.stdout:
+        raise MachineLacks(f"`{name}` cannot start: {_last_words(done.stderr)}", how_to_get(name))
+    return done.stdout.partition("\n")[0]
 
 
 def how_to_get(name: str) -> str:
@@ -34,16 +41,32 @@ def logged(*words: str | Path) -> list[str]:
 
 
 def attempt(*words: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(logged(*words), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    command = logged(*words)
+    try:
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise MachineLacks(f"`{command[0]}` cannot start: {error.strerror}.", how_to_get(command[0])) from None
 
 
 def run(*words: str | Path) -> str:
     done = attempt(*words)
     if done.returncode:
-        raise failure(str(words[0]), done.stderr)
+        raise failure(str(words[0]), done.returncode, done.stderr)
     return done.stdout
 
 
-def failure(name: str, output: str) -> MachineLacks:
-    said = " ".join(output.strip().splitlines()[-3:]) or "It printed nothing."
-    return MachineLacks(f"{name} failed: {said}", "Check that the disk has room, and export again.")
+def failure(name: str, status: int, output: str, suspect: str | None = None) -> MachineLacks:
+    """`suspect` is a setting of the user's that the program was given."""
+    if re.search(r"no space left|quota exceeded|file too large", output, re.IGNORECASE):
+        step = "Free disk space there, or write the file to another disk."
+    elif status == -signal.SIGKILL:
+        step = "It was killed, probably for lack of memory. Export on a machine with more."
+    elif suspect:
+        step = f"Check {suspect}, or unset it."
+    else:
+        step = f"--verbose shows its command. If the program is at fault: {how_to_get(name)}"
+    return MachineLacks(f"{name} failed: {_last_words(output)}", step)
+
+
+def _last_words(output: str) -> str:
+    return " ".join(output.strip().splitlines()[-3:]) or "It printed nothing."

@@ -27,7 +27,7 @@ _OPTIONS = ["-comp", "gzip", "-Xcompression-level", "1", "-noD"]
 
 def require_programs() -> None:
     squashfs.require_programs()
-    programs.require("apptainer")
+    programs.version("apptainer", "--version")
 
 
 def source_record(path: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -16,11 +17,12 @@ from imgtool.publish.root_archive import Addition
 
 # Like enroot, this leaves large files uncompressed, so that they load fast. Every kernel can read gzip.
 _OPTIONS = "-comp gzip -Xcompression-level 1 -noD"
+_OPTIONS_VARIABLE = "ENROOT_SQUASH_OPTIONS"
 
 
 def require_programs() -> None:
-    programs.require("mksquashfs", "unsquashfs")
-    version = programs.attempt("mksquashfs", "-version").stdout.partition("\n")[0]
+    version = programs.version("mksquashfs", "-version")
+    programs.version("unsquashfs", "-version")
     if any(f"version 4.{minor}" in version for minor in ("0 ", "1 ", "2", "3", "4")):
         raise MachineLacks(f"{version} cannot read a tar stream.", programs.how_to_get("mksquashfs"))
 
@@ -31,9 +33,11 @@ def source_record(path: Path) -> str | None:
 
 
 def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Callable[[int], None]) -> None:
-    options = shlex.split(os.environ.get("ENROOT_SQUASH_OPTIONS") or _OPTIONS)
+    chosen = os.environ.get(_OPTIONS_VARIABLE)
+    # enroot splits this variable at spaces, and reads no quotes in it.
+    options = (chosen or _OPTIONS).split()
     additions = [*_for_enroot(image), root_archive.file(manifest.SOURCE_PATH, record)]
-    pack(daemon, image, additions, options, path, on_progress)
+    pack(daemon, image, additions, options, path, on_progress, _OPTIONS_VARIABLE if chosen else None)
 
 
 def pack(
@@ -43,6 +47,7 @@ def pack(
     options: list[str],
     path: Path,
     on_progress: Callable[[int], None],
+    suspect: str | None = None,
 ) -> None:
     """The files go from Docker to mksquashfs as a stream, so no root is needed to keep their owners."""
     root = ["-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
@@ -56,7 +61,7 @@ def pack(
                 root_archive.write(chunks, additions, process.stdin, on_progress)
             if process.wait():
                 log.seek(0)
-                raise programs.failure("mksquashfs", log.read())
+                raise programs.failure("mksquashfs", process.returncode, log.read(), suspect)
         finally:
             process.kill()
             process.wait()
@@ -65,7 +70,8 @@ def pack(
 def _for_enroot(image: Image) -> Iterator[Addition]:
     """enroot reads no image config. It takes the environment, the volumes and the command from these files."""
     yield root_archive.file("/etc/environment", "".join(_environment(image)))
-    mounts = (f"${{ENROOT_ROOTFS}}{path} {path} none x-create=dir,bind,rw,nosuid,nodev\n" for path in image.volumes)
+    paths = (_unexpanded(re.sub(r"[ \t\n\\]", lambda found: f"\\{ord(found[0]):03o}", each)) for each in image.volumes)
+    mounts = (f"${{ENROOT_ROOTFS}}{path} {path} none x-create=dir,bind,rw,nosuid,nodev\n" for path in paths)
     yield root_archive.file("/etc/fstab", "".join(mounts))
     yield root_archive.file("/etc/rc", _start_script(image))
     yield root_archive.file("/etc/rc.local", "# /etc/rc reads this file before it starts the command.\n")
@@ -74,10 +80,15 @@ def _for_enroot(image: Image) -> Iterator[Addition]:
 
 def _environment(image: Image) -> Iterator[str]:
     for name, value in image.env.items():
-        # enroot takes one pair of quotes off a value.
-        is_quoted = len(value) > 1 and value[0] in "'\"" and value[-1] in "'\""
+        # enroot takes a pair of quotes off a value before it runs its hooks, and another after.
+        quotes = '""' if re.fullmatch(r"""['"].*['"]\s*""", value) else ""
         if "\n" not in value:
-            yield f'{name}="{value}"\n' if is_quoted else f"{name}={value}\n"
+            yield f"{name}={quotes}{_unexpanded(value)}{quotes}\n"
+
+
+def _unexpanded(text: str) -> str:
+    """enroot replaces each ${NAME} once, and has no escape. A variable that is never set keeps the $ from its {."""
+    return re.sub(r"\$(?=\{[A-Za-z_]\w*\})", "$${IMGTOOL_NEVER_SET}", text)
 
 
 def _start_script(image: Image) -> str:
