@@ -13,11 +13,6 @@ Record = Mapping[str, Any]
 MARKER = "# imgtool-step"
 # Other steps cannot have a comment. They are marked by a folder or a cache mount that is named after imgtool.
 _MARKED = re.compile(MARKER + r"|/imgtool-layer/ /|'/\.imgtool'" + r'|id "/?imgtool-(ccache|uv|turn-\d+)"')
-# Release 0.1.0 had no marker, and neither have projects' copies of its templates. This list never needs to grow.
-_BEFORE_THE_MARKER = re.compile(
-    r"from exec /bin/sh -c (/tools/(apt-install|online) |(online )?/opt/imgtool/python /tools/)"
-    r"|/tools/build_wheel\.py |readlink /opt/imgtool/python|compileall -q /opt/imgtool/lib"
-)
 # Anyone's Dockerfile may have these, so they count only where they build on a record of imgtool's, or it on them.
 _PLAIN = re.compile(
     r"\] (LINK )?(COPY (--link )?(--from=(native-uv|uv|source-|build-steps|project-uv)\S* "
@@ -31,7 +26,7 @@ def own(records: Sequence[Record]) -> list[Record]:
     ids, plain = set(), set()
     for record in records:
         description = record["Description"]
-        if _MARKED.search(description) or _BEFORE_THE_MARKER.search(description):
+        if _MARKED.search(description):
             ids.add(record["ID"])
         elif _PLAIN.search(description):
             plain.add(record["ID"])

@@ -1,10 +1,10 @@
-"""Removes the images, containers and build cache that imgtool made."""
+"""Removes the images, containers, volumes and build cache that imgtool made."""
 
 import shutil
 from collections.abc import Iterator
 
 from imgtool import resources
-from imgtool.engine.daemon import Daemon, connect
+from imgtool.engine.daemon import VENV_VOLUME, Daemon, connect
 from imgtool.image import references
 from imgtool.project import context, history
 
@@ -28,6 +28,9 @@ def prune(tagged_too: bool, keep_cache: bool, dry_run: bool) -> int:
                 history.forget(id)
             print(f"{verb} the image {name}.")
         if not keep_cache:
+            for name in daemon.volumes(VENV_VOLUME):
+                if dry_run or daemon.remove_volume(name):
+                    print(f"{verb} the volume {name}.")
             sizes = daemon.own_build_cache()
             freed = sum(sizes.values()) if dry_run else daemon.remove_build_cache(sizes)
             print(f"{verb} {freed / 10**9:.1f} GB of build cache.")
@@ -40,8 +43,10 @@ def prune(tagged_too: bool, keep_cache: bool, dry_run: bool) -> int:
 
 
 def _images(daemon: Daemon, tagged_too: bool) -> Iterator[tuple[str, list[str]]]:
+    # Two checkouts of a project share a tag, so the image that one of them runs may have none.
+    in_use = set() if tagged_too else history.last_built_anywhere()
     for id in daemon.image_ids():
-        if (given := history.recorded(id)) is not None:
+        if id not in in_use and (given := history.recorded(id)) is not None:
             tags = [tag for tag in daemon.find_image(id).tags if "@" not in tag]
             # A tag that someone else gave it says that they want it.
             if not tags or (tagged_too and set(tags) <= set(map(references.familiar, given))):

@@ -22,6 +22,17 @@ def key(folder: Path) -> str:
 
 def remember(folder: Path, image: str) -> None:
     files.write(resources.cache_folder("last-built") / key(folder), image)
+    files.write(resources.cache_folder("folders") / key(folder), os.fsencode(folder.resolve()))
+
+
+def last_built_anywhere() -> set[str]:
+    """Return the image that `run` would take in each folder, unless that folder is known to be gone."""
+    images = set()
+    for path in resources.cache_folder("last-built").iterdir():
+        folder = resources.cache_folder("folders") / path.name
+        if path.is_file() and (not folder.is_file() or os.path.isdir(folder.read_bytes())):
+            images.add(path.read_text(errors="replace").strip())
+    return images
 
 
 def last_built(folder: Path) -> str | None:
