@@ -215,6 +215,7 @@ def test_an_annotation_is_one_line_whatever_the_message(monkeypatch, capsys):
 )
 def test_doctor_knows_the_oldest_versions(name, said, status):
     assert host.version(name, said).status == status
+    assert host.version(name, said, has_later_features=True).status == status.replace("warn", "pass")
 
 
 def test_doctor_fails_a_gpu_that_containers_cannot_reach_and_a_full_disk():

@@ -30,8 +30,10 @@ def _finding(name: str, status: Status, subject: str, message: str, remedy: str 
     return Finding(f"check.{name}", status, None, "read", subject, message, remedy)
 
 
-def version(name: str, said: str) -> Finding:
+def version(name: str, said: str, has_later_features: bool = False) -> Finding:
     found: Version = parse(said.removeprefix("v"))
+    if not any(found) and has_later_features:
+        return _finding(name, "pass", name, f"It gives no version, and has options that {show(OLDEST[name])} lacks.")
     if not any(found):
         return _finding(
             name,

@@ -11,6 +11,7 @@ from imgprobe.report.summary import printable
 from imgprobe.system import devices
 from imgtool.check import host
 from imgtool.ci import github
+from imgtool.engine import compatibility
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
 from imgtool.locks import uv
@@ -23,7 +24,9 @@ def doctor(require_gpu: bool, as_json: bool) -> int:
         engine = host.Engine(daemon.keeps_compressed_layers(), daemon.free_space(), tuple(daemon.gpu_routes()))
         found += [host.version("engine", daemon.version()), *host.engine(engine)]
     with _noting("buildx", found):
-        found.append(host.version("buildx", _second_word(Buildx().version_line())))
+        # conda-forge's buildx calls itself v0.0.0.
+        said = _second_word(Buildx().version_line())
+        found.append(host.version("buildx", said, compatibility.bake_has_entitlements()))
     found.append(host.version("uv", _second_word(uv.run(Path(), "--version"))))
     gpus = devices.detect()
     found += host.gpus([each.name for each in gpus.present], gpus.why_none, engine, require_gpu)
