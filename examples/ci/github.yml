@@ -1,5 +1,6 @@
 # Copy to .github/workflows/images.yml. It builds each cell on a CPU runner, verifies that digest on a GPU runner,
 # and only then moves the cell's tag. Set the repository variables and secrets that `env` names, and the runners' labels.
+# The actions run on Node 24, so a self-hosted runner must be of version 2.329 or later.
 name: images
 
 on:
@@ -23,8 +24,8 @@ jobs:
     outputs:
       matrix: ${{ steps.cells.outputs.matrix }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: astral-sh/setup-uv@v6
+      - uses: actions/checkout@v6
+      - uses: astral-sh/setup-uv@v8.2.0
       - run: uv tool install "$IMGTOOL_SOURCE"
       - id: cells
         run: |
@@ -42,11 +43,11 @@ jobs:
       CELL: ${{ matrix.name }}
       CANDIDATE: ${{ matrix.tag }}-${{ github.sha }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           submodules: recursive
-      - uses: astral-sh/setup-uv@v6
-      - uses: docker/login-action@v3
+      - uses: astral-sh/setup-uv@v8.2.0
+      - uses: docker/login-action@v4
         with:
           registry: ${{ env.REGISTRY }}
           username: ${{ secrets.REGISTRY_USER }}
@@ -58,7 +59,7 @@ jobs:
             --sbom "$RUNNER_TEMP/out" --json >"$RUNNER_TEMP/out/build.json"
           jq -er '.findings[] | select(.id == "check.push") | .evidence.reference' \
             "$RUNNER_TEMP/out/build.json" >"$RUNNER_TEMP/out/reference"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: build-${{ matrix.name }}
@@ -75,12 +76,12 @@ jobs:
     runs-on: [self-hosted, "${{ matrix.name }}"]
     steps:
       # This gives verify the config, and removes the files that this runner's last job left.
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
         with:
           name: build-${{ matrix.name }}
-      - uses: astral-sh/setup-uv@v6
-      - uses: docker/login-action@v3
+      - uses: astral-sh/setup-uv@v8.2.0
+      - uses: docker/login-action@v4
         with:
           registry: ${{ env.REGISTRY }}
           username: ${{ secrets.REGISTRY_USER }}
@@ -89,7 +90,7 @@ jobs:
       - run: |
           reference=$(cat reference)
           imgtool verify "$reference" --require-gpu --recipe all --json >report.json
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: verify-${{ matrix.name }}
@@ -108,11 +109,11 @@ jobs:
       TAG: ${{ matrix.tag }}
       ARCH: ${{ matrix.arch }}
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: verify-${{ matrix.name }}
-      - uses: astral-sh/setup-uv@v6
-      - uses: docker/login-action@v3
+      - uses: astral-sh/setup-uv@v8.2.0
+      - uses: docker/login-action@v4
         with:
           registry: ${{ env.REGISTRY }}
           username: ${{ secrets.REGISTRY_USER }}
