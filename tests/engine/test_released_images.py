@@ -12,6 +12,14 @@ from servers import manifest
 pytestmark = pytest.mark.engine
 
 TARGETS = set(ALL.split(","))
+# The keys of a finding's evidence that the docs show. The others may change.
+DOCUMENTED = {
+    "any": "cell platform seconds log_name",
+    "audit.device-code": "verdict",
+    "check.build": "image tag verified",
+    "check.image": "image digests",
+    "triton.matmul": "ptxas ptxas_version",
+}
 OLD_IMAGE = """
 FROM {parent}
 RUN /opt/imgtool/python -m venv --without-pip /opt/venv
@@ -68,11 +76,15 @@ def test_a_new_image_has_the_old_labels_and_manifest(triton_image, base):
     assert releases.read_json("etc/manifest.json").items() <= written.items()
 
 
-def test_a_new_report_has_the_old_findings_with_their_fields_and_evidence(triton_build):
+def test_a_new_report_has_the_old_findings_with_their_fields_and_documented_evidence(triton_build):
     def fields(findings):
-        return {(f["id"], f["arch"], name) for f in findings for name in [*f, *f["evidence"]]}
+        def documented(finding):
+            return finding["evidence"].keys() & f"{DOCUMENTED['any']} {DOCUMENTED.get(finding['id'], '')}".split()
+
+        return {(f["id"], f["arch"], name) for f in findings for name in [*f, *documented(f)]}
 
     old = releases.read_json("build-report.json")["findings"] + releases.read_json("verify-report.json")["findings"]
     # The config of the old build had a command, and this one has none.
     old = [f for f in old if f["id"] != "commands.hello"]
+    assert DOCUMENTED.keys() - {"any"} <= {f["id"] for f in old}
     assert fields(old) - fields(triton_build[2].findings()) == set()

@@ -32,10 +32,9 @@ def venv(uv, tmp_path):
 def test_a_stock_torch_passes_the_audit_and_is_simulated(venv, torch, cuda):
     # Each takes several GB, which the shared cache would keep.
     run(find_uv_bin(), "pip", "install", "--no-cache", "--python", venv, f"torch=={torch}", "numpy", check=True)
-    assert (
-        imgtool("verify", "--venv", venv, "--arch=9.0", "--probe=audit", "--probe=imports", "--json").failures()
-        == set()
-    )
+    result = imgtool("verify", "--venv", venv, "--arch=9.0", "--probe=audit", "--probe=imports", "--json", check=True)
+    assert result.finding("imports.torch", status="pass")["evidence"]["version"].startswith(torch)
+    assert "torch" in {f["evidence"]["package"] for f in result.findings("audit.device-code", status="pass")}
 
     def simulate(gpu, *arguments):
         return run(*IMGTOOL, "run", "--simulate", gpu, "--venv", venv, "--", "python", *arguments)
