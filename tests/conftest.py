@@ -9,7 +9,10 @@ from imgprobe import masking
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
-WORKERS = 2
+LONGEST = {
+    "venvs": "simulation_torch simulation_torch_releases",
+    "engine": "pipeline example platforms bases daily_loop image patch_image upkeep project clusters steps",
+}
 
 
 def pytest_addoption(parser):
@@ -20,7 +23,10 @@ def pytest_addoption(parser):
 
 def pytest_xdist_auto_num_workers(config):
     """Whole folders are shared between workers. Files and tests that are named run in pytest's own process."""
-    return WORKERS if all(Path(argument).is_dir() for argument in config.args) else 0
+    if not all(Path(argument).is_dir() for argument in config.args):
+        return 0
+    # Slow tests often wait for a download, the disk or a container, so two of them leave two cores partly idle.
+    return 3 if config.getoption("--slow") else 2
 
 
 def pytest_collection_modifyitems(config, items):
@@ -35,12 +41,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _place_in_the_run(item):
-    """One worker starts on the image that engine tests share, while the other takes the tests that need no engine."""
+    """The longest files start first, and the unit tests fill the end.
+
+    The tests that need the engine alone come before all other engine tests, so that no worker waits for them. Meanwhile
+    the other workers test venvs.
+    """
+    folder, name = item.path.parent.name, item.path.stem.removeprefix("test_")
     if item.get_closest_marker("full"):
-        return 4
-    if item.path.name == "test_image.py":
-        return 0
-    return {"unit": 1, "venvs": 2}.get(item.path.parent.name, 3)
+        return 5, 0
+    stage = {("engine", "failures"): 0, ("engine", "audit"): 2}.get((folder, name))
+    if stage is None:
+        stage = {"venvs": 1, "engine": 3}.get(folder, 4)
+    longest = LONGEST.get(folder, "").split()
+    return stage, longest.index(name) if name in longest else len(longest)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
 CONFIG = 'arch = "9.0"\n'
 
 
+@pytest.mark.essential
 def test_a_named_user_is_created_and_the_image_is_started_as_it(build, new_tag, tmp_path):
     tiny_wheel(tmp_path / "wheels", "small")
     config = CONFIG + 'user = "trainer:team"\n'

@@ -25,6 +25,7 @@ from helpers import (
     wait_until,
     write_files,
 )
+from imgtool.engine import retries
 from servers import images, manifest
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -85,10 +86,12 @@ def wipe(engine):
     assert docker("images", "--all", "--quiet", env=engine) == ""
 
 
-def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_shared(registry, tmp_path):
+def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_shared(base, registry, tmp_path):
     repository = place(registry)
     write_files(tmp_path, {"imgtool.toml": f'stack = "triton"\n{MATRIX}tag = "{repository}:{{name}}"'})
-    result = imgtool("build", "-C", tmp_path, "--all", "--push", "--sbom", tmp_path / "sboms", "--json")
+    # On this base, other tests have already installed the stack's wheels.
+    flags = ["--base", base, "--all", "--push", "--sbom", tmp_path / "sboms", "--json"]
+    result = imgtool("build", "-C", tmp_path, *flags)
     assert result.status == 0, result
     assert build_log(result).count("building with") == 1
     pushed = {f["evidence"]["cell"]: f["evidence"] for f in result.findings("check.push", status="pass")}
@@ -212,7 +215,8 @@ def test_a_failed_verification_and_an_oversized_layer_leave_the_tag_as_it_was(pr
     assert published(push(project, tag)) == manifest(tag)[0] != old
 
 
-def test_a_registry_that_dies_in_mid_push_keeps_the_old_tag_and_a_rerun_completes(project, registry):
+def test_a_registry_that_dies_in_mid_push_keeps_the_old_tag_and_a_rerun_completes(project, registry, monkeypatch):
+    monkeypatch.setattr(retries, "PAUSES_IN_SECONDS", (0, 0, 0))
     fault = {"bytes": None, "busy": 1}
 
     def interfere(data):
@@ -260,6 +264,7 @@ def test_a_cache_that_cannot_be_written_is_a_warning(project, registry):
     assert result.finding("check.cache")["status"] == "warn"
 
 
+@pytest.mark.essential
 def test_promote_needs_a_report_of_that_digest_on_the_gpu(project, registry, tmp_path):
     repository = place(registry)
     reference = f"{repository}@{published(push(project, f'{repository}:candidate'))}"

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.engine
 CONFIG = 'arch = "9.0"\nptxas = "bundled"'
 
 
+@pytest.mark.essential
 def test_doctor_passes_here_and_says_what_a_machine_lacks(tmp_path):
     assert imgtool("doctor", "--json", check=True).finding("check.buildx")["status"] == "pass"
     lacking = imgtool("doctor", "--json", env={"DOCKER_HOST": f"unix://{tmp_path}/none", "PATH": tmp_path})
@@ -22,6 +23,7 @@ def test_doctor_passes_here_and_says_what_a_machine_lacks(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_prune_takes_what_imgtool_made_and_nothing_else(second_engine, ready_base, tmp_path):
     env = {**second_engine, "IMGTOOL_BASE": ready_base, "IMGTOOL_CACHE_DIR": tmp_path / "cache"}
     folder = uv_project(tmp_path / "project", "six", config=CONFIG)

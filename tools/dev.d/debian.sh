@@ -46,7 +46,9 @@ provide_base() {
   local tarball=$DEV_HOME/base-$SUITE.tar
   if [ ! -f "$tarball" ]; then
     say "bootstrapping a Debian 13 base image (about a minute)"
+    # The options for apt and dpkg are those of Debian's own images, and make each install quicker.
     logged base "$PROGRAMS/usr/bin/mmdebstrap" --variant=minbase --include=ca-certificates \
+      --aptopt='Acquire::Languages "none"' --dpkgopt=force-unsafe-io \
       --keyring="$KEYRING" "$SUITE" "$DEV_HOME/base.tar" "deb $(debian_mirror) $SUITE main"
     mv "$DEV_HOME/base.tar" "$tarball"
   fi
