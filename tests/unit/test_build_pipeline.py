@@ -15,7 +15,7 @@ from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import disk, docker_command, retries
+from imgtool.engine import disk, docker_command, gpu_access, retries
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
@@ -309,9 +309,11 @@ def test_a_failure_withdraws_an_earlier_pass(world, monkeypatch, path):
 def test_a_pass_is_not_reused_for_another_time_limit_or_other_gpus(world, monkeypatch):
     world.build("a")
     world.build("a", timeout=1)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    world.build("a", timeout=1)
-    assert world.verified == ["a"] * 3
+    monkeypatch.setattr(gpu_access, "machine_has_driver", lambda: True)
+    for visible in ([], None):
+        monkeypatch.setattr(gpu_access, "visible", lambda visible=visible: visible)
+        world.build("a", timeout=1)
+    assert world.verified == ["a"] * 4
 
 
 @pytest.mark.parametrize("flag", ["no_cache", "pull"])

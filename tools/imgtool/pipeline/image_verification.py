@@ -1,7 +1,6 @@
 """Verifies an image that was just built, as far as its daemon can, and not again if this very image has passed."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from typing import Literal
 
@@ -87,7 +86,8 @@ def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[
 def _conditions(build: Build, route: str, timeout: int) -> list[object]:
     """Return all that decides a verification besides the image."""
     probes = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
-    machine = [build.daemon.id(), route, gpu_access.machine_has_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    has_gpus = route == "native" and gpu_access.machine_has_driver()
+    machine = [build.daemon.id(), route, has_gpus and gpu_access.visible()]
     # A project's own template may leave these out of the image, so its id does not vouch for them.
     plan = build.plan
     asked = [declarations.to_json(plan.declarations), [venv.path for venv in plan.venvs], plan.user]

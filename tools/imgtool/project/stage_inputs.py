@@ -96,7 +96,7 @@ def of_source_build(
         found["targets"] = env.get("TORCH_CUDA_ARCH_LIST", "any")
 
     wheels = {
-        file.name: context.get(f"locks/{stage}/{file.name}") if file.local else file.sha256 or file.url
+        file.name: context.get(f"locks/{stage}/{file.name}") if file.local else file.checksum or file.url
         for stage, part in plan.locks
         if part in parts
         for each in part.packages
@@ -122,7 +122,7 @@ def _source_of(build: SourceBuild, context: Mapping[str, str]) -> list[object]:
     package = build.package
     return [
         asdict(replace(package.git, url="", revision=None)) if package.git else None,
-        (package.sdist.sha256 or package.sdist.url) if package.sdist and not package.sdist.local else None,
+        (package.sdist.checksum or package.sdist.url) if package.sdist and not package.sdist.local else None,
         package.subdirectory,
         # An archive of a local repository is named by its commit.
         {} if package.git else _below(f"sources/{build.name}", context),
