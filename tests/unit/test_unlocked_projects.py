@@ -387,3 +387,11 @@ def test_the_locks_of_the_last_release_open_whole_with_no_index(tmp_path, platfo
         assert new["tool"]["imgtool"]["direct"] == old["tool"]["imgtool"]["direct"]
     write_files(folder, {"lint.txt": "linter==2"})
     check(folder).refused(2, "pylock.lint.toml is out of date")
+
+
+def test_the_lock_of_another_tool_must_meet_the_requirements_unless_it_is_named(folder):
+    files = {"pylock.toml": FOREIGN + entry(folder), "requirements.txt": "helper<2\nlinter; os_name == 'nt'"}
+    assert check(write_files(folder, files)).status == 0
+    for line in ("helper>=2", "linter"):
+        check(write_files(folder, {"requirements.txt": line})).refused(2, "out of date", line)
+    assert check(write_files(folder, {"imgtool.toml": '[venvs.a]\nrequirements = ["pylock.toml"]'})).status == 0

@@ -14,7 +14,7 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.report.grouping import abridged
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import hashes, indexes, pip_inputs, pylock_file, resolution, uv
+from imgtool.locks import hashes, indexes, pip_inputs, pylock_file, requirements_files, resolution, uv
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Entry, Lockfile
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
@@ -198,8 +198,31 @@ class UnlockedProject(Lockfile):
         packages = [each.with_addresses(self._access.placeholders.conceal) for each in packages]
         if inputs and notes.get("indirect-inputs-sha256") != inputs.indirect_digest:
             self._require_same_result(path, packages, inputs, config, target, "indirect-inputs-sha256" in notes)
+        if not notes and config.requirements is None:
+            self._require_met(path, packages, config, target)
         packages = sorted((hashes.completed(each, self._access) for each in packages), key=lambda each: each.name)
         return Resolution(tuple(packages), graph, direct, path.name, from_base=tuple(notes.get("from-base", ())))
+
+    def _require_met(self, path: Path, locked: list[Package], config: VenvConfig, target: Target) -> None:
+        """Another tool's lock does not record its inputs, but it must give the project what that asks for."""
+        named = [each for each in self._sources if each != PROJECT and not pylock_file.is_named(each)]
+        in_files = requirements_files.read(self.folder / each for each in named)
+        declared = self._pyproject.get("project", {}).get("dependencies", ())
+        # A constraint asks for no package.
+        needed = {*declared, *(() if in_files.has_option("(-c|--constraints?)") else in_files.lines)}
+        settings, versions = uv.settings(self.folder), {each.name: each.version for each in locked}
+        changed = str([settings.get(key) for key in ("override-dependencies", "exclude-dependencies")])
+        excused = {*re.findall(r"\w[\w.-]*", changed), *self._from_base(config), *config.exclude_packages, self._root}
+        for line in (*declared, *in_files.lines):
+            if (wanted := requirements_files.parse(line)) and target.matches(str(wanted.marker or "")):
+                version = versions.get(name := canonicalize_name(wanted.name))
+                is_unmet = version and not wanted.specifier.contains(version, prereleases=True)
+                if (is_unmet or (version is None and line in needed)) and name not in map(canonicalize_name, excused):
+                    raise BadInput(
+                        f"{path} is out of date: it does not have {name}{wanted.specifier}, which the project needs.",
+                        f'Write it again with its own tool. To install it as it is, set requirements = ["{path.name}"] '
+                        "in the venv.",
+                    )
 
     def _require_same_result(
         self, path: Path, locked: list[Package], inputs: PipInputs, config: VenvConfig, target: Target, changed: bool
