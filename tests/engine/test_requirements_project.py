@@ -43,6 +43,7 @@ COPIES_ITS_WHEEL = {
 }
 
 
+@pytest.mark.slow
 def test_a_token_in_addresses_reaches_the_downloads_and_nothing_else(build, tmp_path):
     token, served, project = "m4de-up.t0ken", tmp_path / "served" / "m4de-up.t0ken", tmp_path / "project"
     tiny_wheel(served / "indexed", "indexed")

@@ -34,9 +34,8 @@ class Placeholders:
         """Replace each value in the text's web addresses. A file keeps its name, which says what package it is."""
         if not any(value in text for value in self.values.values()):
             return text
-        # Where two names have one value, a variable's wins.
-        ranked = sorted(self.values, key=lambda name: (name in _written_out, name), reverse=True)
-        names = {self.values[name]: name for name in ranked}
+        # Where two names have one value, the first wins.
+        names = {value: name for name, value in reversed([*self.values.items()])}
         any_value = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
         def concealed(address: re.Match[str]) -> str:
@@ -50,12 +49,14 @@ class Placeholders:
 def of(texts: Iterable[str] = ()) -> Placeholders:
     """Return the secrets of uv's variables, and of those that these files' addresses name. Logs mask them from now."""
     texts = list(texts)
-    names = {name for name, value in os.environ.items() if len(value) >= 12 and masking.is_secret(name, value)}
+    names: set[str] = set()
     for word in (word for text in texts if "${" in text for word in re.findall(r"[^\s\"']+", text)):
         if address := re.search(r"https?://(?:[^/]*@)?([^/]*)", expanded(word)):
             named = (_DERIVED.sub("", name) for name in _REFERENCE.findall(word))
             names.update(name for name in named if _may_be_secret(name, host=address[1]))
-    usable = (name for name in {*names, *_OF_UV} if _REFERENCE.fullmatch(f"${{{name}}}"))
+    others = (name for name, value in os.environ.items() if len(value) >= 12 and masking.is_secret_name(name))
+    others = (name for name in others if masking.is_secret(name, os.environ[name]))
+    usable = (name for name in (*sorted(names), *sorted(others), *_OF_UV) if _REFERENCE.fullmatch(f"${{{name}}}"))
     values = {key: value for name in usable for key, value in _forms(name)}
     for token in {token for text in texts for token in _tokens_in(text)} - set(values.values()):
         name = f"URL_SECRET_{hashlib.sha256(token.encode()).hexdigest()[:6].upper()}"
@@ -66,8 +67,8 @@ def of(texts: Iterable[str] = ()) -> Placeholders:
 
 def _tokens_in(text: str) -> Iterator[str]:
     for path, query in re.findall(r"https?://[^/\s\"']+([^?#\s\"']*)(?:\?([^#\s\"']*))?", text):
-        if masking.has_token(path):
-            yield from filter(masking.has_token, path.split("/"))
+        if masking.has_secret(path):
+            yield from filter(masking.has_secret, path.split("/"))
         for name, _, value in (pair.partition("=") for pair in query.split("&")):
             if len(value) >= 4 and "${" not in value and masking.has_secret(f"?{name}={value}"):
                 yield value

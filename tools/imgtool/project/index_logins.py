@@ -44,5 +44,5 @@ def _without_logins(item: Item, project: Project) -> Item:
     content = item.read_bytes() if isinstance(item, Path) else item[0]
     # The file may have tokens of its own, and a uv.lock has the values of the variables that pyproject.toml names.
     own = placeholders.of([config_file.decode(content, "replace")])
-    cleaned = indexes.without_logins(content, Placeholders({**own.values, **project.access.placeholders.values}))
+    cleaned = indexes.without_logins(content, Placeholders({**project.access.placeholders.values, **own.values}))
     return item if cleaned == content else (cleaned, False)
