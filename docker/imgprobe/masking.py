@@ -92,13 +92,25 @@ _SETTINGS = [
     re.compile(r'://(?:[^/\s":]*:)?(?!git@)(?P<value>[^/\s"]+)@'),
 ]
 _PLACEHOLDER = re.compile(
-    r"(?i:change.?(me|this|it)|example|your|placeholder|dummy|replace|xxxx|\$[{(])|^(password|postgres|secret|admin)$"
+    r"(?i:change.?(me|this|it)|example|your|placeholder|dummy|replace|xxxx|\$[{(]|\{\{)"
+    r"|^(password|postgres|secret|admin)$|^https?://|^ENC\["
 )
 
+# Each of these variables names a file or a folder of credentials, which CI often puts inside the checkout.
+CREDENTIAL_PATHS = (
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "DOCKER_CONFIG",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_TOKEN_PATH",
+    "KUBECONFIG",
+    "REGISTRY_AUTH_FILE",
+    "UV_CREDENTIALS_DIR",
+)
 # The files of these names are for credentials.
-_SECRET_FOLDERS = r"\.ssh|\.aws|\.azure|\.gnupg|\.kube|\.oci|\.config/(gcloud|gh|rclone)|\.?(secrets?|credentials)"
 _SECRET_FILE = re.compile(
-    rf"(^|/)(({_SECRET_FOLDERS})/.+|[._]netrc|\.git-credentials|\.pgpass|\.htpasswd|\.passwd-s3fs|\.vault-token"
+    r"(^|/)(\.?secrets/[^./]+(\.txt)?|\.kube/config|[._]netrc|\.git-credentials|\.pgpass|\.htpasswd|\.passwd-s3fs"
+    r"|\.vault-token"
     r"|\.docker/config\.json|\.dockercfg|containers/auth\.json|kubeconfig|kaggle\.json|huggingface/stored_tokens"
     r"|id_(rsa|dsa|ecdsa|ed25519)[\w-]*|\.\w+_history|[^/]*\.(pem|key|ppk|p12|pfx|jks|keystore|keytab|token|secret)"
     r"|\.?((hf|api|auth|access|wandb|github|gh|ngc)[_-])?(token|api[_-]?key|password|secrets?|credentials)(\.txt)?"
@@ -107,6 +119,7 @@ _SECRET_FILE = re.compile(
 # These hold settings, and often credentials among them. A project may share one that has none.
 _SETTINGS_FILE = re.compile(
     r"(^|/)(\.env(\.[^/]*)?|[^/]*\.env|\.envrc|\.npmrc|\.pypirc|\.s3cfg|\.boto|\.databrickscfg|\.my\.cnf|rclone\.conf"
+    r"|(\.ssh|\.aws|\.azure|\.gnupg|\.kube|\.oci|\.config/(gcloud|gh|rclone)|\.?(secrets?|credentials))/.+"
     r"|\.ngc/config|\.modal\.toml|\.comet\.config|\.dvc/config\.local|[^/]*\.tf(state(\.backup)?|vars)"
     r"|([^/]*[._-])?(secrets?|credentials)\.(ya?ml|json|toml|ini|cfg|conf)|secrets\.sh|client_secret[^/]*\.json)$"
 )
@@ -116,7 +129,8 @@ _MAY_HAVE_LOGIN = re.compile(
     r"|\.(ssh|aws)/config|(Docker|Container)file[^/]*|[^/]*\.[Dd]ockerfile)$"
 )
 _NO_SECRET_BY_NAME = re.compile(
-    r"\.(py|pyi|md|rst|go|rs|[jt]s|pub|crt)$|[._-](example|sample|template|dist)(\.\w+)?$|/(known_hosts|\.git\w+)$"
+    r"\.(py|pyi|md|rst|go|rs|[jt]s|pub|crt)$|[._-](example|sample|template|dist)(\.\w+)?$"
+    r"|/(known_hosts|authorized_keys|\.git(ignore|keep))$"
 )
 _FOR_TESTS = re.compile(
     r"(?i)(^|[/_.-])((unit)?test(s|ing|data|certs?|keys?)?|fixtures?|(ex|s)amples?|demos?|dummy\w*|mocks?|fakes?"
@@ -157,28 +171,34 @@ def has_secret(text: str) -> bool:
     return mask_secrets(text, ()) != text
 
 
+def has_token(text: str) -> bool:
+    """Return whether a text has a well-known service's token, which nothing else looks like."""
+    return _TOKEN.search(text) is not None
+
+
 def is_secret_path(path: str) -> bool:
     """Return whether a file of this name, or a file in a folder of this name, is meant for credentials."""
-    return bool(_SECRET_FILE.search(path) or _SETTINGS_FILE.search(path) or _SECRET_FILE.search(f"{path}/config.json"))
+    return any(each.search(path) or each.search(f"{path}/config.json") for each in (_SECRET_FILE, _SETTINGS_FILE))
 
 
 def is_secret_file(top: Path, path: str, is_tracked: bool) -> bool:
     """Return whether a file is a credential or has one in it. What git tracks is shared on purpose, so needs proof."""
     if is_tracked and (_FOR_TESTS.search(path) or _CODE_OR_PROSE.search(path)):
         return False
-    by_name, may_have_login = not _NO_SECRET_BY_NAME.search(path), _MAY_HAVE_LOGIN.search(path)
-    is_settings = by_name and _SETTINGS_FILE.search(path)
-    if is_settings and not is_tracked:
-        return True
-    content = _small_content(top / path)
-    if is_settings or may_have_login:
-        return _has_value(content.decode(errors="replace"), _is_no_placeholder)
+    by_name = not _NO_SECRET_BY_NAME.search(path)
     if by_name and _SECRET_FILE.search(path):
+        content = _beginning(top / path)
         is_public = re.search(rb"-----BEGIN [A-Z0-9 ]*(CERTIFICATE|PUBLIC KEY|PARAMETERS|CRL)", content)
         # Other programs use the suffix .key too, as for slides and for lists of samples.
-        if is_public or (path.endswith(".key") and not 0 < len(content) < 4096):
+        if is_public or (path.endswith(".key") and len(content) > 4096):
             return b"PRIVATE KEY" in content
         return bool(content.strip()) or not is_tracked
+    is_settings = by_name and _SETTINGS_FILE.search(path)
+    if _MAY_HAVE_LOGIN.search(path) or (is_settings and is_tracked):
+        return _has_value(_beginning(top / path).decode(errors="replace"), _is_no_placeholder)
+    if is_settings:
+        return True
+    content = _beginning(top / path, only_if_whole=True)
     if b"PRIVATE KEY" in content and _PRIVATE_KEY.search(content.decode(errors="replace")):
         return True
     lines = (line.decode(errors="replace") for line in _lines_with_long_words(content))
@@ -235,10 +255,13 @@ def _has_random_word(text: str) -> bool:
     return any(len(re.findall(r"\d[A-Za-z]", word)) > 1 for word in words)
 
 
-def _small_content(path: Path) -> bytes:
-    """A link's target is judged by itself. A file that cannot be read is reported when it is copied."""
+def _beginning(path: Path, only_if_whole: bool = False) -> bytes:
+    """A file that cannot be read is reported when it is copied."""
     try:
-        content = b"" if path.is_symlink() or path.stat().st_size > _LARGEST_READ else path.read_bytes()
+        if not path.is_file() or (only_if_whole and (path.is_symlink() or path.stat().st_size > _LARGEST_READ)):
+            return b""
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_READ)
     except OSError:
         return b""
     # What is looked for is ASCII, which this leaves readable in UTF-16 too.
@@ -266,7 +289,7 @@ def _without_value(match: re.Match[str], counts: Callable[[str], bool] = bool) -
     before, value = match.string[match.start() : match.start("value")], match["value"]
     after = match.string[match.end("value") : match.end()]
     mark = value[0] if value[0] in "\"'" else ""
-    bare = value.strip(mark) if mark else value.rstrip(",)")
+    bare = value.strip(mark) if mark else value.rstrip(",)`")
     if "name" in match.re.groupindex and not is_secret_name(match["name"]):
         # The value may have a secret in it, as in --env=TOKEN=x. Long runs of = are not worth following.
         if value.count("=") + value.count(":") < 20:

@@ -261,7 +261,14 @@ TORCHRUN = "torchrun --nproc-per-node gpu --master-addr 127.0.0.1"
             {"cmd": ["python", "serve.py"]},
             None,
         ),
-        ({"train.py": "", "README.md": "python train.py --hf-token=madeUp00\npython gone/train.py"}, {}, None),
+        (
+            {
+                "train.py": "",
+                "README.md": "python train.py --hf-token=madeUp00\npython gone/train.py\npython train.py c=X.yaml",
+            },
+            {},
+            None,
+        ),
     ],
 )
 def test_the_training_command_is_found(tmp_path, files, keys, expected):

@@ -65,6 +65,7 @@ SECRET_FILES = {
 }
 ORDINARY_FILES = {
     "certs/ca.pem": pem("CERTIFICATE"),
+    "secrets/bundle.pem": pem("CERTIFICATE") * 3000,
     ".ssh/id_ed25519.pub": "ssh-ed25519 AAAA",
     ".ssh/known_hosts": "localhost",
     "lib/.gitmodules": "url = ssh://git@localhost/a.git",
@@ -104,10 +105,12 @@ def test_what_git_tracks_on_purpose_is_kept_also_in_a_nested_repository(tmp_path
         "vendor/x.cpython-313-x86_64-linux-gnu.so": "",
         "tests/old.egg-info/PKG-INFO": "",
         "tests/certs/server.key": pem("PRIVATE KEY"),
+        ".azure/gpu.yml": "token: $(TOKEN)\npassword: {{ .Values.password }}",
         ".env": "DEBUG=1\nDB_PASS=changeme",
         ".npmrc": "//localhost/:_authToken=${NPM_TOKEN}",
     }
-    git_commit(write_files(tmp_path, shared))
+    assert FileTree(write_files(tmp_path, shared)).compiled == {"vendor/x.cpython-313-x86_64-linux-gnu.so"}
+    git_commit(tmp_path)
     git_commit(write_files(tmp_path / "nested", shared))
     write_files(tmp_path, {f"local/{name}": text for name, text in shared.items()} | {"tests/old.egg-info/new": ""})
     assert files_of(tmp_path) == {*shared, *(f"nested/{name}" for name in shared)}

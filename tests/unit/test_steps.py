@@ -120,6 +120,7 @@ def test_a_setting_that_cannot_work_is_refused(project, config, said):
         ('env.PATH = "/opt/ucx/bin:$PATH"', "check.env", "fail", "[env-prepend]"),
         ('env.LD_LIBRARY_PATH = "/x:${LD_LIBRARY_PATH}"', "check.env", "warn", "[env-prepend]"),
         ('build-env.A = "$HOME/x"', "check.env", "warn", "value of HOME"),
+        ('env.DB_PASS = "hunter2"', "check.env", "warn", "`secrets`"),
         ("[packages.nativ]", "check.packages", "warn", "Did you mean native?"),
         ('packages.small.patches = ["a.patch"]', "check.packages", "fail", "git or sdist source"),
     ],

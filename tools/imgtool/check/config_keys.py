@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from packaging.utils import canonicalize_name
 
+from imgprobe import masking
 from imgprobe.findings import Finding
 from imgprobe.suggestions import did_you_mean
 from imgtool.config.field_types import VARIABLE_USE
@@ -31,6 +32,10 @@ def _variables(table: str, env: Mapping[str, str]) -> Iterator[Finding]:
         if name == "PATH" and not _SYSTEM_PROGRAMS & set(value.split(":")):
             message = f"[{table}] replaces the whole PATH with text that lacks /usr/bin, so no program would be found."
             yield Finding("check.env", "fail", None, "read", subject, message, prepend)
+        elif not used and masking.is_secret(name, value):
+            message = f"{name} in [{table}] seems to be a secret, and whoever has the config or the image can read it."
+            remedy = "Pass it when the container starts, or to the build with `secrets`."
+            yield Finding("check.env", "warn", None, "read", subject, message, remedy)
         elif used and name not in _EXPANDED_LATER:
             message = f"{name} in [{table}] contains ${used[0]}, which stays as text and is not expanded."
             remedy = prepend if name in used else f"Write out the value of {used[0]}."

@@ -1,5 +1,6 @@
 """Finds the command that trains, so that `init` can propose it as the job that every build simulates."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ _OTHER_LAUNCHER = re.compile(r"(accelerate launch|deepspeed) ")
 _PYTHON = re.compile(r"python[\d.]* ")
 # The launcher's own options name other nodes, for which one container would wait for ever.
 _TORCHRUN = ("torchrun", "--nproc-per-node", "gpu", "--master-addr", "127.0.0.1")
-_NEEDS_RANKS = re.compile(r"init_process_group|init_device_mesh|LOCAL_RANK")
+_NEEDS_RANKS = re.compile(r"init_process_group|init_device_mesh|destroy_process_group|LOCAL_RANK")
 _WITH_COMMANDS = ("README.md", "Makefile", "*.sh", "*.sbatch", "*.slurm", "scripts/*.sh")
 _SCRIPTS = ("*.py", "scripts/*.py", "src/*.py", "*/train.py", "src/*/train.py")
 _LARGEST = 2**20
@@ -81,6 +82,10 @@ def _job(line: str, folder: Path, programs: Sequence[str]) -> list[str] | None:
         is_other = launcher and launcher.re is _OTHER_LAUNCHER
         words = [*(launcher[1].split() if launcher and is_other else _TORCHRUN if launcher else ["python"]), *words]
     elif not words or words[0] not in programs:
+        return None
+    # A README often shows a command with a made-up file's name.
+    settings = (word.rpartition("=")[2] for word in words if word.endswith((".yaml", ".toml", ".json")))
+    if not all(os.path.exists(folder / name) for name in settings):
         return None
     return None if re.search(r"[$`<>|;&]|\.\.\.|--help", " ".join(words)) else words
 

@@ -109,6 +109,6 @@ def context_of(
         base_requirements=() if pinning.ID in waived else tuple(sorted(of_base)),
     )
     own = index_logins.removed_from({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)
-    if left_out := files.about_secrets():
+    for left_out in files.about_left_out():
         note(left_out)
     return plan, {**render(plan, source.templates(project)), **own}, files.absent(plan)

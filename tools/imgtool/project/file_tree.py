@@ -44,7 +44,8 @@ class _TreeEntry:
 
 
 class FileTree:
-    """`names` has the files, links and folders, as paths from the top. `secrets` has those left out as secrets.
+    """`names` has the files, links and folders, as paths from the top. `secrets` has those left out as secrets, and
+    `compiled` the extension modules that are left out of a folder that git knows nothing of.
 
     `withheld` has real, absolute paths to leave out. A link on the way to one of `packages` is listed as a folder.
     `is_cleaned` says of a file that its copy will have no logins, so that it need not be left out.
@@ -60,6 +61,7 @@ class FileTree:
     ) -> None:
         self.names: set[str] = set()
         self.secrets: set[str] = set()
+        self.compiled: set[str] = set()
         self._is_cleaned = is_cleaned
         self._tracked: set[str] = set()
         self._top, self._withheld, self._packages = top, withheld, packages
@@ -96,6 +98,8 @@ class FileTree:
                 continue
             if entry.is_kept and (is_folder or is_file or each.is_symlink()):
                 (self.secrets if not is_folder and self._is_secret(path) else self.names).add(path)
+            elif folder.is_kept and not entry.verdict.ignored and path.endswith(".so") and not self._tracked:
+                self.compiled.add(path)
             if is_folder and self._looks_inside(entry):
                 below.append(entry)
         if len(self.names) > MOST_FILES:

@@ -4,11 +4,12 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import tomlkit
 
+from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
 from imgtool import resources
@@ -22,15 +23,6 @@ from imgtool.project.context import Item
 from imgtool.project.file_tree import FileTree
 from imgtool.project.lookup import Project
 
-# Each names a file or folder of credentials, which CI often puts inside the checkout.
-_CREDENTIAL_VARIABLES = (
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "DOCKER_CONFIG",
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "HF_TOKEN_PATH",
-    "KUBECONFIG",
-    "UV_CREDENTIALS_DIR",
-)
 _PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit_core.buildapi")
 # Their settings that run a package's own code, or put its files into an editable wheel.
 _RUNS_OR_COPIES = r"backend-path|hooks|cmdclass|ext-modules|force-include|shared-|script-files|data|config-settings"
@@ -43,7 +35,7 @@ class ProjectFiles:
         self._project = project
         self._root = project.folder.resolve()
         self._ignore_file = project.config.dockerignore
-        self._secrets: list[str] = []
+        self._left_out: dict[str, list[str]] = {}
         local = (entry["source"].get(key) for entry in project.lock.entries for key in ("editable", "directory"))
         self._packages = {os.path.relpath(self._root / folder, self._root) for folder in local if folder}
 
@@ -52,30 +44,32 @@ class ProjectFiles:
         """The project's files, links and folders, and those of local packages outside it."""
         outside = {folder for folder in self._packages if folder.startswith("..")}
         withheld = self._withheld()
-        is_cleaned = self._is_cleaned
+        is_cleaned = partial(index_logins.is_cleaned, project=self._project)
         trees = {"": FileTree(self._root, withheld, self._packages - outside, self._ignore_file, is_cleaned)}
         trees |= {f"{top}/": FileTree(self._root / top, withheld, is_cleaned=is_cleaned) for top in outside}
-        self._secrets = sorted(top + name for top, tree in trees.items() for name in tree.secrets)
+        self._left_out = {
+            "have secrets, or are named for them": [top + x for top, tree in trees.items() for x in tree.secrets],
+            "are compiled, and no git repository says that they are the project's": [
+                top + x for top, tree in trees.items() for x in tree.compiled
+            ],
+        }
         return sorted(top + name for top, tree in trees.items() for name in tree.names)
 
-    def about_secrets(self) -> str | None:
-        """Name the files that were left out as secrets, if the build has asked for the project's files."""
-        if not self._secrets:
-            return None
-        file = dockerignore.files_of(self._root, self._ignore_file)[-1].name
-        return (
-            f"These files have secrets, or are named for them, so they are left out: {abridged(self._secrets, 50)}. "
-            f"To put one into the image, add a line such as !{self._secrets[0]} to {file}."
-        )
-
-    def _is_cleaned(self, path: Path) -> bool:
-        return index_logins.removed_from({str(path): path}, self._project)[str(path)] is not path
+    def about_left_out(self) -> Iterator[str]:
+        """Name the files that the user may miss, if the build has asked for the project's files."""
+        for reason, names in self._left_out.items():
+            if names:
+                file = dockerignore.files_of(self._root, self._ignore_file)[-1].name
+                yield (
+                    f"These files {reason}, so they are left out: {abridged(sorted(names), 50)}. "
+                    f"To put one into the image, add a line such as !{min(names)} to {file}."
+                )
 
     def _withheld(self) -> set[str]:
         """Return the paths that no .dockerignore can take back."""
         paths = [
             *(secrets.file_of(self._project.folder, each) for each in self._project.config.secrets.values()),
-            *map(os.environ.get, _CREDENTIAL_VARIABLES),
+            *map(os.environ.get, masking.CREDENTIAL_PATHS),
             indexes.netrc_path(),
             resources.cache_folder(),
         ]
