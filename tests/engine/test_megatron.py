@@ -68,6 +68,9 @@ def test_all_that_a_cpu_can_prove_is_proven_as_a_stranger_with_a_read_only_root(
     for id in ("triton.run", "te.run", "megatron.train"):
         assert {f["arch"] for f in result.findings(id, status="skip") if "needs such a GPU" in f["message"]} == TARGETS
         assert {f["arch"] for f in result.findings(f"simulate.{id}", status="pass", level="simulated")} == TARGETS
+    for name in ("torch-extension", "cute-dsl", "flash-attention-4"):
+        assert {f["arch"] for f in result.findings(f"simulate.toolchain.{name}", status="pass")} == TARGETS
+    assert "No training job" in result.finding("simulate.job", status="skip")["message"]
     assert not result.findings(level="ran-on-gpu")
     assert not result.findings(status="warn")
     assert result.finding("toolchain.torch-compile", arch=None)["status"] == "pass"
@@ -78,6 +81,18 @@ def test_no_cuda_library_is_stored_twice(built):
     names = inside(built[0], "find / -xdev -type f -name 'lib*.so*' -printf '%f\\n'").stdout.split()
     for library in ("libcublas.so.13", "libcudnn.so.9", "libnccl.so.2"):
         assert names.count(library) == 1
+
+
+def test_it_has_what_megatron_lms_scripts_need(built):
+    script = "make --version; python3 -m pybind11 --includes; python -c 'import psutil'"
+    result = inside(built[0], f"{script}; python3-config --extension-suffix")
+    assert result.stdout.splitlines()[-1].startswith(".cpython-313-"), result
+    code = """
+import transformer_engine.pytorch
+from transformer_engine.pytorch.attention.dot_product_attention.utils import FlashAttentionUtils
+print(FlashAttentionUtils.v4_is_installed)
+"""
+    assert python(built[0], code) == "True"
 
 
 def test_the_rdma_libraries_load(built):

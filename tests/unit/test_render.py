@@ -81,6 +81,12 @@ def test_a_stack(golden):
     golden("stack", render(plan(venv("default", *STACK), stack="megatron")))
 
 
+def test_megatron_gets_the_tools_that_its_scripts_run():
+    files = render(plan(venv("default", *STACK, wheel("megatron-core")), stack="megatron"))
+    assert b"/tools/apt-install make " in files["Dockerfile"].content
+    assert files["root/opt/venv/bin/python3-config"].executable
+
+
 def test_a_stack_for_another_cpu(golden):
     golden("cross", render(plan(venv("default", *STACK), platform=ARM64, stack="megatron")))
 

@@ -42,7 +42,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         base=config.base,
         python=resolved.target.python,
         python_request=resolved.python_request,
-        apt=tuple(sorted(set(config.apt))),
+        apt=tuple(sorted({*config.apt, *_for_megatron(venvs)})),
         installers=inputs.installers,
         cross=cross,
         spare=inputs.spare if spare else None,
@@ -79,6 +79,11 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False
         rdma=_has_nccl(venvs) if config.rdma is None else config.rdma,
         python_mirror=inputs.python_mirror,
     )
+
+
+def _for_megatron(venvs: Sequence[PlannedVenv]) -> list[str]:
+    """Megatron-LM's training scripts run make as they start."""
+    return ["make"] if any("megatron-core" in venv.versions for venv in venvs) else []
 
 
 def _has_nccl(venvs: Sequence[PlannedVenv]) -> bool:

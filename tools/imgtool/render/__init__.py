@@ -21,6 +21,8 @@ _IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRA
 
 # The base image's own would start workers with the system's Python, which does not see the venv.
 _TORCHRUN = b'#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n'
+# A venv has none, and Megatron-LM's Makefile asks it how this Python's extensions are named.
+_PYTHON_CONFIG = b'#!/bin/sh\nexec "$(readlink -f "$(dirname "$0")/python")-config" "$@"\n'
 
 
 class ContextFile(NamedTuple):
@@ -59,6 +61,8 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     for venv in plan.venvs:
         if venv.system_site_packages and "torch" not in venv.versions:
             files[f"root{venv.path}/bin/torchrun"] = ContextFile(_TORCHRUN, executable=True)
+        if "megatron-core" in venv.versions:
+            files[f"root{venv.path}/bin/python3-config"] = ContextFile(_PYTHON_CONFIG, executable=True)
     return dict(sorted(files.items()))
 
 
