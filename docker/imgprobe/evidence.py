@@ -109,6 +109,7 @@ class Evidence:
     missing = _Texts()
     optional = _Switch()
     loaded_on_demand = _Switch()
+    one_of_several = _Switch()
     side_module = _Switch()
     only_slower = _Switch()
     for_other_gpus = _Switch()

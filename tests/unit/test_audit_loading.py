@@ -52,6 +52,18 @@ def test_of_one_library_for_each_torch_only_the_matching_one_counts(image, torch
     assert image.faults() == {"symbols": "fail"}
 
 
+@pytest.mark.parametrize(("pages", "warns"), [(1, True), (4, True), (16, False)])
+def test_an_arm_jemalloc_must_accept_pages_of_64_kb(image, pages, warns):
+    # mov w0, #30; bl sysconf; cmn x0, #1; cmp x0, #PAGES, lsl #12
+    words = ", ".join(map(str, (0x528003C0, 0x94000000, 0xB100041F, 0xF140001F | pages << 10)))
+    source = f'const char said[] = "<jemalloc>: Unsupported system page size"; __asm__(".text; .long {words}");'
+    library = image / image.library(f"{SITE}/pkg/ext.so", source)
+    content = library.read_bytes()
+    library.write_bytes(content[:18] + (183).to_bytes(2, "little") + content[20:])
+    image.package("pkg", "pkg/ext.so")
+    assert image.faults().get("page-size") == ("warn" if warns else None)
+
+
 def test_an_extension_may_use_what_python_has_loaded(image):
     image.library(f"{SITE}/pkg/ext.so", NEEDS_WANTED)
     assert image.faults() == {"symbols": "fail"}

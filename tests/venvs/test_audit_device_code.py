@@ -330,6 +330,18 @@ def test_of_one_library_for_each_cuda_the_venvs_is_judged(make, tmp_path):
     assert found == {"libops_cuda128.so": "pass", "libops_cuda130.so": "fail"}
 
 
+def test_variants_that_are_all_for_another_cuda_are_one_failure(make, tmp_path):
+    write_files(tmp_path, {"empty.c": ""})
+    run("gcc", "-shared", "-Wl,-soname,libcudart.so.12", "empty.c", "-o", "runtime.so", cwd=tmp_path, check=True)
+    kernels = make("sm_100f")
+    kernels = kernels.with_name(kernels.stem.removeprefix("lib"))
+    run("gcc", "-shared", kernels, "-Wl,--no-as-needed", "runtime.so", "-o", "ops.so", cwd=tmp_path, check=True)
+    variants = dict.fromkeys(("libops_cuda126.so", "libops_cuda128.so"), tmp_path / "ops.so")
+    assert set(package_of(tmp_path / "a", "", variants).values()) == {"skip"}
+    (failure,) = [f for f in audit_paths([str(tmp_path / "a")], GPUS[:1]) if f.status == "fail"]
+    assert "has libraries for CUDA 12.6, 12.8, and none for this venv's CUDA 13" in failure.message
+
+
 @pytest.mark.parametrize(("condition", "expected"), [("==", [("warn", "10.3")]), (">=", [])])
 def test_a_kernel_whose_body_was_compiled_away(make, condition, expected):
     body = "for (int i = 0; i < 16; i++) x[i + threadIdx.x] = sinf(x[i * 2]);"

@@ -123,6 +123,22 @@ def test_running_settles_what_the_audit_could_not(add, verify, venv):
     assert ran == {"fast": "warn", "unused": "skip"}
 
 
+def test_a_cuda_library_that_only_an_unused_module_needs_is_a_warning(add, verify, venv):
+    add("arrays", "from . import _ext", needs=[])
+    add("other", needs=["libcudnn.so.8"])
+    site = next(venv.glob("lib/*/site-packages"))
+    files = {
+        "arrays/_ext.abi3.so": (site / "arrays/_ext.abi3.so").read_bytes(),
+        "arrays/dnn/_dnn.abi3.so": (site / "other/_ext.abi3.so").read_bytes(),
+        "arrays/dnn/__init__.py": "from . import _dnn",
+    }
+    add("other")
+    add("arrays", files={**files, "arrays/__init__.py": "from . import _ext"})
+    assert verify().finding("audit.libraries")["status"] == "warn"
+    add("arrays", files={**files, "arrays/__init__.py": "from . import _ext, dnn"})
+    assert verify().finding("audit.libraries")["status"] == "fail"
+
+
 def test_the_projects_own_package_and_its_also_and_skip(add, verify, venv, tmp_path):
     project = '[project]\nname = "trainer"\nversion = "1"\ndependencies = ["lib"]\n'
     files = {

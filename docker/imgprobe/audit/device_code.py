@@ -117,6 +117,8 @@ def _weighed(
     candidates = variants.candidates(members, stack)
     if candidates and not any(each is library for each in candidates):
         return excused("skip", "The package has another variant of it for this venv's torch or CUDA.")
+    if variants.all_for_other_cuda(members, stack) and _needs_other_runtime(library, stack):
+        return excused("skip", "No variant of it is for this venv's CUDA, which `audit.libraries` judges.")
     if finding.status != "fail":
         return finding
 
@@ -140,6 +142,11 @@ def _weighed(
         reason = f"It appears to be an optional part, and the package's other libraries do have code for {gpu.sm}."
         return excused("warn", reason + UNSETTLED, for_other_gpus=for_other_gpus)
     return finding
+
+
+def _needs_other_runtime(library: Library, stack: Stack) -> bool:
+    needed = library.binary.linkage.needed if library.binary.linkage else []
+    return any(name.startswith("libcudart.so.") and name != f"libcudart.so.{stack.cuda[0]}" for name in needed)
 
 
 def _compiled_away(library: Library, gpu: Gpu) -> Iterator[Finding]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from imgprobe import versions
 from imgprobe.audit import variants
 from imgprobe.audit.linking import Linker, LinkFault
 from imgprobe.audit.settlement import UNSETTLED
@@ -16,6 +17,28 @@ from imgprobe.audit.variants import Stack
 from imgprobe.binaries.elf import EM_CUDA, MACHINES
 from imgprobe.findings import Finding, Status
 from imgprobe.system import system_libraries
+
+# NVIDIA recommends kernels with pages of this size for Grace.
+_GRACE_PAGE = 65536
+
+
+def small_pages(libraries: Iterable[Library]) -> Iterator[Finding]:
+    for library in {each.owner: each for each in libraries if _refuses_large_pages(each)}.values():
+        if library.owner:
+            message = (
+                f"{library.title} has a jemalloc for pages of {(library.binary.jemalloc_page or 0) >> 10} KB. "
+                'With the 64 KB pages of most Grace systems it aborts: "Unsupported system page size".'
+            )
+            remedy = (
+                f"If `getconf PAGESIZE` on your nodes prints 65536, use another release of {library.owner.name}, "
+                "or build it from source with JEMALLOC_SYS_WITH_LG_PAGE=16."
+            )
+            evidence = {"package": library.owner.name}
+            yield Finding("audit.page-size", "warn", None, "read", library.path, message, remedy, evidence)
+
+
+def _refuses_large_pages(library: Library) -> bool:
+    return 0 < (library.binary.jemalloc_page or 0) < _GRACE_PAGE
 
 
 def foreign_cpus(site: Site, machines: Collection[int]) -> Iterator[Finding]:
@@ -55,6 +78,10 @@ class LoadingJudge:
 
     def _of_family(self, members: list[Library]) -> Iterator[tuple[Library, Finding]]:
         stack = Stack.of(self.site)
+        for_other_cuda = variants.all_for_other_cuda(members, stack)
+        if for_other_cuda and all(map(self.linker.fault, for_other_cuda)):
+            yield for_other_cuda[-1], _no_variant(for_other_cuda, stack)
+            return
         candidates = variants.candidates(members, stack)
         faults = [(each, self.linker.fault(each)) for each in candidates or members]
         one_works = any(fault is None and not variants.is_for_cpu(each) for each, fault in faults)
@@ -77,9 +104,14 @@ class LoadingJudge:
     def _weighed(self, library: Library, finding: Finding, usage: Usage) -> Finding:
         if finding.status == "warn":
             return _unsettled(finding)
-        if usage is Usage.REQUIRED or self.usage.is_main(library):
+        if self.usage.is_main(library):
             return finding
-        if any(self.linker.fault(each) is None for each in self._other_parts(library)):
+        others_load = any(self.linker.fault(each) is None for each in self._other_parts(library))
+        if usage is Usage.REQUIRED:
+            # The module that requires it may itself be one that the package can do without.
+            finding.evidence["one_of_several"] = others_load
+            return finding
+        if others_load:
             finding.evidence["loaded_on_demand"] = usage is Usage.CONDITIONAL
             if self.usage.is_side_module(library):
                 finding.evidence["side_module"] = True
@@ -139,6 +171,15 @@ class LoadingJudge:
             f"It needs a newer {name} than {owner} has. Upgrade {owner.name}.{pinned} "
             f"Or use a release of {package or 'the package'} that was built against {owner.version}."
         )
+
+
+def _no_variant(members: list[Library], stack: Stack) -> Finding:
+    owner, releases = members[-1].owner, sorted({variants.cuda_in_name(each) for each in members})
+    name, has = owner.name if owner else "the package", ", ".join(map(versions.show, releases))
+    message = f"{owner or 'The package'} has libraries for CUDA {has}, and none for this venv's CUDA {stack.cuda[0]}."
+    remedy = f"Use a release of {name} that supports CUDA {stack.cuda[0]}, or a torch for CUDA {releases[-1][0]}."
+    evidence = {"package": name, "files": [each.path for each in members]}
+    return Finding("audit.libraries", "fail", None, "read", members[-1].path, message, remedy, evidence)
 
 
 def _unsettled(finding: Finding, reason: str = "") -> Finding:

@@ -90,6 +90,7 @@ def _common(
 ) -> Iterator[Finding]:
     usage = UsageReader(survey)
     yield from device_code.findings(survey, usage, subject, gpus, driver)
+    yield from loading.small_pages(survey.libraries)
     for site in survey.sites.values():
         yield from _loading(survey, site, loader, usage, cpus)
         yield from overlaps.findings(survey, site)

@@ -90,7 +90,7 @@ def _linking(finding: Finding, own: _Import | None, loaded: bool, refused: bool)
             return _changed(finding, "warn", "The package imports all the same, so only what needs that will fail.")
         if not finding.details.loaded_on_demand:
             return _changed(finding, "skip", "The package imports without loading it.")
-    elif finding.details.optional:
+    elif finding.details.optional or (finding.details.one_of_several and not refused):
         return _changed(finding, "warn", "The package imports without it.")
     if finding.status == "fail" and not own.seen.used:
         return _changed(finding, "warn", "Importing the project's own dependencies does not import this package.")

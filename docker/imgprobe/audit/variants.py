@@ -96,6 +96,13 @@ def fits(library: Library, stack: Stack) -> bool | None:
     return True if True in verdicts else None
 
 
+def all_for_other_cuda(members: list[Library], stack: Stack) -> list[Library]:
+    """The members with device code, if there are several and each is named for another CUDA than the venv's."""
+    with_code = [each for each in members if each.binary.fatbins]
+    majors = {cuda_in_name(each)[:1] for each in with_code}
+    return with_code if stack.cuda and with_code[1:] and majors.isdisjoint([(), stack.cuda[:1]]) else []
+
+
 def candidates(members: list[Library], stack: Stack) -> list[Library]:
     """The members of a family that the package may choose here."""
     if len(members) == 1:
