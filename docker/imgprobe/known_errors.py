@@ -74,5 +74,55 @@ KNOWN = (
 )
 
 
+COMPILE_ERROR = KnownError(
+    "compile-error",
+    r"\.(c|cc|cpp|cu|cuh|h|hpp)(:\d+(:\d+)?|\(\d+\)): (fatal )?error\b",
+    "C++ code that is built at run time does not compile.",
+    "Fix the compiler's error. If the code is a package's, use a release that suits this torch, toolkit and g++.",
+)
+# These say that a build at run time failed for a reason that no GPU would change.
+_OF_BUILDS = (
+    KnownError(
+        "no-toolkit",
+        r"MissingCUDAException|CUDA_HOME (does not exist|environment variable is not set)|Could not find nvcc"
+        r"|nvcc'?: (not found|No such file)|No such file or directory: '[^']*nvcc'",
+        "It compiles at run time, and finds no CUDA toolkit.",
+        "Add cuda-toolkit[nvcc,cccl,crt,nvvm,cudart] in torch's own CUDA release, which an image makes its CUDA_HOME. "
+        "In a venv, set CUDA_HOME yourself.",
+    ),
+    KnownError(
+        "no-tileiras",
+        r"'tileiras' compiler not found",
+        "cuTile's compiler is a separate package.",
+        "Depend on cuda-tile[tileiras].",
+    ),
+    KnownError(
+        "no-ninja",
+        r"Ninja is required|ninja not being installed|No such file or directory: 'ninja'",
+        "It builds with ninja, which is not on PATH.",
+        "Add ninja to the project's dependencies.",
+    ),
+    KnownError(
+        "no-link-library",
+        r"cannot find -l(cudart|cublas|curand|cusparse|cusolver|cufft|nvrtc)",
+        "The linker does not find a library of the toolkit. NVIDIA's wheels have no lib64 and no plain .so names.",
+        "In CUDA_HOME, link lib64 to lib, and libcudart.so to libcudart.so.N, and likewise for the others. "
+        "An image that imgtool builds has those links.",
+    ),
+    KnownError(
+        "no-header",
+        r"fatal error: (cu|nv)[\w/.]*: No such file",
+        "The toolkit lacks a header.",
+        "Add that part of the toolkit, such as cuda-toolkit[curand] for curand.h, or name a whole one in CUDA_HOME.",
+    ),
+    COMPILE_ERROR,
+)
+
+
 def recognise(text: str) -> KnownError | None:
     return next((known for known in KNOWN if re.search(known.pattern, text)), None)
+
+
+def of_build(text: str) -> KnownError | None:
+    """Give this an error's own text and no whole log, since packages print such words and carry on."""
+    return next((known for known in _OF_BUILDS if re.search(known.pattern, text)), None)

@@ -32,13 +32,14 @@ NODE = Probe("node")
 MEGATRON = Probe("megatron", "megatron.core", "megatron.train")
 COMMANDS = Probe("commands")
 SIMULATE = Probe("simulate")
+TOOLCHAIN = Probe("toolchain", gpu_id="toolchain.torch-compile", gpu_library="torch")
 TRITON = Probe("triton", "triton", "triton.run")
 TE = Probe("te", "transformer_engine", "te.run")
 PROBES = (
     AUDIT,
     NODE,
     IMPORTS,
-    Probe("toolchain", gpu_id="toolchain.torch-compile", gpu_library="torch"),
+    TOOLCHAIN,
     TRITON,
     TE,
     MEGATRON,

@@ -38,6 +38,7 @@ def test_a_missing_header_names_the_package_and_the_wheel_that_fixes_it(make_ven
     packages = {
         "central": {"jit.py": BUILDER, "include/rng.h": needs, **{f"src/{n}.cu": '#include "rng.h"' for n in "abc"}},
         "one_op": {"jit.py": BUILDER, "a.cu": needs, "b.cu": "", "c.cu": ""},
+        "nearly_half": {"jit.py": BUILDER, **{f"{n}.cu": needs * (n in "abc") for n in "abcdefg"}},
         "prebuilt": {"__init__.py": "", "setup.py": BUILDER, **{f"{n}.cu": needs for n in "abc"}},
         "vendors": {"jit.py": BUILDER, "a.cu": "", "cutlass/tools/b.cu": needs, "include/unused.h": needs},
         "own_copy": {"jit.py": BUILDER, "a.cu": "#include <curand.h>", "include/curand.h": ""},
@@ -49,13 +50,17 @@ def test_a_missing_header_names_the_package_and_the_wheel_that_fixes_it(make_ven
     venv = make_venv(TOOLKIT, *wheels)
     result = verify(venv, "toolchain")
     problems = {f["evidence"]["package"]: f for f in result.findings("toolchain.headers") if f["status"] != "pass"}
-    assert {name: f["status"] for name, f in problems.items()} == {"central": "fail", "one-op": "warn"}
+    assert {name: f["status"] for name, f in problems.items()} == {
+        "central": "fail",
+        "nearly-half": "fail",
+        "one-op": "warn",
+    }
     assert "curand.h, curand_kernel.h" in problems["central"]["message"]
     assert problems["central"]["remedy"] == "Add nvidia-curand: uv add 'cuda-toolkit[curand]==13.2.*'"
     assert result.finding("toolchain.headers", status="pass")["evidence"]["packages"] == ["own-copy", "vendors"]
 
     uv("pip", "install", "--python", venv, "cuda-toolkit[curand]==13.2.2")
-    assert len(verify(venv, "toolchain").finding("toolchain.headers", status="pass")["evidence"]["packages"]) == 5
+    assert len(verify(venv, "toolchain").finding("toolchain.headers", status="pass")["evidence"]["packages"]) == 6
 
 
 @pytest.mark.wheels
@@ -71,6 +76,16 @@ def test_a_toolkit_of_two_releases_is_told_to_align_them(make_venv, uv, toolkit,
     uv("pip", "install", "--python", venv, "--no-deps", stray)
     remedy = verify(venv, "toolchain").finding("toolchain.nvcc", status="fail")["remedy"]
     assert [word for word in words if word not in remedy] == []
+
+
+@pytest.mark.wheels
+def test_an_nvcc_that_only_came_with_tileiras_need_not_compile(make_venv, uv, tmp_path):
+    venv = make_venv(TOOLKIT, tiny_wheel(tmp_path, "nvidia-cuda-tileiras"))
+    uv("pip", "install", "--python", venv, "--no-deps", "nvidia-cuda-runtime==13.0.96")
+    result = verify(venv, "toolchain")
+    assert (result.status, result.finding("toolchain.nvcc")["status"]) == (0, "warn")
+    uv("pip", "install", "--python", venv, tiny_wheel(tmp_path, "jit", files={"jit/a.py": BUILDER, "jit/a.cu": ""}))
+    assert verify(venv, "toolchain").failures() == {("toolchain.nvcc", "9.0")}
 
 
 TORCH = """

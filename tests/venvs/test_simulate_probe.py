@@ -105,6 +105,60 @@ def test_the_report_says_when_no_job_was_simulated_and_how_to_add_one(venv, tmp_
     assert [f["id"] for f in result.findings() if f["id"].startswith("simulate.")] == ["simulate.commands.train"]
 
 
+TRAINS_FOREVER = """
+import os, time
+from _imgtool_hooks import native
+steps = os.environ["IMGTOOL_SIMULATION_STEPS"]
+native.record("step", steps, steps)
+native.record("held")
+time.sleep(1000)
+"""
+
+
+def test_a_command_is_ended_after_its_steps(verify):
+    result = verify("--probe=simulate", "--timeout=60", train=python(TRAINS_FOREVER) + ", steps = 2")
+    assert [f["status"] for f in result.findings("simulate.commands.train")] == ["pass", "pass"], result
+
+
+TORCH = {"torch/__init__.py": "import types\nTensor = None\nversion = types.SimpleNamespace(cuda='13.0')"}
+FUSED_ADAM = """
+class FusedAdamBuilder:
+    def load(self, verbose):
+        assert all(open(path).read() for path in self.sources())
+        if major.value > 9:
+            raise RuntimeError("Error building extension\\nnvcc fatal : Unsupported gpu architecture 'compute_1.'")
+"""
+
+
+def test_a_run_time_compiler_builds_a_kernel_for_each_target(add, verify):
+    add("torch", "", files=TORCH)
+    builder = {"deepspeed/__init__.py": "", "deepspeed/ops/op_builder.py": READS_THE_GPU + FUSED_ADAM}
+    add("deepspeed", "", files=builder)
+    add("flashinfer_python", "", files={"flashinfer/jit.py": ""})
+    result = verify("--probe=simulate")
+    assert result.failures() == {("simulate.toolchain.deepspeed", "10.3")}
+    assert "'compute_1.'" in result.finding("simulate.toolchain.deepspeed", arch="10.3")["message"]
+    assert result.finding("simulate.toolchain.deepspeed", arch="9.0")["status"] == "pass"
+    assert "does not fit" in result.finding("simulate.toolchain.flashinfer", arch="9.0", status="skip")["message"]
+    add("app", "", requires=["deepspeed"])
+    result = verify("--probe=simulate")
+    assert (result.status, result.finding("simulate.toolchain.deepspeed", arch="10.3")["status"]) == (0, "warn")
+
+
+def test_a_project_adds_a_compiler_and_a_builds_error_has_a_builds_remedy(add, venv, tmp_path):
+    add("own_jit", "def build(): raise RuntimeError('ninja failed\\n/usr/bin/ld: cannot find -lcudart: No such file')")
+    add("needs_toolkit", READS_THE_GPU + "raise OSError('MissingCUDAException: CUDA_HOME does not exist')")
+    entry = "{ package = 'Own_JIT', code = 'import own_jit; own_jit.build()' }"
+    absent = "{ package = 'absent', code = 'import absent' }"
+    write_files(tmp_path, {"imgtool.toml": f"compilers = {{ own = {entry}, absent = {absent} }}"})
+    result = imgtool("verify", "--venv", venv, "-C", tmp_path, "--arch=9.0", "--probe=simulate", "--json")
+    assert result.failures() == {("simulate.toolchain.own", "9.0"), ("simulate.imports.package", "9.0")}
+    failed = result.finding("simulate.toolchain.own")
+    assert "cannot find -lcudart" in failed["message"]
+    assert "link lib64 to lib" in failed["remedy"]
+    assert "cuda-toolkit[nvcc" in result.finding("simulate.imports.package", status="fail")["remedy"]
+
+
 def test_what_may_be_the_simulators_doing_is_a_warning(verify):
     result = verify(
         "--probe=simulate",
@@ -116,6 +170,7 @@ def test_what_may_be_the_simulators_doing_is_a_warning(verify):
     )
     assert result.status == 0
     assert [f["status"] for f in result.findings(level="simulated")] == ["warn"] * 8
+    assert "peaks" in result.finding("simulate.commands.hangs", arch="9.0")["evidence"]
     assert "cuIpcGetMemHandle" in result.finding("simulate.commands.left_out", arch="9.0")["message"]
 
 

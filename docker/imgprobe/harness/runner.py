@@ -185,6 +185,8 @@ def _concluded(begun: Finding, outcome: Outcome, log: str, env: Mapping[str, str
             # A compile step's own message is more exact, and a driver error cannot explain a step on the CPU.
             if begun.level == "ran-on-gpu" or begun.probe == "commands":
                 message, remedy = f"{message.rstrip('.')}. {known.cause}", known.remedy
+        elif begun.level in ("ran-on-gpu", "simulated") and (known := known_errors.of_build(message)):
+            evidence["known_error"], remedy = known.name, known.remedy
     level = "read" if outcome.status == "skip" else begun.level
     return replace(begun, status=outcome.status, level=level, message=message, remedy=remedy, evidence=evidence)
 

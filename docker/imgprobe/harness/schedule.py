@@ -13,6 +13,7 @@ from imgprobe import declarations, probe_list, recipes
 from imgprobe.declarations import Declarations
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
+from imgprobe.harness import compilers
 from imgprobe.harness.nodes import NodePlace
 from imgprobe.harness.runner import Task
 from imgprobe.probe_list import Probe
@@ -46,18 +47,24 @@ class Schedule:
     def absent(self) -> list[Gpu]:
         return [gpu for gpu in self.gpus if not self.having(gpu)]
 
-    def add_probe(self, probe: Probe, venv: Venv) -> None:
-        self.on_cpu.append(_task(probe, "steps", venv, self.gpus))
+    def add_probe(self, probe: Probe, venv: Venv, declared: Declarations) -> None:
+        options = (
+            compilers.options(compilers.of_venv(venv, declared), declared) if probe is probe_list.TOOLCHAIN else {}
+        )
+        self.on_cpu.append(_task(probe, "steps", venv, self.gpus, **options))
         if not probe.gpu_id or (probe.gpu_library and not venv.has(probe.gpu_library)):
             return
         for gpu in self.present:
-            self.alone.append(_task(probe, "gpu_steps", venv, (gpu,), self.having(gpu)[:1]))
+            self.alone.append(_task(probe, "gpu_steps", venv, (gpu,), self.having(gpu)[:1], **options))
         for gpu in self.absent:
             self._skip(probe.gpu_id, venv.root, gpu)
 
-    def add_imports(self, venv: Venv, declared: Declarations, overrides_known: bool, folder: str) -> None:
+    def add_imports(
+        self, venv: Venv, declared: Declarations, overrides_known: bool, folder: str, commands: Sequence[StoredCommand]
+    ) -> None:
         options = {"declarations": declarations.to_json(declared), "overrides_known": overrides_known, "folder": folder}
-        self.on_cpu.append(_task(probe_list.IMPORTS, "steps", venv, self.gpus, (), "", **options))
+        words = [word for command in commands for word in (*command.run, *command.env)]
+        self.on_cpu.append(_task(probe_list.IMPORTS, "steps", venv, self.gpus, (), "", **options, entry_words=words))
 
     def add_node(self, venv: Venv) -> None:
         for gpu in self.present:

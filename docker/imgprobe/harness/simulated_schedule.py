@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from imgprobe import probe_list, recipes
+from imgprobe.declarations import Compiler, Declarations
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
+from imgprobe.harness import compilers
 from imgprobe.harness.runner import Task
 from imgprobe.recipes import Setting
 from imgprobe.simulation.hardware import MAX_DEVICES, model_of
@@ -33,6 +35,7 @@ class GpuPackage:
     needs_torch: bool
     folder: str | None
     """A folder to search for its modules too."""
+    id: str = "imports.package"
 
 
 @dataclass
@@ -43,6 +46,7 @@ class SimulatedSchedule:
     """The recipes that were asked for. With none, only the dense recipe's BF16 run is simulated."""
     ranks: int | None
     folder: str
+    declared: Declarations
     commands: list[tuple[Venv, dict[str, Any]]] = field(default_factory=list)
     """Where each of the project's GPU commands runs, and the options that the `commands` probe takes for it."""
 
@@ -69,8 +73,9 @@ class SimulatedSchedule:
                     slow += self._training(gpu, venv)
                 parts = [(probe.module, "gpu_steps") for probe in usable if probe is not probe_list.MEGATRON]
                 packages = [asdict(package) for package in self._gpu_packages(venv, earlier)]
-                if parts or packages:
-                    quick.append(_simulated_task(gpu, venv, "", 1, parts, packages=packages))
+                builds = compilers.options(self._compilers(venv, gpu, earlier), self.declared)
+                if parts or packages or builds["compilers"]:
+                    quick.append(_simulated_task(gpu, venv, "", 1, parts, packages=packages, **builds))
         return slow + quick, skipped
 
     def _command(self, gpu: Gpu, venv: Venv, options: dict[str, Any]) -> Task:
@@ -87,9 +92,22 @@ class SimulatedSchedule:
             if self.recipes and recipes.group_run(name, Setting(gpu, system), 2):
                 yield _simulated_task(gpu, venv, f"{name} ranks", 2, parts, recipe=name, system=system, ranks=2)
 
+    def _compilers(self, venv: Venv, gpu: Gpu, earlier: Sequence[Finding]) -> list[Compiler]:
+        """Leaves out those that would only report an earlier fault again."""
+        faults = [f for f in earlier if f.status in ("warn", "fail") and f.arch in (None, gpu.arch)]
+        failed = {f.id for f in faults if f.subject == venv.root}
+        broken = {f.subject for f in faults if f.id == "imports.package" and f.details.venv == venv.root}
+        if failed & {"toolchain.cc", "toolchain.nvcc"}:
+            broken.add(compilers.TORCH_EXTENSION.package)
+        chosen = [] if "imports.torch" in failed else compilers.of_venv(venv, self.declared)
+        return [each for each in chosen if each.package not in broken]
+
     def _gpu_packages(self, venv: Venv, earlier: Sequence[Finding]) -> Iterator[GpuPackage]:
         for finding in earlier:
             seen = finding.details
+            if finding.id == "imports.statement" and seen.venv == venv.root and finding.status != "pass":
+                # A package may leave a name undefined where it sees no GPU.
+                yield GpuPackage(finding.subject, seen.modules, seen.direct, seen.needs_torch, None, finding.id)
             if finding.id not in ("imports.package", "imports.module") or seen.venv != venv.root:
                 continue
             is_named = finding.id == "imports.module"

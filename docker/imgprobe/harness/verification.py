@@ -127,7 +127,7 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
         roots = [] if whole else [venv.root for venv in environments]
         return _audit(request, roots, gpus) if probe_list.AUDIT in chosen and (whole or roots) else []
 
-    ran = _run(schedule, simulated, audit, request.timeout, watcher)
+    ran = _settle_statements(_run(schedule, simulated, audit, request.timeout, watcher), len(environments) > 1)
     findings += schedule.skipped + settle([f for f in ran if f.probe != "imports" or probe_list.IMPORTS in chosen])
     if request.probes and probe_list.SIMULATE in chosen and all(finding.probe != "simulate" for finding in findings):
         why = "no venv has torch, and no command is marked `gpu`" if simulated.gpus else "every target GPU is present"
@@ -140,6 +140,30 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
         findings.append(Finding("check.gpu", "fail", None, "read", "GPU", "Nothing ran on the required GPU.", remedy))
     order = {probe.name: index for index, probe in enumerate(probe_list.PROBES)}
     return sorted(findings, key=lambda f: (order.get(f.probe, -1), f.subject, f.status == "skip"))
+
+
+def _settle_statements(findings: Sequence[Finding], several_venvs: bool) -> list[Finding]:
+    """An import statement of the project's is at fault only if it works in no venv, and with no simulated GPU."""
+    with_gpu = [each for each in findings if each.id == "simulate.imports.statement"]
+    faults = [each for each in findings if each.id == "imports.statement" and each.status in ("warn", "fail")]
+    tried = [each for each in findings if each.id == "imports.project"]
+    settled = []
+    for finding in findings:
+        alike = [each for each in faults if each.subject == finding.subject]
+        if finding in faults:
+            having = [each for each in tried if finding.details.package in each.details.modules]
+            if {each.subject for each in having} - {each.details.venv for each in alike}:
+                finding = replace(finding, status="skip", message=f"{finding.message} It may be for another venv.")
+            elif any(each.subject == finding.subject and each.status == "pass" for each in with_gpu):
+                finding = replace(finding, status="skip", message=f"{finding.message} It works with a simulated GPU.")
+            elif finding is not alike[0]:
+                continue
+        elif (finding in with_gpu and finding.status != "pass" and alike) or (
+            finding.id == "imports.optional" and several_venvs
+        ):
+            continue
+        settled.append(finding)
+    return settled
 
 
 def _no_job() -> Finding:
@@ -180,7 +204,7 @@ def _add(
         of_project = manifest.venvs if manifest and request.declarations.direct is not None else ()
         for venv in having:
             known = bool(request.venvs) or venv.root in of_project
-            schedule.add_imports(venv, request.declarations, known, os.path.abspath(request.folder))
+            schedule.add_imports(venv, request.declarations, known, os.path.abspath(request.folder), request.commands)
     elif probe is probe_list.MEGATRON:
         for venv in having:
             schedule.add_recipes(recipes.select(request.recipes), venv)
@@ -193,7 +217,7 @@ def _add(
             schedule.add_command(command, os.path.abspath(request.folder), place)
     elif probe not in (probe_list.AUDIT, probe_list.SIMULATE):
         for venv in having:
-            schedule.add_probe(probe, venv)
+            schedule.add_probe(probe, venv, request.declarations)
 
 
 def _simulated_schedule(request: Request, gpus: Sequence[Gpu], environments: Sequence[Venv]) -> SimulatedSchedule:
@@ -202,7 +226,7 @@ def _simulated_schedule(request: Request, gpus: Sequence[Gpu], environments: Seq
     commands = [place_command(each, folder, place) for each in request.commands if each.gpu for place in places]
     named = recipes.select(request.recipes) if request.recipes else ()
     gpus = [as_named(gpu, request.declarations.systems) for gpu in gpus]
-    return SimulatedSchedule(gpus, environments, named, request.ranks, folder, commands)
+    return SimulatedSchedule(gpus, environments, named, request.ranks, folder, request.declarations, commands)
 
 
 def _applies(probe: Probe, venv: Venv) -> bool:

@@ -25,6 +25,8 @@ from imgprobe.system import child
 _POLL = 0.005
 _MOST_AT_ONCE = 4
 _LOG_KEPT = 2**20
+# The log has this before each statement of a job that keeps going.
+STARTED = "imgprobe runs: "
 
 
 @dataclass
@@ -44,15 +46,19 @@ class ImportAttempt:
     """The modules that were imported or asked for, down to their second level."""
     status: int = 1
     """The process's exit status if it crashed or was stopped, which is negative for a signal."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """The details of each module or statement that failed, in a job that keeps going."""
 
 
 @dataclass(frozen=True)
 class ImportJob:
     modules: tuple[str, ...]
+    """Each is a module's name or a whole import statement."""
     folder: str | None = None
     """A folder to search for modules too."""
     fresh: bool = False
     """It runs in a new Python, and not in a fork of this one."""
+    keep_going: bool = False
 
 
 class ImportPool:
@@ -80,7 +86,7 @@ class ImportPool:
             else:
                 time.sleep(_POLL)
             if time.monotonic() - reported > 0.5:
-                self._context.report(f"importing {', '.join(job.modules)}")
+                self._context.report(f"importing {', '.join(job.modules[:4])}")
                 reported = time.monotonic()
 
 
@@ -101,9 +107,9 @@ class _ImportProcess:
             os.dup2(log, 1)
             os.dup2(log, 2)
             if job.fresh:
-                request = [job.modules, job.folder, str(self._answer)]
+                request = [job.modules, job.folder, job.keep_going, str(self._answer)]
                 os.execv(sys.executable, child.command(sys.executable, __name__, request))
-            _report(job.modules, job.folder, str(self._answer))
+            _report(job.modules, job.folder, job.keep_going, str(self._answer))
 
     def has_ended(self) -> bool:
         if self._status is None:
@@ -120,25 +126,45 @@ class _ImportProcess:
         log = mask(ProcessLog(self._log).read(most=_LOG_KEPT), os.environ)
         print(log, end="", flush=True)
         if self._hung:
-            return ImportAttempt(f"it hung, and was stopped after {self._deadline.seconds:g} s", status=-signal.SIGTERM)
+            error = f"it hung, and was stopped after {self._deadline.seconds:g} s"
+            return ImportAttempt(error, log.rpartition(STARTED)[2] if STARTED in log else "", status=-signal.SIGTERM)
         if self._status == 0 and self._answer.exists():
             return ImportAttempt(**json.loads(self._answer.read_text()))
         said = child.telling_line(log) or "it printed nothing"
         return ImportAttempt(f"it aborted ({child.ending(self._status or 0)}): {said}", log, status=self._status or 1)
 
 
-def _report(modules: Sequence[str], folder: str | None, answer: str) -> NoReturn:
+def _report(modules: Sequence[str], folder: str | None, keep_going: bool, answer: str) -> NoReturn:
     """It never returns into the code of the process that it was forked from."""
     status = 1
     try:
         if folder:
             sys.path.append(folder)
-        Path(answer).write_text(json.dumps(asdict(_import(modules))))
+        Path(answer).write_text(json.dumps(asdict(_import_each(modules) if keep_going else _import(modules))))
         status = 0
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
         os._exit(status)
+
+
+def load(module: str) -> None:
+    if " " in module:
+        exec(module, {})
+    else:
+        importlib.import_module(module)
+
+
+def _import_each(modules: Sequence[str]) -> ImportAttempt:
+    del sys.argv[1:]
+    attempt = ImportAttempt()
+    for module in modules:
+        print(f"\n{STARTED}{module}", flush=True)
+        try:
+            load(module)
+        except BaseException as error:
+            attempt.failed[module] = _failed(error).details
+    return attempt
 
 
 def _import(modules: Sequence[str]) -> ImportAttempt:
@@ -159,7 +185,7 @@ def _import(modules: Sequence[str]) -> ImportAttempt:
     attempt = ImportAttempt()
     try:
         for module in modules:
-            importlib.import_module(module)
+            load(module)
     except BaseException as error:
         traceback.print_exc()
         attempt = _failed(error)

@@ -40,6 +40,11 @@ class Distribution:
     def has_native_code(self) -> bool:
         return any(_NATIVE.search(file) for file in self.files)
 
+    @property
+    def script_modules(self) -> list[str]:
+        """The modules that its console scripts start."""
+        return [each.module for each in self._found.entry_points if each.group == "console_scripts"]
+
     @cached_property
     def modules(self) -> list[str]:
         """What a user would import. Wheels also carry tests, build scripts and private helpers."""

@@ -38,6 +38,8 @@ class PackageImporter:
         """What importing the direct packages has imported in turn."""
         self._failures: dict[str, str] = {}
         """The package that each error was first reported for."""
+        self.broken: set[str] = set()
+        """The modules that are reported as failures, or are left out."""
 
     def steps(self) -> Iterator[Step]:
         targets = list(self._targets())
@@ -85,6 +87,7 @@ class PackageImporter:
 
     def _import(self, target: _Target, pool: ImportPool) -> Outcome:
         if reason := self._reason_to_skip(target):
+            self.broken.update(target.package.modules if target.package else target.job.modules)
             return Outcome(reason, "skip")
         result, modules = pool.result(target.job), target.job.modules
         used = target.direct or not self._used_modules.isdisjoint(modules)
@@ -103,6 +106,7 @@ class PackageImporter:
         else:
             found = diagnosis.diagnose(result, target.package, self._graph)
             outcome = self._failure(title, found, result, target.direct)
+            self.broken.update(modules if target.direct else ())
         if target.package:
             providers = [x.name for x in self._graph.packages.values() if not set(modules).isdisjoint(x.modules)]
             seen = Observation(target.package.site, providers, used, not result.error, result.loaded, result.refused)

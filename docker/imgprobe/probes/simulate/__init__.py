@@ -12,6 +12,7 @@ from imgprobe import recipes, versions
 from imgprobe.harness.steps import Context, Outcome, Step
 from imgprobe.probes.simulate import gpu_imports
 from imgprobe.probes.simulate.recording import Recording
+from imgprobe.probes.toolchain import builds
 from imgprobe.system.venvs import Venv
 
 _CHANGED_INTERFACE = re.compile(r"\b(Attribute|Import|Name|Type)Error\b")
@@ -26,6 +27,8 @@ def steps(context: Context) -> Iterator[Step]:
             run = partial(_run, context, step)
             yield replace(step, id=f"simulate.{step.id}", doing=doing, run=run, evidence=evidence)
     # These come last, since a package may change torch as it loads.
+    for step in builds.steps(context, lambda run, in_new_process: Recording(context, in_new_process).judge(run)):
+        yield replace(step, id=f"simulate.{step.id}")
     yield from gpu_imports.steps(context)
 
 

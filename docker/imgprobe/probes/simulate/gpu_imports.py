@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from imgprobe import known_errors
 from imgprobe.harness.simulated_schedule import GpuPackage
 from imgprobe.harness.steps import Context, Outcome, Step
 from imgprobe.probes.imports import diagnosis
-from imgprobe.probes.imports.attempt import ImportJob, ImportPool
+from imgprobe.probes.imports.attempt import ImportJob, ImportPool, load
 from imgprobe.probes.simulate.recording import Recording
 
-_REMEDY = "Install a release of it that supports this GPU. To leave it out, list it in [imports] skip."
+_REMEDY = (
+    "Fix what the error names, or use a release that supports this GPU. To leave it out, list it in [imports] skip."
+)
 
 
 def steps(context: Context) -> Iterator[Step]:
@@ -25,7 +27,7 @@ def steps(context: Context) -> Iterator[Step]:
         doing = f"Importing {package.name} with a simulated {gpu.sm}"
         evidence = {"package": package.name, "modules": package.modules, "venv": context.venv.root}
         run = partial(_import, context, package)
-        yield Step("simulate.imports.package", gpu, "ran", doing, _REMEDY, run, evidence, package.name)
+        yield Step(f"simulate.{package.id}", gpu, "ran", doing, _REMEDY, run, evidence, package.name)
 
 
 def _import(context: Context, package: GpuPackage) -> Outcome:
@@ -41,10 +43,12 @@ def _import(context: Context, package: GpuPackage) -> Outcome:
         gaps = {key: value for key, value in outcome.evidence.items() if key == "not_simulated"}
         return Outcome(f"{package.name} imports with a simulated {context.gpus[0].sm}.", evidence=gaps)
     message = outcome.message.replace("The step", f"Importing {package.name}", 1)
+    known = known_errors.of_build(message)
+    remedy = known.remedy if known else _REMEDY
     if package.direct or outcome.status == "warn":
-        return replace(outcome, message=message, remedy=_REMEDY if outcome.status == "fail" else outcome.remedy)
+        return replace(outcome, message=message, remedy=remedy if outcome.status == "fail" else outcome.remedy)
     message += " The project does not depend on it directly, so this matters only if you use it."
-    return replace(outcome, status="warn", message=message, remedy=_REMEDY)
+    return replace(outcome, status="warn", message=message, remedy=remedy)
 
 
 def _imports_here(package: GpuPackage) -> bool:
@@ -54,7 +58,7 @@ def _imports_here(package: GpuPackage) -> bool:
         sys.path.append(package.folder)
     try:
         for module in package.modules:
-            importlib.import_module(module)
+            load(module)
     except (Exception, SystemExit):
         traceback.print_exc()
         return False

@@ -10,10 +10,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from imgprobe import declarations
 from imgprobe.gpus import Gpu
-from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
+from imgprobe.harness.steps import Context, Outcome, Step, StepFailed, cause_of
 from imgprobe.probes.common import cubin, nvrtc
-from imgprobe.probes.toolchain import headers, nvcc, torch_compile
+from imgprobe.probes.imports.project_code import ProjectCode
+from imgprobe.probes.toolchain import builds, headers, nvcc, shipped_sources, torch_compile
 from imgprobe.system import toolkit
 from imgprobe.versions import show
 
@@ -56,6 +58,7 @@ def gpu_steps(context: Context) -> Iterator[Step]:
     remedy = f"See the `triton` findings first, since torch.compile makes Triton kernels. {torch_compile.REMEDY}"
     run = partial(torch_compile.on_gpu, context.venv, gpu)
     yield Step(torch_compile.ID, gpu, "ran", f"Running torch.compile on {gpu.sm}", remedy, run)
+    yield from builds.steps(context)
 
 
 def _cc(context: Context) -> Outcome:
@@ -86,6 +89,15 @@ def _nvcc(context: Context, gpu: Gpu) -> Outcome:
     try:
         nvcc.run(compiler, "-c", source, f"-arch={gpu.sm}", "--keep", "--keep-dir", folder, "-o", folder / "probe.o")
     except StepFailed as error:
+        if _serves_only_tileiras(context, compiler):
+            message = (
+                f"nvcc {nvcc.version(compiler)} is here for cuTile's tileiras, which does not run it, and nothing else "
+                f"here was seen to. It cannot compile CUDA C++ for {gpu.sm}: {cause_of(error)}"
+            )
+            remedy = (
+                "To build CUDA C++ too, name a whole toolkit in CUDA_HOME. Keep these wheels at tileiras's release."
+            )
+            return Outcome(message, "warn", {"nvcc": str(compiler)}, remedy)
         error.remedy = nvcc.mismatch_remedy(compiler, str(error), context.venv, folder)
         raise
     cubin.check(b"".join(path.read_bytes() for path in folder.glob("*.cubin")), gpu)
@@ -93,6 +105,16 @@ def _nvcc(context: Context, gpu: Gpu) -> Outcome:
     version = nvcc.version(compiler)
     evidence = {"nvcc": str(compiler), "nvcc_version": version}
     return Outcome(f"nvcc {version} compiles for {gpu.sm}.", evidence=evidence)
+
+
+def _serves_only_tileiras(context: Context, compiler: Path) -> bool:
+    """tileiras needs the ptxas of nvcc's wheel, in its own release, whatever the release of torch's headers."""
+    in_wheel = any(compiler.samefile(each) for each in context.venv.nvidia_files("*/bin/nvcc"))
+    if not in_wheel or "nvidia-cuda-tileiras" not in context.venv.packages:
+        return False
+    code = ProjectCode(declarations.parse(context.options["declarations"]))
+    builders = (package for package in shipped_sources.packages() if package.builds_at_run_time())
+    return not code.uses("torch.utils.cpp_extension") and not any(builders)
 
 
 def _nvrtc(context: Context, gpu: Gpu) -> Outcome:

@@ -42,6 +42,8 @@ _PARTS = (
 _PART_OF = {header: part for part in _PARTS for header in part.headers.split()}
 # A package with fewer sources than this has them for one feature, which its users may never call.
 _FEWEST_CENTRAL_SOURCES = 3
+_CENTRAL_SHARE = 0.4
+_PREBUILT_IN = {"flashinfer-python": "flashinfer-jit-cache"}
 
 
 def outcomes(context: Context) -> Iterator[tuple[str, Outcome]]:
@@ -78,7 +80,8 @@ def _lacking(
 ) -> Outcome:
     affected = sorted({source for sources in needing.values() for source in sources})
     total = len(package.sources)
-    is_central = not package.has_native_code and total >= _FEWEST_CENTRAL_SOURCES and len(affected) > total / 2
+    is_built = package.has_native_code or _PREBUILT_IN.get(package.name) in context.venv.packages
+    is_central = not is_built and total >= _FEWEST_CENTRAL_SOURCES and len(affected) > total * _CENTRAL_SHARE
     message = (
         f"{package.name} compiles CUDA sources at run time, and {len(affected)} of its {total} will fail to build, "
         f"such as {affected[0]}: {compiler} does not find {', '.join(needing)}."
