@@ -63,6 +63,10 @@ def was_reused(result):
     return "its image is reused" in result.stderr and not build_log(result)
 
 
+def stale_files(result):
+    return re.findall(r"uv\.lock|imgtool\.toml|pyproject\.toml", result.stderr)
+
+
 def test_run_sees_edits_and_built_extensions_and_says_when_the_lock_is_newer(project, build, tmp_path):
     build(project, "--no-verify")
     edit(project / "loop/__init__.py", "one", "two")
@@ -73,7 +77,7 @@ def test_run_sees_edits_and_built_extensions_and_says_when_the_lock_is_newer(pro
     for simulated in ([], ["--simulate=b300"]):
         result = run(*IMGTOOL, "run", *flags, *simulated, "--", "python", "-c", f"{code}; exit(7)")
         assert (result.status, result.stdout) == (7, "two three b c\n"), result
-        assert "changed after" not in result.stderr
+        assert not stale_files(result)
     assert set(project.rglob("*")) - before == {project / "out"}
     assert (project / "out").stat().st_uid == os.getuid()
 
@@ -81,7 +85,7 @@ def test_run_sees_edits_and_built_extensions_and_says_when_the_lock_is_newer(pro
     lock(project)
     result = run("sh", "-c", 'echo "df --output=size -BG /dev/shm; ls" | "$@"', "sh", *IMGTOOL, "shell", "-C", project)
     assert {"16G", "out"} <= set(result.stdout.split()), result
-    assert "uv.lock changed after this image was built" in result.stderr
+    assert "uv.lock" in stale_files(result)
 
 
 def test_only_the_same_contents_base_and_steps_skip_buildkit(project, build, base, derive, new_tag):

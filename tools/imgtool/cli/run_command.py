@@ -49,6 +49,10 @@ def run(
     """Run a command in the project's image with your working tree, on real or simulated GPUs."""
     from imgtool.pipeline import user_command
 
+    source = context.get_parameter_source("network")
+    if (simulate or venv) and source and source.name == "ENVIRONMENT":
+        # IMGTOOL_NETWORK is set for builds, and must not open a simulation to the network.
+        network = None
     place = user_command.Place(image, venv, folder, env or (), volume or (), network)
     if simulate is not None:
         from imgtool.pipeline import simulated_run

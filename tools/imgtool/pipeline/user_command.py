@@ -37,7 +37,7 @@ class Place:
             raise BadInput(cause, "Leave out one of them.")
         if self.venv and self.volumes:
             raise BadInput("--venv runs with no container, so nothing can be mounted.", "Leave out --volume.")
-        if self.venv and self.network not in (None, "host", os.environ.get("IMGTOOL_NETWORK")):
+        if self.venv and self.network not in (None, "host"):
             raise BadInput("--venv runs with no container, on this machine's network.", "Leave out --network.")
 
 
