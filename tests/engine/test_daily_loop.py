@@ -67,6 +67,7 @@ def stale_files(result):
     return re.findall(r"uv\.lock|imgtool\.toml|pyproject\.toml", result.stderr)
 
 
+@pytest.mark.essential
 def test_run_sees_edits_and_built_extensions_and_says_when_the_lock_is_newer(project, build, tmp_path):
     build(project, "--no-verify")
     edit(project / "loop/__init__.py", "one", "two")

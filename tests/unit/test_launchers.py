@@ -1,12 +1,13 @@
 """The launchers' command lines. Stand-ins record them and run the command here; real Slurm is in the engine tests."""
 
 import json
+import os
 import sys
 
 import pytest
 import yaml
 
-from helpers import imgtool, run, write_files
+from helpers import IMGTOOL, imgtool, run, wait_until, write_files
 from imgtool.launchers import image_names
 
 DIGEST = "sha256:" + "ab" * 32
@@ -79,6 +80,15 @@ def test_a_launcher_that_is_absent_or_refuses_is_explained(launch):
     launch("srun", IMAGE, REFUSE="nowhere").refused(3, "invalid partition specified: nowhere", "--launcher-arg")
     launch("srun", IMAGE, REFUSE="tar: This does not look like a tar archive").refused(3, "--compression gzip")
     launch("apptainer", IMAGE, PATH=sys.prefix).refused(3, "no `apptainer`")
+
+
+def test_a_launcher_is_stopped_when_imgtool_is_killed(tmp_path):
+    # imgtool reads more than a pipe can hold only once it has begun to follow the launcher.
+    script = "trap 'kill $!; touch ended; exit' TERM\nhead -c 200000 /dev/zero >&2\nsleep 600 &\nkill -KILL $PPID\nwait"
+    write_files(tmp_path, {"srun": f"#!/bin/sh\n{script}"}).joinpath("srun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert run(*IMGTOOL, "verify", IMAGE, "--launcher=srun", cwd=tmp_path, env=env).status == -9
+    wait_until((tmp_path / "ended").exists)
 
 
 def test_the_kubernetes_job_asks_for_gpus_and_its_arguments_are_imgprobes(launch):

@@ -29,14 +29,16 @@ def test_a_program_that_fits_on_one_gpu_and_not_on_another(make_venv, tmp_path):
 
 def test_a_bad_launch_that_the_program_ignores_exits_1(make_venv):
     code = """
-from ctypes import CDLL, byref, c_void_p
+from ctypes import CDLL, Structure, byref, c_uint, c_void_p
+class Dim(Structure):
+    _fields_ = [(name, c_uint) for name in "xyz"]
 cuda = CDLL("libcuda.so.1")
 cuda.cuInit(0)
 cuda.cuDevicePrimaryCtxRetain(byref(context := c_void_p()), 0)
 cuda.cuCtxSetCurrent(context)
 cuda.cuModuleLoadData(byref(module := c_void_p()), b".target sm_80")
 cuda.cuModuleGetFunction(byref(kernel := c_void_p()), module, b"scale")
-cuda.cuLaunchKernel(kernel, 1, 1, 1, 2048, 1, 1, 0, None, None, None)
+CDLL(None).cudaLaunchKernel(kernel, Dim(1, 1, 1), Dim(2048, 1, 1), None, None, None)
 """
     result = run(*IMGTOOL, "run", "--simulate=h100", "--venv", make_venv(), "--", "python", "-c", code)
     assert (result.status, "FAIL simulate.run" in result.stderr) == (1, True), result

@@ -29,7 +29,7 @@ def new_name() -> str:
 
 
 @contextlib.contextmanager
-def if_killed(function: Callable[..., None], *arguments: str | None) -> Iterator[None]:
+def if_killed(function: Callable[..., None], *arguments: str | int | None) -> Iterator[None]:
     """Have a new process call a module's function, if this one dies during the block."""
     code = f"import json, sys, {function.__module__} as it; it.{function.__name__}(*map(json.loads, sys.argv[1:]))"
     command = shlex.join([sys.executable, "-P", "-c", code, *map(json.dumps, arguments)])

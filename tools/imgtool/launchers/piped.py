@@ -5,6 +5,7 @@ import io
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import zipfile
@@ -22,6 +23,7 @@ from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
 from imgprobe.system import child
 from imgtool import resources
+from imgtool.engine import containers
 from imgtool.launchers import bootstrap, node_events
 
 _UNPACK = f"""
@@ -58,7 +60,7 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
     inner = bootstrap.request_command(_UNPACK, request, [f"{venv}/bin/python" for venv in request.venvs])
     events = node_events.NodeEvents(watcher, request.nodes)
     said: deque[str] = deque(maxlen=50)
-    with _archive() as source, tempfile.TemporaryFile() as stdout:
+    with _archive() as source, tempfile.TemporaryFile() as stdout, contextlib.ExitStack() as stack:
         process = subprocess.Popen(
             [*prefix.words, *inner],
             cwd=prefix.folder,
@@ -70,6 +72,7 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
             start_new_session=True,
         )
         try:
+            stack.enter_context(containers.if_killed(os.kill, process.pid, signal.SIGTERM))
             for raw in process.stderr or ():
                 line = raw.decode(errors="replace").rstrip("\r\n")
                 if not events.receive(line):
