@@ -102,6 +102,11 @@ class Uncaught:
     survived: bool = False
     """Whether the job went on to use the GPU, as when a helper process fails or an error is only logged."""
 
+    @property
+    def is_exit(self) -> bool:
+        """Whether it is only a call of sys.exit with a number, which says nothing of the reason."""
+        return bool(re.fullmatch(r"SystemExit: -?\d+", self.text))
+
 
 @dataclass
 class Summary:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -43,7 +44,9 @@ class SimulationRequest:
 def run_and_judge(request: SimulationRequest, environment: Mapping[str, str] = os.environ) -> list[Finding]:
     """Print what happened to standard error. The first finding is the verdict, and has the command's exit status."""
     status, summary = run_command(request.words, request.gpu, request.count, environment, request.steps)
-    print(f"\n{text.describe(summary)}\n", file=sys.stderr, flush=True)
+    # The terminal may have hung up, and the findings can still reach a report.
+    with contextlib.suppress(OSError):
+        print(f"\n{text.describe(summary)}\n", file=sys.stderr, flush=True)
     found = verdicts.judge(summary, status, _subject(request.words, environment))
     return [replace(finding, message=mask(finding.message, environment)) for finding in found]
 

@@ -43,13 +43,13 @@ def first_exception(summary: Summary, caught: str = "") -> Uncaught | None:
     for original in summary.handled:
         if original.text.partition(" It followed ")[0].strip() in ended[0].text:
             return original if original.text != ended[0].text else ended[0]
-    if ended[0].text.startswith("SystemExit") and handled:
+    if ended[0].is_exit and handled:
         return replace(handled[-1], cause=handled[-1].cause or ended[0].cause)
     return ended[0]
 
 
 def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: str) -> tuple[Status, str, str]:
-    said = child.without_colours(exception.text if exception else last_line)
+    said = child.without_colours(exception.text if exception and not exception.is_exit else last_line)
     crashed_rank = _CRASHED_RANK.search(said)
     crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
     if crash:
@@ -75,12 +75,11 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
 
 
 def _describe(status: int, exception: Uncaught | None, said: str) -> str:
-    if not exception:
-        return f"The command exited with status {status}." + (f" It last printed: {said.rstrip('.')}." if said else "")
-    place = text.describe_place(exception.python_line, exception.rank)
-    if re.fullmatch(r"SystemExit: \d+", said):
-        return f"The command exited with status {status}. {place}".rstrip()
-    return f"The command failed with {_shorten(said).rstrip('.')}. {place}".rstrip()
+    place = text.describe_place(exception.python_line, exception.rank) if exception else ""
+    if exception and not exception.is_exit:
+        return f"The command failed with {_shorten(said).rstrip('.')}. {place}".rstrip()
+    printed = f" It last printed: {said.rstrip('.')}." if said else ""
+    return f"The command exited with status {status}.{printed} {place}".rstrip()
 
 
 def _shorten(said: str) -> str:

@@ -104,7 +104,7 @@ def _is_fatal(fault: Fault, status: int, exception: Uncaught | None) -> bool:
     if KINDS[fault.kind].silent or (fault.kernel and not fault.noticed):
         # The kernel did not run and the program does not know, so its results are wrong whatever its status.
         return True
-    if exception:
+    if exception and not exception.is_exit:
         return bool(re.search(KINDS[fault.kind].words, exception.text))
     return status != 0 and not fault.survived
 
