@@ -163,6 +163,15 @@ def test_requirements_that_only_a_backend_knows_are_judged_too(folder, has_pytho
     assert "lib, which it could not build" in freshness.require_fresh(Lockfile(folder))
 
 
+def test_a_change_is_seen_though_the_backend_that_gives_the_version_cannot_run(folder):
+    system = '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]'
+    text = f'[project]\nname = "lib"\ndynamic = ["version"]\ndependencies = ["c"]\n{system}'
+    lock(write_files(folder, {"lib/pyproject.toml": text, "lib/own.py": BACKEND, "lib/needs.list": "c"}))
+    assert freshness.require_fresh(Lockfile(write_files(folder, {"lib/own.py": "import torch_is_not_here"}))) is None
+    with pytest.raises(BadInput, match="out of date: the requirements of lib"):
+        freshness.require_fresh(Lockfile(write_files(folder, {"lib/pyproject.toml": text.replace('"c"', '"d"')})))
+
+
 def test_a_package_at_an_address_needs_no_network(tmp_path):
     tiny_wheel(tmp_path / "files", "a")
     with serving(tmp_path / "files") as host:

@@ -395,3 +395,23 @@ def test_the_lock_of_another_tool_must_meet_the_requirements_unless_it_is_named(
     for line in ("helper>=2", "linter"):
         check(write_files(folder, {"requirements.txt": line})).refused(2, "out of date", line)
     assert check(write_files(folder, {"imgtool.toml": '[venvs.a]\nrequirements = ["pylock.toml"]'})).status == 0
+
+
+def test_settings_that_uv_would_pass_over_are_read_or_refused(folder):
+    write_files(folder, {"requirements.txt": LOCAL + "helper"})
+    (folder / "pyproject.toml").write_text('[tool.uv]\noverride-dependencies = ["helper==1"]', encoding="utf-16")
+    assert recorded(folder) == {"helper": "1"}
+    check(write_files(folder, {"pyproject.toml": "[tool.uv]\nprerelease = 'never'"})).refused(2, "never")
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"imgtool.TOML": ""}, "Rename it to imgtool.toml"),
+        ({"pylock.toml.txt": ""}, "Rename it to pylock.toml"),
+        ({"imgtool.toml": 'arch =\u00a0"9.0"'}, "no-break space"),
+        ({"imgtool.toml": '```toml\narch = "9.0"\n```'}, "Remove the ```"),
+    ],
+)
+def test_a_file_that_was_renamed_or_pasted_is_refused_with_the_cause(folder, files, said):
+    check(write_files(folder, {"requirements.txt": LOCAL + "helper", **files})).refused(2, said)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from imgtool.config import file_shapes, limits
 from imgtool.config.schema import Config, Matrix
 
 NAME = "imgtool.toml"
+_FOUND_BY_NAME = (NAME, "pyproject.toml", "requirements.txt", "pylock.toml", "uv.lock", "uv.toml")
 _FLAGS = {"ptxas": "--ptxas-mode", "platforms": "--platform"}
 # What people call a key when they do not know its name.
 _ALIASES = {"targets": "arch", "archs": "arch", "architectures": "arch", "gpus": "arch", "environment": "env"}
@@ -57,7 +59,7 @@ def read_toml(path: Path, kind: str | None = None) -> dict[str, Any]:
     try:
         data = tomllib.loads(text)
     except ValueError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.", "Fix that line. Strings need straight quotes.") from error
+        raise BadInput(f"{path} is not valid TOML: {error}.", _toml_advice(text, error)) from error
     except RecursionError:
         raise _too_deep(path) from None
     if _depth(data) > limits.TOML_DEPTH:
@@ -68,6 +70,16 @@ def read_toml(path: Path, kind: str | None = None) -> dict[str, Any]:
         except ValidationError as error:
             raise _misshapen(error.errors()[0], path) from None
     return data
+
+
+def _toml_advice(text: str, error: ValueError) -> str:
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if character == "`":
+        return "Remove the ``` lines that were copied with it."
+    if not character.isascii():
+        return f"Replace the {unicodedata.name(character, 'character').lower()} there. Strings need straight quotes."
+    return "Fix that line. Strings need straight quotes."
 
 
 def _depth(data: dict[str, Any]) -> int:
@@ -101,6 +113,7 @@ def _misshapen(problem: ErrorDetails, path: Path) -> BadInput:
 
 def find(folder: Path) -> tuple[Config, str | None]:
     """Return the config, and the file that it was found in."""
+    _refuse_near_misses(folder)
     if os.path.lexists(folder / NAME):
         data, where, prefix = read_toml(folder / NAME), folder / NAME, ""
     else:
@@ -118,6 +131,14 @@ def find(folder: Path) -> tuple[Config, str | None]:
     if config.matrix:
         limits.require(limits.CELLS, _cells_before_exclusions(config.matrix), str(where))
     return config, str(where)
+
+
+def _refuse_near_misses(folder: Path) -> None:
+    """A file that Windows or an editor has renamed would be passed over, and something else built in its place."""
+    for path in sorted(folder.glob("*.[tTlL]*")):
+        for meant in (path.name.lower(), path.name.lower().removesuffix(".txt")):
+            if meant in _FOUND_BY_NAME and not os.path.lexists(folder / meant):
+                raise BadInput(f"{path} is not read, because of its name.", f"Rename it to {meant}.")
 
 
 def _cells_before_exclusions(matrix: Matrix) -> int:
@@ -150,7 +171,12 @@ def _key(problem: ErrorDetails) -> str:
 
 def _message(problem: ErrorDetails) -> str:
     text = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return text.replace("a valid dictionary", "a table").replace("a valid ", "a ").partition(" or instance of")[0]
+    return (
+        text.replace("a valid dictionary", "a table")
+        .replace("a valid integer", "an integer")
+        .replace("a valid ", "a ")
+        .partition(" or instance of")[0]
+    )
 
 
 def _explained(problem: ErrorDetails, where: str) -> BadInput:

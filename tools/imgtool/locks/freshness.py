@@ -31,6 +31,7 @@ from imgtool.locks.lockfile import Lockfile
 # When uv rejects a lock it resolves again, which often fails offline. Its log then has the only sign of the verdict.
 # Fork markers are left out, since uv doubts some that it then writes again unchanged.
 _REJECTION = re.compile(r"(?:Resolving despite|Ignoring) existing lockfile(?::| due to) (?!fork markers|`--)(.{1,300})")
+_CHANGED_IN_PYPROJECT = re.compile(r"Static `requires-dist` for `([\w.-]+)[^`]*` is out-of-date")
 _OUT_OF_DATE = re.compile(r"needs to be updated|No `project` table")
 # uv underlines the part of a requirement that it cannot parse.
 _BAD_REQUIREMENT = re.compile(r"^error:.*^\s*\^+\s*$", re.MULTILINE | re.DOTALL)
@@ -66,6 +67,10 @@ class _Undecided(Exception):
     pass
 
 
+class _Unconfirmed(_Undecided):
+    """uv saw a change in a pyproject.toml, and could not run the backend that might have explained it."""
+
+
 def require_fresh(lock: Lockfile, trust: Mapping[str, str] | None = None) -> str | None:
     """Raise BadInput if the lock is stale. If uv had to pass over a package, return a sentence that says so."""
     present = [folder for folder in lock.local_folders.values() if local_packages.is_package(folder)]
@@ -74,7 +79,7 @@ def require_fresh(lock: Lockfile, trust: Mapping[str, str] | None = None) -> str
     if key not in _verdicts():
         try:
             _verdicts()[key] = _judge(lock, trust or {})
-        except _Rejected as cause:
+        except (_Rejected, _Unconfirmed) as cause:
             raise BadInput(f"{lock.path} is out of date: {cause}.", f"Run `uv lock` in {lock.folder}.") from None
         except _Undecided as cause:
             raise MachineLacks(
@@ -150,7 +155,11 @@ def _verdict(log: str) -> Exception:
         return BadInput(
             f"A pyproject.toml of the project is not valid: {cause}", "Fix that requirement, and run `uv lock`."
         )
-    return _Undecided(_last_error(log))
+    if (cause := _last_error(log)).startswith("Failed to parse"):
+        return BadInput(f"uv cannot read the project: {log[log.rfind(cause) :].strip()[:600]}", "Fix that file.")
+    if changed := _CHANGED_IN_PYPROJECT.search(log):
+        return _Unconfirmed(f"the requirements of {changed[1]} have changed")
+    return _Undecided(cause)
 
 
 def _has_own_backend(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -122,6 +123,11 @@ def _run(folder: Path, arguments: Sequence[str], env: Mapping[str, str | None] |
     )
     if done.returncode:
         raise UvFailed(done.stderr[max(done.stderr.find("error:"), 0) :].strip().removeprefix("error: "), done.stderr)
+    # uv would go on without any of the project's settings, such as its private index.
+    if arguments[0] == "pip" and (
+        ignored := re.search(r"(?s)Failed to parse .* settings discovery.*?(\n\n|$)", done.stderr)
+    ):
+        raise UvFailed(ignored[0].strip(), done.stderr)
     return done.stdout
 
 

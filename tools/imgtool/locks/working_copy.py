@@ -15,7 +15,7 @@ from pathlib import Path
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from imgprobe.errors import MachineLacks
+from imgprobe.errors import BadInput, MachineLacks
 from imgtool.config import config_file
 
 _UV_FILES = ("pyproject.toml", "uv.toml")
@@ -173,11 +173,13 @@ def _copied_without_pin(source: Path, place: Path) -> bool:
     """`required-version` is about the project's own uv, and would stop imgtool's."""
     if source.name not in _UV_FILES or not os.access(source, os.R_OK) or not source.is_file():
         return False
-    if b"required-version" not in source.read_bytes():
+    content = source.read_bytes()
+    # uv also passes over settings that are not in UTF-8.
+    if b"required-version" not in content and config_file.decode(content, "replace").encode() == content:
         return False
     try:
         document = tomlkit.parse(config_file.read_text(source))
-    except TOMLKitError:
+    except (TOMLKitError, BadInput):
         return False
     settings = document if source.name == "uv.toml" else document.get("tool", {}).get("uv", {})
     settings.pop("required-version", None)
