@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import hashlib
 import http.server
 import runpy
 import sys
@@ -112,3 +113,29 @@ def test_a_login_is_removed_from_files_and_masked_in_logs(login):
     text = 'urls = ["http://one.example","https://{}two.example/@scope/simple"] # ssh://git@host/a, me@corp.example'
     assert indexes.without_logins(text.format(f"{login}@").encode()).decode() == text.format("")
     assert mask_secrets(text.format(f"{login}@"), []) == text.format("****@")
+
+
+def test_a_token_in_a_mirror_reaches_a_step_and_not_its_log(tmp_path, monkeypatch):
+    token = "made*up$7[0k3n]"
+    for variable in ("UV_DEFAULT_INDEX", "UV_PYTHON_INSTALL_MIRROR"):
+        monkeypatch.setenv(variable, f"https://mirror.example/{token}/simple")
+    env = {"UV_DEFAULT_INDEX": indexes.default(None), "UV_PYTHON_INSTALL_MIRROR": indexes.python_mirror()}
+    assert token not in str(env)
+    lend(tmp_path, monkeypatch, env.values())
+    step = 'echo "$UV_DEFAULT_INDEX $UV_PYTHON_INSTALL_MIRROR $1" | tee seen; exit 7'
+    online = ["sh", CHECKOUT / "docker/runtime/online", "sh", "-c", step, "-", env["UV_DEFAULT_INDEX"]]
+    result = run(*online, env=env, cwd=tmp_path)
+    assert (tmp_path / "seen").read_text().count(token) == 3
+    assert (result.status, result.stdout.count("${UV_")) == (7, 3)
+    assert "#value NAME VALUE" in run(*online, env={**env, "NETRC": None}, cwd=tmp_path).stderr
+
+
+def test_a_download_is_checked_with_any_kind_of_hash(tmp_path):
+    write_files(tmp_path, {"netrc": ""})
+    file = tiny_wheel(tmp_path, "a")
+    for algorithm in ("sha512", "sha384", "md5"):
+        right = hashlib.new(algorithm, file.read_bytes()).hexdigest()
+        for digest in (right, "0" * len(right)):
+            checksum = File.hashed(file.as_uri(), {algorithm: digest}).checksum
+            result = run("sh", CHECKOUT / "docker/runtime/fetch", tmp_path / "fetched", file.as_uri(), checksum)
+            assert (result.status == 0) == (digest == right)

@@ -415,3 +415,20 @@ def test_settings_that_uv_would_pass_over_are_read_or_refused(folder):
 )
 def test_a_file_that_was_renamed_or_pasted_is_refused_with_the_cause(folder, files, said):
     check(write_files(folder, {"requirements.txt": LOCAL + "helper", **files})).refused(2, said)
+
+
+def test_git_lfs_files_are_fetched_for_a_source_that_asks_for_them(folder):
+    source = f'{{ git = "http://127.0.0.1:9/helper?lfs=true#{"a" * 40}" }}'
+    locked = (
+        f'version = 1\nrequires-python = ">=3.11"\n[[package]]\nname = "helper"\nversion = "1"\nsource = {source}\n'
+    )
+    locked += '[[package]]\nname = "demo"\nversion = "1"\nsource = { virtual = "." }\n'
+    locked += 'dependencies = [{ name = "helper" }]\n[package.metadata]\n'
+    locked += 'requires-dist = [{ name = "helper", git = "http://127.0.0.1:9/helper?lfs=true" }]'
+    text = f'{PROJECT}requires-python = ">=3.11"\ndependencies = ["helper"]\n'
+    text += '[tool.uv.sources]\nhelper = { git = "http://127.0.0.1:9/helper", lfs = true }'
+    write_files(folder, {"pyproject.toml": text, "uv.lock": locked, "imgtool.toml": ""})
+    imgtool("render", "--arch=9.0", "-o", folder.parent / "context", cwd=folder, env=NO_BASE, check=True)
+    assert re.search(
+        r"(?s)apt-install git-lfs.*fetch-git .* a{40} lfs", (folder.parent / "context/Dockerfile").read_text()
+    )

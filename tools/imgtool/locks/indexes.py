@@ -113,7 +113,7 @@ def default(project: Path | None) -> str | None:
 
 
 def python_mirror() -> str | None:
-    return next((without_credentials(index.url) for index in _python_mirrors()), None)
+    return next((placeholders.of().conceal(without_credentials(index.url)) for index in _python_mirrors()), None)
 
 
 def _python_mirrors() -> list[Index]:

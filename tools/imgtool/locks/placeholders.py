@@ -18,7 +18,14 @@ from imgprobe.errors import BadInput
 # These are the names that uv and pip expand.
 _REFERENCE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _DERIVED = re.compile(r"__(\d+|QUOTED)$")
-_OF_UV = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+_OF_UV = (
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+    "UV_INDEX_URL",
+    "UV_EXTRA_INDEX_URL",
+    "UV_FIND_LINKS",
+    "UV_PYTHON_INSTALL_MIRROR",
+)
 _TOKEN = re.compile(r"(?=.*[0-9])[^.]{12,}|.{32,}")
 _VERSION = re.compile(r"v?\d+(\.\w+)+(\+\w+)?")
 _FILE_NAME = re.compile(r"(/[^/?#\s\"']+\.(?:whl|zip|tar\.\w+)(?![\w/]))")

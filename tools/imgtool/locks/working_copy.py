@@ -69,7 +69,7 @@ class WorkingCopy:
             if place.is_symlink():
                 place.unlink()
             place.mkdir(exist_ok=True)
-            for source in () if each in self._copied else _entries(each):
+            for source in () if self._copied & {each, *each.parents} else _entries(each):
                 if not os.path.lexists(place / source.name) and not _copied_without_pin(source, place / source.name):
                     (place / source.name).symlink_to(source)
 
@@ -93,7 +93,6 @@ class WorkingCopy:
                     self._copy(source)
                 else:
                     place.mkdir()
-                    self._copied.add(source)
             elif source.is_file() and os.access(source, os.R_OK) and not _copied_without_pin(source, place):
                 self._copy_file(source, place)
 
