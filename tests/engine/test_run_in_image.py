@@ -31,7 +31,7 @@ def checkout(triton_image, derive, tmp_path):
     image = inspect(derive(triton_image, f"RUN {made} && touch /app/pkg/__init__.py /app/gone.py\nWORKDIR /app"))["Id"]
     folder = write_files(tmp_path / 'a, "b": c', {"pkg/__init__.py": "", "tools/env/pyvenv.cfg": ""})
     copied = dict.fromkeys(["/app/pkg/__init__.py", "/app/gone.py"], "")
-    inputs = image_inputs.ImageInputs({}, copied, {"/app": str(folder)}, True, {})
+    inputs = image_inputs.ImageInputs({}, copied, {"/app": str(folder)}, {})
     image_inputs.store(folder, "name", "fingerprint", image, inputs)
     history.remember(folder, image)
     yield folder

@@ -175,7 +175,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(lock_check, "checked_builds", made.checked_builds)
     monkeypatch.setattr(build_context, "context_of", made.context_of)
     monkeypatch.setattr(image_verification, "verify_image", made.verify_image)
-    monkeypatch.setattr(stage_inputs, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, False, {}))
+    monkeypatch.setattr(stage_inputs, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))
     monkeypatch.setattr(docker_command, "run", made.docker)
     monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
     monkeypatch.setattr(Registry, "manifest", lambda *arguments: (DIGEST, {}))

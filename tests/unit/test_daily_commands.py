@@ -25,7 +25,7 @@ from imgtool.project.image_inputs import ImageInputs
 
 def test_a_rebuilt_layer_names_its_packages_and_a_cached_one_is_left_out():
     def inputs(base, **parts):
-        return ImageInputs({"system": {"the base": base}, **parts}, {}, {}, False, {})
+        return ImageInputs({"system": {"the base": base}, **parts}, {}, {}, {})
 
     old = inputs("a", **{"bucket-0": {"idna": "3.9", "six": "1"}, "wheel-torch-2.9": {"torch": "2.9"}, "bucket-1": {}})
     parts = {"bucket-0": {"idna": "3.10", "rich": "2"}, "wheel-torch-2.10": {"torch": "2.10"}, "bucket-1": {}}

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from imgprobe import files
@@ -24,8 +24,6 @@ class ImageInputs:
     """This has each file's digest, by its path in the image."""
     folders: Mapping[str, str]
     """This has the folder of this machine that each of the image's project folders was copied from."""
-    adds_to_project: bool
-    """An editable build or a step may have put files among the project's."""
     dependency_files: Mapping[str, str]
     """This has the digests of the lock and the config, by their paths on this machine."""
 
@@ -69,8 +67,9 @@ def previous(folder: Path, name: str) -> ImageInputs | None:
 
 def _first_readable(paths: list[Path]) -> ImageInputs | None:
     for path in paths:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return ImageInputs(**json.loads(path.read_bytes()))
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            stored = json.loads(path.read_bytes())
+            return ImageInputs(**{each.name: stored[each.name] for each in fields(ImageInputs)})
     return None
 
 

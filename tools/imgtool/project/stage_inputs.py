@@ -61,7 +61,6 @@ def of_plan(project: Project, plan: Plan, context: Mapping[str, str], base_id: s
         parts,
         _below("project", context),
         folders if plan.workdir else {},
-        bool(plan.final_steps) or any(build.package.editable for build in plan.builds),
         {str(Path(path).absolute()): file_digest(Path(path)) for path in read},
     )
 
