@@ -8,8 +8,9 @@ import yaml
 
 import releases
 from helpers import imgtool, run, write_files
-from imgprobe import findings, manifest
+from imgprobe import declarations, findings, manifest, stored_commands, waivers
 from imgtool.config import config_file, matrix
+from imgtool.image import labels
 from imgtool.project import wheel_folder
 
 LATER = releases.FILES.with_name("0.1.0-268d777")
@@ -74,3 +75,21 @@ def test_a_folder_of_wheels_opens_whole_and_survives_a_new_export(tmp_path):
     wheels = wheel_folder.read(folder)
     assert [each.model_dump() for each in wheels.wheels[:-1]] == stored
     assert dict(wheels.context_files(wheels.wheels[0]))[stored[0]["file"]] == folder / stored[0]["file"]
+
+
+def test_an_exported_images_own_files_and_labels_are_read_whole():
+    etc = LATER / "image/etc"
+    assert (
+        manifest.source_digests(etc / "source.json") == json.loads((etc / "source.json").read_text())["digests"] != []
+    )
+    assert manifest.read(etc / "manifest.json") == manifest.Manifest("9.0,10.3", ("/opt/venv",))
+    assert [(each.name, each.run, each.gpu) for each in stored_commands.stored(etc / "commands.json")] == [
+        ("hello", ("/bin/sh", "-ec", "echo hello"), False),
+        ("broken", ("/bin/sh", "-ec", "false"), False),
+        ("train", ("python", "-c", "import small"), True),
+    ]
+    assert declarations.stored(etc / "imports.json") == declarations.Declarations(direct=("small",), also=("json",))
+    assert waivers.stored(etc / "waivers.json") == [waivers.WaiverRule("commands.broken", "It is known.")]
+    assert [(f.id, f.status) for f in findings.from_json((etc / "patch.json").read_text())] == [("patch.venv", "skip")]
+    known = {value for name, value in vars(labels).items() if name.isupper()}
+    assert json.loads((LATER / "image/labels.json").read_text()).keys() <= known
