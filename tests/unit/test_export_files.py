@@ -12,6 +12,8 @@ import pytest
 
 import stand_ins
 from helpers import imgtool, run, write_files
+from imgprobe.report import identity
+from imgtool.launchers.clusters import SrunLauncher
 
 pytestmark = pytest.mark.skipif(not shutil.which("mksquashfs"), reason="needs squashfs-tools")
 needs_apptainer = pytest.mark.skipif(not shutil.which("apptainer"), reason="needs Apptainer")
@@ -98,6 +100,21 @@ def test_an_export_is_replaced_only_while_it_is_unchanged(engine, suffix, tmp_pa
         for image in ("one", "two"):
             imgtool("export", image, "-o", file).refused(2, str(file), "another name")
         assert file.read_bytes() == changed
+
+
+def test_a_report_from_a_changed_file_is_not_tied_to_the_image_that_it_was(engine, tmp_path, monkeypatch):
+    file, digest = tmp_path / "train.sqsh", stand_ins.digest_of(b"any")
+    # The node reads source.json, which a saved container still has.
+    monkeypatch.setattr(SrunLauncher, "launch", lambda *_: [identity.known(str(file), [digest], "x86_64")])
+
+    def digests():
+        result = imgtool("verify", file, "--launcher=srun", "--json")
+        return result.finding("check.image")["evidence"].get("digests")
+
+    imgtool("export", "one", "-o", file, check=True)
+    assert digests() == [digest]
+    run("mksquashfs", write_files(unpacked(file), {"patched.py": ""}), file, "-noappend", check=True)
+    assert digests() is None
 
 
 def test_an_export_of_release_0_1_is_reused_and_is_kept_when_it_is_replaced(engine, tmp_path):

@@ -59,6 +59,10 @@ def verify(
     if isinstance(found, JobToSubmit):
         print(found.text, end="")
         return 0
+    if where.image and where.launcher in ("srun", "apptainer"):
+        from imgtool.publish import image_file
+
+        found = [image_file.tied_if_unchanged(finding, Path(where.image)) for finding in found]
     found = unprobed.with_skips(found, request.probes)
     checked = _checked(where, folder, request, origin)
     found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]

@@ -11,12 +11,12 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
 from imgprobe import files, manifest
-from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image
@@ -74,6 +74,22 @@ def export(daemon: Daemon, image: Image, path: Path) -> Finding:
     message = f"{path} already has {image.id}." if is_current else f"{path} is exported from {image.id}."
     evidence = {"file": str(target), "image": image.id, "digests": image.digests, "bytes": target.stat().st_size}
     return Finding("check.export", "pass", None, "read", str(path), message, None, {**evidence, "reused": is_current})
+
+
+def tied_if_unchanged(finding: Finding, path: Path) -> Finding:
+    """Untie a `check.image` from the digests that a file records, if the file is no longer that image."""
+    if (finding.id, finding.status) != ("check.image", "pass") or path.suffix not in _FORMATS or not path.is_file():
+        return finding
+    status = path.stat()
+    try:
+        # An intact file needs no program to read it, which a login node may lack.
+        if not _is_intact(path.resolve(), status.st_size, status.st_ctime_ns):
+            _earlier_export(path)
+    except ToolError as error:
+        message = f"This report is tied to no digest. {error.cause}"
+        remedy = "Verify a file as `imgtool export` wrote it."
+        return replace(finding, status="skip", message=message, remedy=remedy, evidence={"image": str(path)})
+    return finding
 
 
 def _write(daemon: Daemon, image: Image, path: Path) -> None:
