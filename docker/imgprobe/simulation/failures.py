@@ -65,7 +65,7 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
         return "warn", f"{message} It may need more than the {summary.count} GPU(s) that were simulated.", remedy
     if cause := _cause(summary, exception, said):
         return "warn", f"{message} {text.describe_doubt(cause)}", CONFIRM
-    if known := known_errors.recognise(said):
+    if known := known_errors.of_build(said) or known_errors.recognise(said):
         return "fail", f"{message} {known.cause}", known.remedy
     return (
         "fail",
@@ -95,6 +95,8 @@ def _of_compile(summary: Summary, message: str, said: str) -> tuple[str, str]:
     complaint = child.complaint(summary.compiler_output) or child.complaint(said)
     if complaint not in message:
         message += f" The compiler said: {complaint}"
+    if known := known_errors.of_build(f"{complaint}\n{said}"):
+        return f"{message} {known.cause}", known.remedy
     if re.search(r"\b(sm|compute)_\d|gpu.(name|arch)", complaint or said):
         return message, f"Use a release of that package, and a CUDA toolkit, that support {summary.gpu.sm}."
     return message, "Fix the compiler's error. It does not depend on the simulator, so expect it on a real GPU too."
