@@ -58,7 +58,8 @@ def system_named(word: str) -> str | None:
 
 def systems(text: str | None) -> tuple[str, ...]:
     """Return the GPUs that a list names. A number stands for the first GPU of its architecture."""
-    return tuple(dict.fromkeys(system_named(word) or _entry(word).gpu.names[0] for word in words(text or "")))
+    named = {system_named(word) or _entry(word).gpu.names[0] for word in words(text or "")}
+    return tuple(name for name in _NAMES.values() if name in named)
 
 
 def parse(text: str | None) -> ArchSet:

@@ -29,6 +29,7 @@ Judge = Callable[[Callable[[], Outcome], bool], Outcome]
 _CACHES = ("TORCH_EXTENSIONS_DIR", "FLASHINFER_WORKSPACE_BASE", "CUTE_DSL_CACHE_DIR", "CUDA_TILE_CACHE_DIR")
 _CHANGED_INTERFACE = re.compile(r"(Attribute|Import|ModuleNotFound|Type)Error\b")
 _REMEDY = "See the end of the log in the evidence."
+_TRY_ALONE = Outcome("", "skip")
 
 
 def steps(context: Context, judge: Judge = lambda run, _: run()) -> Iterator[Step]:
@@ -66,11 +67,11 @@ class _Build:
         self._file.write_text(self.compiler.code, encoding="utf-8")
         failures: list[ImportAttempt] = []
         outcome = self.judge(self._here, False)
-        if outcome.status == "skip" and not outcome.evidence.get("lacks"):
+        if outcome is _TRY_ALONE:
             outcome = self.judge(partial(self._alone, failures), True)
         if outcome.status == "fail":
             return self._weighed(outcome, failures[0] if failures else ImportAttempt(outcome.message))
-        if failures or outcome.evidence.get("lacks"):
+        if failures or outcome.status == "warn" or outcome.evidence.get("lacks"):
             return outcome
         return Outcome(f"{self._title} has a kernel ready for {self.context.gpus[0].sm}.")
 
@@ -82,7 +83,7 @@ class _Build:
             return self._left_out(str(reason))
         except (Exception, SystemExit):
             traceback.print_exc()
-            return Outcome("", "skip")
+            return _TRY_ALONE
         return Outcome("")
 
     def _alone(self, failures: list[ImportAttempt]) -> Outcome:
