@@ -159,3 +159,14 @@ def test_a_job_ends_after_its_steps_and_names_its_attention(venv, capfd, launche
     assert [finding.id for finding in others] == warnings
     assert [("unfused" in backend) for backend in verdict.evidence["attention"]] == [bool(warnings)]
     assert all("dtype" in finding.message for finding in others)
+
+
+def test_integers_are_real_at_any_size_and_made_up_values_are_plausible(python):
+    finding, summary = python("9.0", PROGRAMS / "plausible_values.py")
+    assert (finding.status, summary.not_simulated) == ("pass", []), finding
+
+
+def test_a_sample_of_torchs_operators_give_the_cpus_values(python, venv, uv):
+    uv("pip", "install", "--python", venv, "expecttest")
+    benchmark = Path(__file__).parents[2] / "benchmarks" / "torch_operators.py"
+    assert python("9.0", benchmark, "--sample=60")[0].status == "pass"

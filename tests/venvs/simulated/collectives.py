@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from cases import assert_plausible, randn, reads_of_made_up_values
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -46,5 +47,20 @@ for wrap in (torch.nn.parallel.DistributedDataParallel, FullyShardedDataParallel
     optimizer.step()
     result = model(torch.ones(1, 4, device=device))
     assert result.tolist() == [[-2 * (size - 1)] * 2], (wrap, result)
+
+tokens = torch.arange(3_000_000, device=device) * (rank == 0)
+dist.broadcast(tokens, 0)
+assert tokens[-1].item() == 2_999_999
+with reads_of_made_up_values() as reads:
+    # Only the first rank's value is made up, and all that hear of it must know.
+    loss = randn(2**24).norm() if rank == 0 else torch.ones((), device=device)
+    dist.broadcast(own.copy_(loss), size - 1)
+    assert (own.item(), reads) == (1, [])
+    dist.all_reduce(loss)
+    assert loss.item() > size - 1
+    assert reads
+gathered = torch.empty(size * 2**21, device=device)
+dist.all_gather_into_tensor(gathered, randn(2**21))
+assert_plausible(gathered)
 dist.barrier()
 dist.destroy_process_group()

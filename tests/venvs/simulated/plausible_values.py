@@ -1,40 +1,33 @@
 """Asserts which values are real at any size, and that the others are plausible. Prints each case that fails."""
 
-import ctypes
 import resource
-import sys
-import traceback
 
 import torch
+import triton
+import triton.language as tl
+from cases import assert_plausible, made_up, randn, real, run_all
 from torch import nn
 
-CASES = []
 LARGE = (4096, 4096)
-reads = []
-watcher = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(lambda kind, _: reads.append(kind))
-ctypes.CDLL(None).imgtool_set_doubt_watcher(watcher)
 
 
-def real(case):
-    CASES.append((case, False))
+@triton.jit
+def route(scores, weights, indexes):
+    at = tl.arange(0, 2)
+    tl.store(weights + at, tl.load(scores + at))
+    tl.store(indexes + at, at)
 
 
-def made_up(case):
-    CASES.append((case, True))
+def routed(scores, k):
+    weights = scores.new_zeros(len(scores), k)
+    indexes = torch.empty_like(weights, dtype=torch.int32)
+    route[(1,)](scores, weights, indexes)
+    return weights, indexes
 
 
-def randn(*shape, **options):
-    return torch.randn(*shape, device="cuda", **options)
-
-
-def assert_plausible(tensor):
-    assert torch.isfinite(tensor).all()
-    assert not tensor.isnan().any()
-    assert not tensor.isinf().any()
-    assert (tensor != 0).all()
-    assert tensor.count_nonzero() == tensor.numel()
-    assert tensor.norm() > 0
-    assert len(set(tensor.flatten()[:64].tolist())) > min(8, tensor.numel() - 1)
+def launch_unseen_kernel():
+    with torch._C._DisableTorchDispatch():
+        torch.ones(1, device="cuda")
 
 
 @made_up
@@ -90,19 +83,42 @@ def routing_is_even_and_its_counts_add_up():
     for tokens, experts, k in ((16384, 128, 6), (4096, 64, 2), (512, 8, 2)):
         logits = nn.Linear(4096, experts, device="cuda", dtype=torch.bfloat16)(randn(tokens, 4096).bfloat16())
         weights, chosen = logits.softmax(-1).topk(k)
-        routed = torch.zeros_like(logits).int().scatter(1, chosen, 1).bool()
-        counts = routed.sum(0).tolist()
+        is_routed = torch.zeros_like(logits).int().scatter(1, chosen, 1).bool()
+        counts = is_routed.sum(0).tolist()
         assert sum(counts) == tokens * k
         assert max(counts) < 1.5 * min(counts), counts
-        assert chosen.flatten().bincount().tolist() == routed.float().sum(0).tolist() == counts
+        assert chosen.flatten().bincount().tolist() == is_routed.float().sum(0).tolist() == counts
         assert (
             chosen.histc(experts, 0, experts).tolist() == chosen.float().histc(experts, 0, experts).tolist() == counts
         )
-        assert nn.functional.one_hot(chosen, experts).sum((0, 1)).tolist() == routed.cumsum(0)[-1].tolist() == counts
+        assert nn.functional.one_hot(chosen, experts).sum((0, 1)).tolist() == is_routed.cumsum(0)[-1].tolist() == counts
         assert (torch.zeros_like(logits).scatter(1, chosen, weights) > 0).sum(0).tolist() == counts
-        assert len(routed.nonzero()) == len(logits.masked_select(routed)) == len(logits[routed]) == tokens * k
+        assert len(is_routed.nonzero()) == len(logits.masked_select(is_routed)) == len(logits[is_routed]) == tokens * k
         for best in (logits.argmax(-1), logits.max(-1).indices, logits.argsort(-1)[:, 0]):
             assert len(best.unique()) == experts
+
+
+@made_up
+def every_expert_gets_tokens_and_so_needs_memory():
+    torch.cuda.empty_cache()
+    x, router = randn(4096, 2048), nn.Linear(2048, 64, bias=False, device="cuda")
+    experts = nn.ModuleList(nn.Linear(2048, 65536, bias=False, device="cuda") for _ in range(64))
+    optimizer = torch.optim.AdamW(experts.parameters(), fused=True)
+    chosen = router(x).topk(2).indices
+    try:
+        for expert in chosen.unique().tolist():
+            experts[expert](x[(chosen == expert).any(-1)]).sum().backward()
+        optimizer.step()
+    except torch.OutOfMemoryError:
+        return
+    raise AssertionError("128 GiB fitted")
+
+
+@real
+def batch_norm_keeps_its_statistics():
+    layer = nn.BatchNorm1d(1, momentum=1).cuda()
+    assert layer(torch.tensor([[1.0], [3.0]], device="cuda")).round().tolist() == [[-1], [1]]
+    assert (layer.running_mean.item(), torch.zeros(1, device="cuda").item()) == (2, 0)
 
 
 @real
@@ -178,14 +194,50 @@ def large_tensors_take_no_host_memory():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**19
 
 
-failed = False
-for case, reads_made_up_values in CASES:
-    reads.clear()
-    try:
-        case()
-        assert bool(reads) == reads_made_up_values, f"{case.__name__} read {reads}"
-    except Exception:
-        failed = True
-        traceback.print_exc()
-ctypes.CDLL(None).imgtool_set_doubt_watcher(None)
-sys.exit(failed)
+@real
+def what_a_triton_kernel_does_not_write_stays_real():
+    scores, other = torch.ones(64, 8, device="cuda"), torch.tensor([1, 2], device="cuda")
+    routed(scores, 2)
+    assert (scores.sum().item(), other.tolist()) == (512, [1, 2])
+
+
+@made_up
+def a_triton_router_gives_plausible_weights_and_even_routes():
+    weights, indexes = routed(torch.ones(64, 8, device="cuda"), 2)
+    assert_plausible(weights)
+    assert indexes.flatten().bincount().tolist() == [16] * 8
+
+
+@made_up
+def an_extensions_results_are_plausible_and_its_flags_stay_clear():
+    flag = torch.zeros(1, device="cuda")
+    result, total = torch.empty(99, device="cuda"), torch.zeros(99, device="cuda")
+    launch_unseen_kernel()
+    assert_plausible(result)
+    assert_plausible(total)
+    assert flag.item() == 0
+
+
+@made_up
+def custom_operators_take_and_give_lists():
+    def forward(tensors, scores, chosen):
+        result = torch.empty_like(tensors[0])
+        launch_unseen_kernel()
+        return [result]
+
+    library = torch.library.Library("cases", "DEF")
+    library.define("topk(Tensor[] tensors, Tensor scores, Tensor(a!) chosen) -> Tensor[]")
+    library.impl("topk", forward, "CUDA")
+    chosen = torch.empty(64, 2, dtype=torch.int64, device="cuda")
+    assert_plausible(torch.ops.cases.topk([randn(99)], randn(64, 16), chosen)[0])
+    assert chosen.flatten().bincount().tolist() == [8] * 16
+
+
+@real
+def values_that_are_new_since_an_unseen_kernel_are_real():
+    launch_unseen_kernel()
+    assert torch.tensor([1.5], device="cuda").item() == 1.5
+    assert torch.tensor(range(2_200_000), device="cuda")[-1].item() == 2_199_999
+
+
+run_all()

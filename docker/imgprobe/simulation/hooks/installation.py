@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import compiles, doubts, exceptions, native, places
+from . import compiles, doubts, exceptions, kernels, native, places
 
 
 def _watch_torch(_: ModuleType) -> None:
@@ -40,6 +40,9 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "torch._dynamo": _hide_from_dynamo,
     "torch.utils.cpp_extension": compiles.watch_extensions,
     "transformer_engine.pytorch": _watch_transformer_engine,
+    "torch._inductor.runtime.triton_heuristics": kernels.watch_inductor,
+    "transformer_engine.pytorch.router": kernels.watch_routers,
+    "triton.compiler": kernels.watch_triton,
     "triton.compiler.compiler": compiles.watch_triton,
     "triton.runtime.errors": exceptions.watch_triton_limits,
 }

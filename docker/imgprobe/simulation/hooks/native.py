@@ -10,6 +10,8 @@ _library = ctypes.PyDLL(None)
 
 begin_operation = _library.imgtool_begin_operation
 end_operation = _library.imgtool_end_operation
+follow_kernels = _library.imgtool_follow_kernels
+exchange_origin = _library.imgtool_exchange_origin
 note_made_up_read = _library.imgtool_note_made_up_read
 set_line_finder = _library.imgtool_set_line_finder
 set_doubt_watcher = _library.imgtool_set_doubt_watcher

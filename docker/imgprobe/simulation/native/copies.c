@@ -1,12 +1,31 @@
-/* Copies and fills are real, up to LARGEST_COPY. A larger one leaves zeros. */
+/* Copies and fills are real, up to LARGEST_COPY. A larger one leaves zeros, unless hooks/values/ writes its result. */
 #include "simulator.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define LARGEST_QUICK_COPY ((size_t)64 << 10)
+#define LARGEST_UPLOAD ((size_t)256 << 20)
+
+/* The host's own pages take no memory afterwards either. Those that it shares keep what they had. */
+static void discard(char *start, size_t size) {
+    size_t page = getpagesize(), head = -(uintptr_t)start % page, middle = (size - head) / page * page;
+    if (size <= LARGEST_COPY || madvise(start + head, middle, MADV_DONTNEED)) {
+        clear_memory(start, size);
+        return;
+    }
+    memset(start, 0, head);
+    memset(start + head + middle, 0, size - head - middle);
+}
+
 static void move(void *to, const void *from, size_t size) {
-    bool to_host = is_device_memory(from) && !is_device_memory(to);
-    if (size > LARGEST_COPY) note_uncomputed_work();
-    bool is_working_memory = to_host && note_read_by_host();
-    if (is_working_memory || size > LARGEST_COPY) {
-        clear_memory(to, size);
+    bool from_device = is_device_memory(from), to_device = is_device_memory(to);
+    if (to_device && size > LARGEST_QUICK_COPY && hooks_write_result()) return;
+    bool is_too_large = size > (to_device && !from_device && hooks_see_uploads() ? LARGEST_UPLOAD : LARGEST_COPY);
+    if (is_too_large) note_uncomputed_work();
+    bool is_working_memory = from_device && !to_device && note_read_by_host();
+    if (is_working_memory || is_too_large) {
+        discard(to, size);
     } else {
         memmove(to, from, size);
     }

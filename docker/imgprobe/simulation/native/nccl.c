@@ -1,7 +1,8 @@
 /* NCCL's collectives, between the processes of one machine.
 
    A message is a file, so sending never blocks. A group sends all that it has and then receives. Unlike the real
-   library, receiving blocks the calling thread. A message of more than LARGEST_COPY is sent empty and reads as zeros.
+   library, receiving blocks the calling thread. A message begins with a byte that says how real its values are. Large
+   ones that are made up are left out, and read as zeros.
 
    Ranks compare their calls without waiting: the first to make one leaves its description, as a symbolic link. */
 #include "reductions.h"
@@ -48,6 +49,7 @@ typedef struct {
     bool scatters, gathers, reduces;
     Reduction reduction;
     const char *name;
+    int origin;
 } Exchange;
 
 static __thread Exchange *pending;
@@ -85,12 +87,13 @@ static int break_communicator(const Communicator *communicator, const char *why)
 
 API const char *ncclGetLastError(void) { return last_error; }
 
-static int send_message(Communicator *communicator, Channel channel, int to, const void *data, size_t size) {
+static int send_message(Communicator *communicator, Channel channel, int to, const void *data, size_t size,
+                        int origin) {
     char path[PATH_MAX], unfinished[PATH_MAX + 8];
     message_path(path, communicator, channel, communicator->rank, to, communicator->peers[to].sent[channel]++);
     snprintf(unfinished, sizeof unfinished, "%s.part", path);
     FILE *file = fopen(unfinished, "wbe");
-    bool written = file && (size > LARGEST_COPY || fwrite(data, 1, size, file) == size);
+    bool written = file && fputc(origin, file) != EOF && (origin == NOT_SENT || fwrite(data, 1, size, file) == size);
     if (file && fclose(file)) written = false;
     return written && !rename(unfinished, path) ? SUCCESS : give_up("a collective for which there was no disk space");
 }
@@ -106,13 +109,12 @@ static int receive_message(Communicator *communicator, Channel channel, int from
         if (time(NULL) > deadline) return give_up("a collective that another rank did not join within ten minutes");
         usleep(pause);
     }
-    size_t length = size > LARGEST_COPY ? 0 : fread(data, 1, size, file);
+    int origin = fgetc(file);
+    size_t length = origin == NOT_SENT ? 0 : fread(data, 1, size, file);
     fclose(file);
     unlink(path);
-    if (length < size) {
-        clear_memory((char *)data + length, size - length);
-        note_uncomputed_work();
-    }
+    if (length < size) clear_memory((char *)data + length, size - length);
+    note_received(length < size ? NOT_SENT : origin);
     return SUCCESS;
 }
 
@@ -122,7 +124,7 @@ static int send_all(const Exchange *exchange) {
     for (int rank = 0; exchange->source && rank < exchange->communicator->count && !error; rank++) {
         if (exchange->to != EVERY_RANK && exchange->to != rank) continue;
         const char *data = exchange->source + (exchange->scatters ? rank * size : 0);
-        error = send_message(exchange->communicator, exchange->channel, rank, data, size);
+        error = send_message(exchange->communicator, exchange->channel, rank, data, size, exchange->origin);
     }
     return error;
 }
@@ -131,7 +133,7 @@ static int receive_all(const Exchange *exchange) {
     if (!exchange->target) return SUCCESS;
     Communicator *communicator = exchange->communicator;
     size_t size = exchange->count * size_of(exchange->type);
-    char *part = exchange->reduces && size <= LARGEST_COPY ? malloc(size) : NULL;
+    char *part = exchange->reduces && exchange->origin != NOT_SENT ? malloc(size) : NULL;
     int error = SUCCESS;
     for (int rank = 0; rank < communicator->count && !error; rank++) {
         if (exchange->from != EVERY_RANK && exchange->from != rank) continue;
@@ -207,6 +209,7 @@ static int submit(const char *name, Exchange exchange, Stream *stream) {
     if (!runs_now || !exchange.count) return SUCCESS;
     int error = compare_calls(&exchange);
     if (error) return error;
+    exchange.origin = origin_to_send(exchange.count * size_of(exchange.type));
     pending = realloc(pending, (pending_count + 1) * sizeof *pending);
     pending[pending_count++] = exchange;
     return group_depth ? SUCCESS : finish_pending();

@@ -71,7 +71,7 @@ enum {
     MAX_DEVICES = 16,
 };
 
-/* Larger buffers are neither copied nor exchanged, so that they never take host memory. */
+/* Larger buffers are copied and exchanged only as hooks/values/ decides, so that they take no host memory. */
 #define LARGEST_COPY ((size_t)16 << 20)
 
 typedef struct {
@@ -108,9 +108,14 @@ void note_doubt(const char *kind, const char *name);
 void record_fault(const char *kind, const char *kernel, const char *library, const char *codes, const char *detail);
 int not_simulated(const char *name, const void *caller, bool *recorded, int error);
 
-/* values.c */
+/* values.c. hooks/values/ has the same numbers for how real a message's values are. */
+enum { UNKNOWN_ORIGIN = -1, REAL, DOUBTFUL, INVENTED, NOT_SENT };
 void note_uncomputed_work(void);
 bool note_read_by_host(void);
+bool hooks_see_uploads(void);
+bool hooks_write_result(void);
+int origin_to_send(size_t size);
+void note_received(int origin);
 
 /* runtime.c */
 int runtime_result(int error);

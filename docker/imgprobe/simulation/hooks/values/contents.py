@@ -7,13 +7,14 @@ and they are worked out from the tile when something reads them.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 
-from .. import native
+from .. import graphs, native
 
 CPU = torch.device("cpu")
 # A doubtful value was computed, but a kernel that could not be followed may have overwritten it since.
@@ -54,6 +55,17 @@ def on_device(values: Any) -> list[Any]:
         elif isinstance(each, (list, tuple)):
             found += on_device(each)
     return found
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep the work on values from the program's modes and subclasses, and from the simulator's own mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def at_each_replay(work: Callable[[], None]) -> None:
+    graphs.record(unobserved()(work))
 
 
 def is_float(dtype: Any) -> bool:
@@ -104,7 +116,7 @@ class Room:
 
 
 class Contents:
-    __slots__ = ("dtype", "is_blank", "is_discrete", "is_patched", "launches", "origin", "seed", "tile")
+    __slots__ = ("bounds", "dtype", "is_blank", "is_discrete", "is_patched", "launches", "origin", "seed", "tile")
 
     def __init__(self, dtype: Any, launches: int) -> None:
         self.dtype = dtype
@@ -113,6 +125,7 @@ class Contents:
         self.origin = REAL
         self.tile: Any = None
         """None if the memory has the values."""
+        self.bounds = PLAUSIBLE
         self.seed = 0
         """Where in the tile the storage begins."""
         self.is_patched = False
@@ -124,7 +137,7 @@ class Contents:
 
     def invent(self, seed: int, bounds: tuple[float, float] = PLAUSIBLE) -> None:
         self.origin, self.tile, self.seed = INVENTED, varied(self.dtype, bounds), seed % TILE_LENGTH
-        self.is_blank = self.is_discrete = False
+        self.bounds, self.is_blank, self.is_discrete = bounds, False, False
 
 
 def of(tensor: Any) -> Contents:
@@ -139,10 +152,15 @@ def of(tensor: Any) -> Contents:
         contents.launches = launches
         is_accumulator = contents.tile is zero(contents.dtype) and storage.nbytes() > SMALL * contents.dtype.itemsize
         if contents.is_blank or (is_accumulator and is_float(contents.dtype)):
-            contents.invent(storage.nbytes())
+            # A single number, such as a loss, differs from step to step.
+            contents.invent(launches if tensor.numel() == 1 and is_whole(tensor) else storage.nbytes())
         elif contents.origin == REAL:
             contents.origin = DOUBTFUL
     return contents
+
+
+def is_known(tensor: Any) -> bool:
+    return hasattr(tensor.untyped_storage(), "_imgtool_contents")
 
 
 def renew(tensor: Any, origin: int = REAL) -> Contents:
@@ -204,6 +222,16 @@ def change(tensor: Any, seed: int) -> None:
         contents.origin, contents.is_blank, contents.is_discrete = INVENTED, False, False
 
 
+def note_patch(tensor: Any, origin: int) -> None:
+    """Note that values were written to the memory of a part of a storage."""
+    contents = of(tensor)
+    if contents.tile is zero(contents.dtype):
+        contents.tile = None
+    contents.is_blank, contents.is_patched = False, contents.tile is not None
+    contents.origin = max(contents.origin, origin)
+    contents.is_discrete &= not is_float(tensor.dtype)
+
+
 def memory_of(tensor: Any) -> Any:
     """Return a CPU tensor over the same memory."""
     if not tensor.is_cuda:
@@ -228,7 +256,7 @@ def is_followed(tensor: Any) -> bool:
     """Say whether this is a tensor of the GPU, or its stand-in."""
     if tensor.layout is not torch.strided:
         return False
-    return bool(tensor.is_cuda or hasattr(tensor.untyped_storage(), "_imgtool_contents"))
+    return bool(tensor.is_cuda or is_known(tensor))
 
 
 def _tile_for(tensor: Any, contents: Contents) -> Any:

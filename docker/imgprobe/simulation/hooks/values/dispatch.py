@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import attention, graphs, native
-from . import contents, on_cpu, results
+from . import collectives, contents, foreign, on_cpu, results
 from .contents import INVENTED, REAL, SMALL, is_float, on_device, tensors_in
 from .operators import COPIES, INDEXING, Call, Operator, describe
 
 _MOST_FOR_A_SHAPE = 2**26
-_COLLECTIVES = {"c10d", "_c10d_functional"}
-# These are native/simulator.h's LARGEST_COPY, and the device whose tensors have only a shape.
-_LARGEST_COPY = 2**24
+# native/copies.c has the same limit.
+_LARGEST_UPLOAD = 2**28
 _META = torch.device("meta")
 _note_attention = functools.cache(attention.note_operation)
 
@@ -28,7 +26,7 @@ class _ReadItsOwnKernel(Exception):
 
 
 def _call_on_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    native.begin_operation()
+    native.begin_operation(True)
     try:
         return function(*args, **kwargs)
     except Exception as error:
@@ -71,14 +69,6 @@ def _describe_call(function: Any, args: Any, kwargs: dict[str, Any], result: Any
     return Call(function, operator, args, kwargs, result, (inputs or returned)[0].device, sources, updated, replaced)
 
 
-def _record(work: Callable[[], None]) -> None:
-    def replay() -> None:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            work()
-
-    graphs.record(replay)
-
-
 def _capture(call: Call) -> None:
     """Leave the operation for the graph's replays."""
     for tensor in call.outputs:
@@ -88,13 +78,13 @@ def _capture(call: Call) -> None:
     parts = (call.args, call.kwargs, call.result, call.sources, call.updated, call.replaced)
     args, kwargs, result, *tensors = on_cpu.converted(parts, lambda tensor: stand_ins[id(tensor)])
     later = Call(call.function, call.operator, args, kwargs, result, call.device, *tensors)
-    _record(functools.partial(results.give_values, later))
+    contents.at_each_replay(functools.partial(results.give_values, later))
 
 
 def _allocate(tensor: Any) -> None:
     contents.allocate(tensor)
     if torch.cuda.is_current_stream_capturing():
-        _record(functools.partial(contents.overwrite, contents.stand_in(tensor), tensor.nbytes))
+        contents.at_each_replay(functools.partial(contents.overwrite, contents.stand_in(tensor), tensor.nbytes))
 
 
 def _run(function: Any, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
@@ -121,7 +111,7 @@ def _run(function: Any, operator: Operator, args: Any, kwargs: dict[str, Any], i
         sources, targets = (args[1], args[0]) if operator.ignores_first else (args[0], result)
         for source, target in zip(tensors_in(sources), tensors_in(targets), strict=True):
             if is_capturing:
-                _record(functools.partial(results.copy_to_host, contents.stand_in(source), target))
+                contents.at_each_replay(functools.partial(results.copy_to_host, contents.stand_in(source), target))
             elif source.is_cuda and target.is_cpu:
                 results.copy_to_host(source, target)
     return result
@@ -221,60 +211,10 @@ def _without_masks(indices: Any) -> list[Any]:
     return expanded
 
 
-def _run_collective(function: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
-    """The native library exchanges the memory. The other ranks' values are taken to be as real as this one's."""
-    name = describe(function).name
-    named = [(each.name, value) for each, value in zip(function._schema.arguments, args, strict=False)]
-    sent = on_device([value for key, value in named if not key.startswith("out") and name != "recv_"])
-    is_in_place = name.endswith("_")
-    received = on_device(
-        [value for key, value in named if key.startswith("out") or (is_in_place and "input" not in key)]
-    )
-    if is_in_place and not received:
-        received = sent
-
-    def is_exchanged(tensor: Any) -> bool:
-        return bool(tensor.numel() <= SMALL if is_float(tensor.dtype) else tensor.nbytes <= _LARGEST_COPY)
-
-    origin = contents.origin_of(sent) if all(map(is_exchanged, sent)) else INVENTED
-    for tensor in inputs:
-        if is_exchanged(tensor):
-            contents.writable(tensor)
-    result = _call_on_device(function, args, kwargs)
-    for tensor in received or on_device([result] if name != "send" else []):
-        held = contents.renew(tensor) if contents.is_whole(tensor) else contents.of(tensor)
-        if is_exchanged(tensor) and all(map(is_exchanged, sent)):
-            held.origin, held.is_discrete = max(held.origin, origin), not is_float(tensor.dtype)
-        else:
-            contents.change(tensor, 0)
-    return result
-
-
-def _run_custom(mode: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A custom operator may be made of torch's own, as FSDP's are. Those get values if the mode stays on."""
-    cuda = torch._C.DispatchKey.CUDA
-    inputs = on_device((args, tuple(kwargs.values())))
-    if not inputs or not torch._C._dispatch_has_kernel(function.name()):
-        return function(*args, **kwargs)
-    with mode:
-        result = function.redispatch(torch._C.DispatchKeySet(cuda), *args, **kwargs)
-
-    def defined(value: Any, kind: Any) -> Any:
-        """C++ may leave a list's tensor undefined, which reaches Python as None and cannot be handed back."""
-        if str(kind.type) != "List[Tensor]":
-            return value
-        return [inputs[0].new_empty(0) if each is None else each for each in value]
-
-    kinds = function._schema.returns
-    if len(kinds) > 1:
-        return tuple(map(defined, result, kinds))
-    return defined(result, kinds[0]) if kinds else result
-
-
 def _run_builtin(function: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if operator.namespace in collectives.NAMESPACES:
+        return collectives.run(function, args, kwargs)
     inputs = on_device((args, tuple(kwargs.values())) if kwargs else args)
-    if operator.namespace in _COLLECTIVES:
-        return _run_collective(function, args, kwargs, inputs)
     if inputs and operator.is_host_only:
         return _run_library(function, args, kwargs, inputs)
     if inputs and (operator.needs_values or operator.name in INDEXING) and not torch.cuda.is_current_stream_capturing():
@@ -297,20 +237,28 @@ def _dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: dict
     if operator.is_composite:
         with mode, torch._C.DisableTorchFunction():
             return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    if operator.has_values and operator.namespace != "aten" and operator.namespace not in _COLLECTIVES:
-        return _run_custom(mode, function, args, kwargs)
+    if operator.has_values and operator.namespace != "aten" and operator.namespace not in collectives.NAMESPACES:
+        return foreign.run_custom(mode, function, args, kwargs)
     with torch._C.DisableTorchFunction():
         if operator.has_values:
             return _run_builtin(function, operator, args, kwargs)
-        if operator.name == "lift_fresh" and on_device(args) and args[0].nbytes <= _LARGEST_COPY:
-            # torch.tensor() has copied the host's values with modes turned off.
-            contents.renew(args[0]).is_discrete = not is_float(args[0].dtype)
+        if operator.name == "lift_fresh" and on_device(args):
+            _adopt(args[0])
         return _call_without_values(function, args, kwargs)
+
+
+def _adopt(tensor: Any) -> None:
+    """torch.tensor() has copied the host's values with modes turned off."""
+    is_kept = tensor.numel() <= SMALL or (not is_float(tensor.dtype) and contents.take_room(tensor))
+    if is_kept and tensor.nbytes <= _LARGEST_UPLOAD:
+        contents.renew(tensor).is_discrete = not is_float(tensor.dtype)
+    else:
+        contents.overwrite(tensor, 0)
 
 
 def _call_without_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A kernel that one of these launches, as an assertion does, writes to no tensor."""
-    native.begin_operation()
+    native.begin_operation(False)
     try:
         return function(*args, **kwargs)
     finally:

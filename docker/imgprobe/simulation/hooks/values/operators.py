@@ -57,6 +57,9 @@ def describe(function: Any) -> Operator:
     namespace, _, name = function._schema.name.partition("::")
     arguments, tags = function._schema.arguments, function.tags
     written = [(at, each) for at, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
+    if "batch_norm" in name and "backward" not in name and not written:
+        # These update their statistics, though their schemas do not say so.
+        written = [(at, each) for at, each in enumerate(arguments) if each.name.startswith("running_")]
     keys = torch._C.DispatchKey
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, function.name())
     is_composite = (

@@ -37,7 +37,8 @@ _EXTREMES = {
     "min": torch.min,
     "amin": torch.min,
 }
-_BOUNDS = {"_log_softmax": (-9.0, -0.5), "rand": (0.001, 0.996), "rand_like": (0.001, 0.996)}
+# The logarithm of a sum is more than any of its terms, so a cross entropy is positive.
+_BOUNDS = {"sum": (8.0, 32.0), "_log_softmax": (-9.0, -0.5), "rand": (0.001, 0.996), "rand_like": (0.001, 0.996)}
 
 
 def give_values(call: Call) -> None:
@@ -158,7 +159,7 @@ def _from_tiles(call: Call, origin: int, exactly: bool) -> bool:
     is_constant = all(map(_is_constant, call.sources))
     if is_float(output.dtype) and not is_constant:
         if name in COPIES and is_float(source.dtype) and (held := contents.of(source)).tile is not None:
-            contents.overwrite(output, held.seed + source.storage_offset())
+            contents.overwrite(output, held.seed + source.storage_offset(), held.bounds)
             return True
         return False
     if exactly and not is_constant:
