@@ -21,7 +21,12 @@ from helpers import DEV_HOME, docker, environment, free_port, run, wait_until
 USER, PASSWORD = "tester", "open-sesame"
 _HTPASSWD = "tester:$2b$04$ACSjeFwFP508oKkhHbxrxOGki67ZOduYUZg05mjMNm68R73N5Hu6u"
 _PROGRAMS = DEV_HOME / ("newest" if os.environ.get("IMGTOOL_DEV_DOCKER") == "newest" else "") / "programs/usr"
-_TYPES = ("oci.image.index.v1", "oci.image.manifest.v1", "docker.distribution.manifest.v2")
+_TYPES = (
+    "oci.image.index.v1",
+    "oci.image.manifest.v1",
+    "docker.distribution.manifest.list.v2",
+    "docker.distribution.manifest.v2",
+)
 
 
 @contextlib.contextmanager
