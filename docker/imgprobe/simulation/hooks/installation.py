@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import compiles, doubts, exceptions, kernels, native, places
+from . import compiles, doubts, exceptions, kernels, native, places, static_runtimes
 
 
 def _watch_torch(_: ModuleType) -> None:
@@ -36,6 +36,8 @@ def _hide_from_dynamo(dynamo: ModuleType) -> None:
 
 
 _HOOKS: dict[str, Callable[[ModuleType], None]] = {
+    "cuda.bindings.cyruntime": static_runtimes.redirect_cuda_bindings,
+    "cutlass.cute.runtime": static_runtimes.redirect_cute_dsl,
     "torch": _watch_torch,
     "torch._dynamo": _hide_from_dynamo,
     "torch.utils.cpp_extension": compiles.watch_extensions,
