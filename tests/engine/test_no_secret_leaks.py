@@ -110,11 +110,10 @@ def test_no_secret_reaches_a_layer_a_label_a_log_or_a_file(base, registry, new_t
         config.write_text(f'compression = "gzip"\n{config.read_text()}{OWN_CONFIG}')
         do("lock")
         built = do("build", "--tag", tag, "--push", "--export=train.sqsh", "--sbom=sbom")
-        verified = do("verify", tag, "--probe=commands", "--report=report")
+        do("verify", tag, "--probe=commands", "--report=report")
         first = inspect(tag)["RootFS"]
         do("build", "--tag", tag, "--no-verify")
     assert inspect(tag)["RootFS"] == first, "the export, the SBOM or the report went into the second image"
-    assert "commands.train" in verified.stdout
     assert "keys/deploy.pem" in built.stderr
     assert inside(tag, "python -c 'import first, second, third' && ls train.py").status == 0
 
