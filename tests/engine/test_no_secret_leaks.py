@@ -118,7 +118,7 @@ def test_no_secret_reaches_a_layer_a_label_a_log_or_a_file(base, registry, new_t
     assert inside(tag, "python -c 'import first, second, third' && ls train.py").status == 0
 
     other = derive(tag, seeded(BY_HAND))
-    assert "GH_PAT=****" in do("inspect", other, "--json").stdout
+    assert "NGC_KEY=****" in do("inspect", other, "--json").stdout
     assert "DB_PASS" in do("diff", tag, other, "--json").stdout
     do("diff", tag, other, "--markdown")
     assert len(used) >= 30
