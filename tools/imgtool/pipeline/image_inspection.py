@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from imgprobe import __version__, arch, gpus
@@ -59,7 +59,12 @@ def _describe(daemon: Daemon, image: Image) -> Description:
     # Another release may know other GPUs.
     release = hashlib.sha256(repr((__version__, list(gpus.BY_ARCH))).encode()).hexdigest()[:8]
     contents = Contents.of_json(history.remembered(image.id, f"contents-{release}", read))
-    layers = history.remembered(image.id, "layers", lambda: list(map(asdict, daemon.layers(image))))
+
+    def masked_layers() -> object:
+        raw = Description(image, daemon.layers(image), contents, ())
+        return [asdict(replace(each, created_by=raw.masked(each.created_by))) for each in raw.layers]
+
+    layers = history.remembered(image.id, "layers", masked_layers)
     return Description(image, [HistoryLayer(**each) for each in layers], contents, history.latest_findings(image.id))
 
 
