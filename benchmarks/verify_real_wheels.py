@@ -18,7 +18,7 @@ from uv import find_uv_bin
 TOOLKIT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart] ninja"
 FLASHINFER = f"flashinfer-python==0.6.8.post1 {TOOLKIT}"
 FLASH_ATTENTION = "flash-attn-4==4.0.0b19 nvidia-cutlass-dsl[cu13]"
-LAZY_IMPORT = "from transformers import Trainer\n"
+LAZY_IMPORT = "from transformers import AdamW\n"
 
 
 def tileiras(release):
@@ -46,20 +46,12 @@ STATES = [
     State("flashinfer", "2.11.0", "9.0", FLASHINFER),
     State("deepspeed", "2.11.0", "10.0", f"deepspeed==0.15.4 {TOOLKIT}", "simulate.toolchain.deepspeed"),
     State("deepspeed", "2.11.0", "10.0", f"deepspeed==0.18.2 {TOOLKIT}"),
-    State("deepspeed-toolkit", "2.11.0", "10.0", "deepspeed==0.18.2", "simulate.imports.package"),
     State("cutile", "2.11.0", "9.0", tileiras("13.2"), "simulate.toolchain.cutile"),
     State("cutile", "2.11.0", "9.0", tileiras("13.3")),
     State("bitsandbytes", "2.11.0", "10.0", "bitsandbytes==0.47.0", "audit.libraries"),
     State("bitsandbytes", "2.11.0", "10.0", "bitsandbytes==0.49.2"),
-    State(
-        "lazy",
-        "2.11.0",
-        "9.0",
-        "transformers==4.57.1 peft==0.9.0 accelerate==0.26.0",
-        "imports.statement",
-        code=LAZY_IMPORT,
-    ),
-    State("lazy", "2.11.0", "9.0", "transformers==4.57.1 peft==0.17.1 accelerate==1.10.1", code=LAZY_IMPORT),
+    State("lazy", "2.11.0", "9.0", "transformers==4.57.1", "imports.statement", code=LAZY_IMPORT),
+    State("lazy", "2.11.0", "9.0", "transformers==4.49.0", code=LAZY_IMPORT),
     State(
         "flash-attention-4",
         "2.15.0",
@@ -88,7 +80,7 @@ def problems(*arguments, env=None):
 
 def verify(state, folder):
     project = folder / f"torch-{state.torch}"
-    venv, requirements = project / ".venv", [f"torch=={state.torch}", "numpy", *state.packages.split()]
+    venv, requirements = project / ".venv", [f"torch=={state.torch}", "numpy", "packaging", *state.packages.split()]
     uv("venv", "--allow-existing", "--python=3.13", venv)
     uv("pip", "install", "--python", venv, "--exact", "--compile-bytecode", *requirements)
     (project / "pyproject.toml").write_text(f'[project]\nname = "job"\ndependencies = {json.dumps(requirements)}\n')

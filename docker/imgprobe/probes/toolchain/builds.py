@@ -102,7 +102,10 @@ class _Build:
 
     def _weighed(self, outcome: Outcome, attempt: ImportAttempt) -> Outcome:
         known = known_errors.of_build(f"{attempt.error}\n{attempt.details}")
-        cause = child.complaint(attempt.details) or attempt.error
+        # An error's first line may give only the compiler's exit status.
+        first, _, following = attempt.details.strip().partition("\n")
+        more = following.strip().partition("\n")[0][:200] if attempt.error.endswith(first) else ""
+        cause = child.complaint(attempt.details) or f"{attempt.error} {more}".strip()
         message = f"{self._title} cannot build a kernel for {self.context.gpus[0].sm}: {cause.rstrip('.')}."
         outcome = replace(outcome, message=message, remedy=self.compiler.remedy or _REMEDY)
         if known and known is not known_errors.COMPILE_ERROR:
