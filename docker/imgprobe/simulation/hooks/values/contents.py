@@ -30,6 +30,11 @@ PLAUSIBLE = (0.25, 0.95)
 _ROOM = dict.fromkeys((torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint32, torch.bool), 2**30)
 _ROOM[torch.int64] = 2**31
 _ROOM_FOR_OTHERS = 2**28
+_FLOATS = {
+    each
+    for each in vars(torch).values()
+    if isinstance(each, torch.dtype) and (each.is_floating_point or each.is_complex)
+}
 _new_zeros: list[Contents] = []
 
 
@@ -50,7 +55,8 @@ def on_device(values: Any) -> list[Any]:
     found = []
     for each in values:
         if isinstance(each, torch.Tensor):
-            if each.is_cuda and is_plain(type(each)) and each.layout is torch.strided and not each.is_nested:
+            is_dense = each.is_cuda and each.layout is torch.strided and not each.is_nested
+            if is_dense and (type(each) is torch.Tensor or is_plain(type(each))):
                 found.append(each)
         elif isinstance(each, (list, tuple)):
             found += on_device(each)
@@ -69,7 +75,7 @@ def at_each_replay(work: Callable[[], None]) -> None:
 
 
 def is_float(dtype: Any) -> bool:
-    return bool(dtype.is_floating_point or dtype.is_complex)
+    return dtype in _FLOATS
 
 
 def is_whole(tensor: Any) -> bool:
@@ -159,18 +165,28 @@ def of(tensor: Any) -> Contents:
     return contents
 
 
+def seed_of(tensor: Any) -> int:
+    """A part of a shared buffer has none, since the other parts change at times that differ between ranks."""
+    storage = tensor.untyped_storage()
+    contents: Contents | None = getattr(storage, "_imgtool_contents", None)
+    return contents.seed if contents and tensor.nbytes == storage.nbytes() else 0
+
+
 def is_known(tensor: Any) -> bool:
     return hasattr(tensor.untyped_storage(), "_imgtool_contents")
 
 
 def renew(tensor: Any, origin: int = REAL) -> Contents:
     """Forget what the storage contained. The object stays the same, since a captured graph may share it."""
-    storage = tensor.untyped_storage()
+    return _renew(tensor.untyped_storage(), tensor.dtype, origin)
+
+
+def _renew(storage: Any, dtype: Any, origin: int) -> Contents:
     contents: Contents | None = getattr(storage, "_imgtool_contents", None)
     if contents is None:
-        contents = storage._imgtool_contents = Contents(tensor.dtype, native.unfollowed_launches())
+        contents = storage._imgtool_contents = Contents(dtype, native.unfollowed_launches())
     else:
-        Contents.__init__(contents, tensor.dtype, native.unfollowed_launches())
+        Contents.__init__(contents, dtype, native.unfollowed_launches())
     contents.origin = origin
     return contents
 
@@ -180,7 +196,7 @@ def clear(tensor: Any, origin: int = REAL) -> Contents:
     storage = tensor.untyped_storage()
     if size := storage.nbytes():
         native.clear_memory(storage.data_ptr(), size)
-    return renew(tensor, origin)
+    return _renew(storage, tensor.dtype, origin)
 
 
 def allocate(tensor: Any) -> None:

@@ -49,9 +49,14 @@ def _written(operator: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[lis
     return updated, replaced
 
 
-def _describe_call(function: Any, args: Any, kwargs: dict[str, Any], result: Any, inputs: list[Any]) -> Call:
-    operator, returned = describe(function), on_device([result])
-    updated, replaced = _written(operator, args, kwargs)
+def _describe_call(
+    function: Any, operator: Operator, args: Any, kwargs: dict[str, Any], result: Any, inputs: list[Any]
+) -> Call | None:
+    """Return None if the operation has nothing to do with the GPU."""
+    updated, replaced = _written(operator, args, kwargs) if operator.written else ([], [])
+    returned = on_device((result,)) if operator.returns_new else []
+    if not inputs and not returned:
+        return None
     sources = inputs
     if operator.ignores_first or operator.outs:
         given = [value for name, value in kwargs.items() if name not in operator.outs]
@@ -60,9 +65,9 @@ def _describe_call(function: Any, args: Any, kwargs: dict[str, Any], result: Any
         read = {id(tensor) for tensor in sources}
         updated += [tensor for tensor in replaced if id(tensor) in read]
         replaced = [tensor for tensor in replaced if id(tensor) not in read]
-    storages = {id(tensor.untyped_storage()) for tensor in inputs}
     for tensor in returned:
-        if id(tensor.untyped_storage()) not in storages:
+        storage = tensor.untyped_storage()
+        if not contents.is_known(tensor) or all(each.untyped_storage() is not storage for each in inputs):
             if not contents.is_whole(tensor):
                 contents.allocate(tensor)
             replaced.append(tensor)
@@ -89,21 +94,21 @@ def _allocate(tensor: Any) -> None:
 
 def _run(function: Any, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
     try:
-        result = _call_on_device(function, args, kwargs)
+        result = _call_on_device(function._op, args, kwargs)
     except _ReadItsOwnKernel:
         return _run_on_host(function, args, kwargs, inputs)
-    if not inputs and not on_device([result]):
-        return result
-    if operator.is_product:
-        _note_attention(function)
     if operator.allocates:
         for tensor in on_device([result]):
             _allocate(tensor)
         return result
-    if operator.name == "_local_scalar_dense":
+    if inputs and operator.name == "_local_scalar_dense":
         contents.note_read(args[0])
         return contents.read(args[0]).item()
-    call = _describe_call(function, args, kwargs, result, inputs)
+    call = _describe_call(function, operator, args, kwargs, result, inputs)
+    if call is None:
+        return result
+    if operator.is_product:
+        _note_attention(function)
     is_capturing = torch._C._cuda_isCurrentStreamCapturing()
     if call.updated or call.replaced:
         (_capture if is_capturing else results.give_values)(call)
@@ -240,6 +245,8 @@ def _dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: dict
     if operator.has_values and operator.namespace != "aten" and operator.namespace not in collectives.NAMESPACES:
         return foreign.run_custom(mode, function, args, kwargs)
     with torch._C.DisableTorchFunction():
+        if operator.is_view:
+            return function._op(*args, **kwargs)
         if operator.has_values:
             return _run_builtin(function, operator, args, kwargs)
         if operator.name == "lift_fresh" and on_device(args):

@@ -29,7 +29,7 @@ def note_kernel(name: str, given: Sequence[Any], updated: Sequence[Any], replace
 
 def _write(name: str, given: list[Any], updated: list[Any], replaced: list[Any]) -> None:
     contents.stop_expecting_kernel()
-    seed = sum(contents.of(tensor).seed for tensor in given[:1] + updated[:1] if contents.is_whole(tensor)) * 31 + 1
+    seed = sum(map(contents.seed_of, given[:1] + updated[:1])) * 31 + 1
     for at, tensor in enumerate(updated):
         (contents.change if contents.is_known(tensor) else contents.overwrite)(tensor, seed + at)
     for at, tensor in enumerate(replaced):

@@ -35,6 +35,8 @@ class Operator:
     namespace: str
     seed: int
     has_values: bool
+    is_view: bool
+    returns_new: bool
     allocates: bool
     is_composite: bool
     """It is made of other operators. torch takes it apart before a mode sees it, except in inference mode."""
@@ -74,6 +76,8 @@ def describe(function: Any) -> Operator:
         namespace,
         seed=zlib.crc32(name.encode()),
         has_values=not (function.is_view or torch.Tag.inplace_view in tags or name in _WITHOUT_VALUES),
+        is_view=function.is_view and name != "lift_fresh",
+        returns_new=any(not each.alias_info for each in function._schema.returns),
         allocates=name in _ALLOCATIONS,
         is_composite=is_composite and not re.fullmatch(_KEPT_WHOLE, name),
         needs_values=has_dynamic_shape or name in ("equal", "allclose"),
@@ -87,7 +91,7 @@ def describe(function: Any) -> Operator:
     )
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     """An operation whose CUDA path has been taken. Its lists have the tensors that are on the GPU."""
 

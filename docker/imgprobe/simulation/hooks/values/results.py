@@ -8,11 +8,12 @@ import torch
 
 from .. import native
 from . import contents, on_cpu
-from .contents import CPU, INVENTED, REAL, SMALL, is_float, is_whole, tensors_in
+from .contents import CPU, DOUBTFUL, INVENTED, REAL, SMALL, is_float, is_whole, tensors_in
 from .operators import COPIES, NEW_ZEROS, Call
 
 # Arithmetic on made-up floats is not worth much time.
-_MOST_MADE_UP_FLOATS = 2**16
+_MOST_MADE_UP_FLOATS = 2**11
+_MOST_FLOATS = {REAL: SMALL, DOUBTFUL: 2**16, INVENTED: _MOST_MADE_UP_FLOATS}
 # The most that is computed of floats that count, and of random numbers, comparisons of floats and made-up indexes.
 _MOST_SLOW_ELEMENTS = 2**24
 _MOST_BYTES = 2**28
@@ -45,11 +46,22 @@ def give_values(call: Call) -> None:
     operator, outputs = call.operator, call.outputs
     if operator.name not in NEW_ZEROS:
         contents.stop_expecting_kernel()
-    origin = contents.origin_of(call.sources)
-    largest = max([tensor.numel() for tensor in call.sources + outputs])
-    only_floats = all(is_float(tensor.dtype) for tensor in outputs)
-    is_cheap = largest <= (_MOST_MADE_UP_FLOATS if origin != REAL and only_floats else SMALL)
-    if origin == INVENTED and (operator.is_product or _selects_from_tile(call)):
+    origin, largest, only_floats, is_mostly_made_up = REAL, 0, True, False
+    for tensor in call.sources:
+        if count := tensor.numel():
+            held = contents.of(tensor)
+            origin, largest = max(origin, held.origin), max(largest, count)
+            if held.origin == INVENTED and not held.is_discrete:
+                # A later source may be scattered into counts.
+                is_mostly_made_up |= count > (_MOST_MADE_UP_FLOATS if tensor is call.sources[0] else SMALL)
+    for tensor in outputs:
+        largest, only_floats = max(largest, tensor.numel()), only_floats and is_float(tensor.dtype)
+    is_cheap = largest <= (_MOST_FLOATS[origin] if only_floats else SMALL)
+    if is_mostly_made_up and only_floats:
+        # Most of a training step ends here.
+        if operator.name not in COPIES or not _copy_tile(call):
+            _invent(call)
+    elif origin == INVENTED and (operator.is_product or _selects_from_tile(call)):
         # Sums of products of made-up values would grow with each layer, and would favour the same few experts.
         _invent(call)
     elif operator.name in _ZEROS and all(map(is_whole, outputs)):
@@ -150,6 +162,18 @@ def _is_constant(tensor: Any) -> bool:
     return tensor.numel() == 1 or (held.tile is not None and len(held.tile) == 1 and not held.is_patched)
 
 
+def _copy_tile(call: Call) -> bool:
+    """A copy of made-up floats has the same values."""
+    source = call.sources[0]
+    held = contents.of(source)
+    if not is_float(source.dtype):
+        return False
+    if held.tile is None or held.is_patched:
+        return source.numel() <= _MOST_FLOATS[DOUBTFUL] and _compute(call, held.origin)
+    contents.overwrite(call.outputs[0], held.seed + source.storage_offset(), held.bounds)
+    return True
+
+
 def _from_tiles(call: Call, origin: int, exactly: bool) -> bool:
     """Apply a pointwise operation or a reduction to its sources' tiles. The checks for NaN are made of these."""
     outputs, name = call.outputs, call.operator.name
@@ -158,10 +182,7 @@ def _from_tiles(call: Call, origin: int, exactly: bool) -> bool:
     output, source = outputs[0], call.sources[0]
     is_constant = all(map(_is_constant, call.sources))
     if is_float(output.dtype) and not is_constant:
-        if name in COPIES and is_float(source.dtype) and (held := contents.of(source)).tile is not None:
-            contents.overwrite(output, held.seed + source.storage_offset(), held.bounds)
-            return True
-        return False
+        return name in COPIES and _copy_tile(call)
     if exactly and not is_constant:
         if not call.operator.is_pointwise or any(contents.of(each).tile is None for each in call.sources):
             return False
@@ -175,7 +196,7 @@ def _from_tiles(call: Call, origin: int, exactly: bool) -> bool:
         return False
     if name in ("sum", "mean") and is_float(source.dtype) and tile.any():
         # How the GPU would round so long a sum is not known.
-        origin = max(origin, contents.DOUBTFUL)
+        origin = max(origin, DOUBTFUL)
     _set_tile(output, tile, origin, output.dtype == torch.bool or all(map(_is_discrete, call.sources)))
     return True
 
@@ -208,7 +229,9 @@ def _selects_from_tile(call: Call) -> bool:
 
 def _invent(call: Call) -> None:
     # The seed is the same on each rank, and when a forward pass is repeated to save memory.
-    seed = call.operator.seed + 31 * sum(contents.of(each).seed for each in call.sources[:3] if is_whole(each))
+    seed = call.operator.seed
+    for tensor in call.sources[:2]:
+        seed += 31 * contents.seed_of(tensor)
     if call.operator.is_random:
         seed += on_cpu.generator_state(call)
     for at, tensor in enumerate(call.updated):
