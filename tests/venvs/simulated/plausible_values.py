@@ -209,6 +209,14 @@ def a_triton_router_gives_plausible_weights_and_even_routes():
 
 
 @made_up
+def a_kernels_running_maximum_becomes_finite():
+    maximum = torch.full((64,), -torch.inf, device="cuda")
+    for part in maximum.split(32):
+        route[(1,)](randn(64, 8), part, torch.empty(2, dtype=torch.int32, device="cuda"))
+    assert maximum.isfinite().all()
+
+
+@made_up
 def an_extensions_results_are_plausible_and_its_flags_stay_clear():
     flag = torch.zeros(1, device="cuda")
     result, total = torch.empty(99, device="cuda"), torch.zeros(99, device="cuda")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import native
-from . import contents, results
+from . import contents, on_cpu, results
 from .contents import INVENTED, is_float, on_device
 
 _ROUTER = re.compile(r"top_?k|rout(e|ing)|gating", re.IGNORECASE)
@@ -31,7 +31,14 @@ def _write(name: str, given: list[Any], updated: list[Any], replaced: list[Any])
     contents.stop_expecting_kernel()
     seed = sum(map(contents.seed_of, given[:1] + updated[:1])) * 31 + 1
     for at, tensor in enumerate(updated):
-        (contents.change if contents.is_known(tensor) else contents.overwrite)(tensor, seed + at)
+        if not contents.is_known(tensor):
+            contents.overwrite(tensor, seed + at)
+            continue
+        held = contents.of(tensor)
+        if is_float(tensor.dtype) and tensor.numel() <= contents.SMALL and (held.tile is None or held.is_patched):
+            # A running maximum begins at minus infinity.
+            on_cpu.make_finite(contents.memory_of(tensor))
+        contents.change(tensor, seed + at)
     for at, tensor in enumerate(replaced):
         contents.overwrite(tensor, seed + at + tensor.nbytes)
     if _ROUTER.search(name):

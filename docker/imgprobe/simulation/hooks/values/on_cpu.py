@@ -75,7 +75,7 @@ def _is_finite(value: Any) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _make_finite(values: Any) -> None:
+def make_finite(values: Any) -> None:
     if not _is_finite(values):
         values.nan_to_num_(contents.PLAUSIBLE[0], contents.PLAUSIBLE[1], -contents.PLAUSIBLE[1])
 
@@ -119,4 +119,4 @@ def _compute(call: Call, origin: int) -> None:
             memory.copy_(value)
     if stays_finite and not _is_finite(list(written.values())) and (call.updated or _is_finite(given)):
         for memory in written.values():
-            _make_finite(memory)
+            make_finite(memory)
