@@ -1,5 +1,6 @@
 """The simulator, on what the real nvcc makes."""
 
+import os
 import re
 import subprocess
 import sys
@@ -87,6 +88,23 @@ def test_a_static_runtime_is_reported_and_is_no_failure(call):
     run, left_out = call("10.0", "assert not ops.checked()", "libstatic.so")
     assert (run.status, left_out.status) == ("warn", "warn")
     assert f"{activity.STATIC_RUNTIME}, in libstatic.so (package fast-ops)" in left_out.message
+
+
+@pytest.mark.parametrize("ending", ["raise RuntimeError('CUDA error 36')", "ctypes.string_at(0)"])
+def test_a_failure_after_a_static_runtime_names_its_library(call, ending):
+    run, _ = call("10.0", f"if ops.checked(): {ending}", "libstatic.so")
+    assert run.status == "warn"
+    assert f"The cause may be {activity.STATIC_RUNTIME}, in libstatic.so" in run.message
+
+
+def test_what_nvcc_links_during_a_simulation_is_checked_and_needs_no_simulator_later(toolkit, site, tmp_path):
+    (tmp_path / "main.cu").write_text(EXTENSION + "int main() { return checked(); }")
+    build = f"{toolkit}/bin/nvcc -gencode=arch=compute_100a,code=sm_100a -L{toolkit}/lib {tmp_path}/main.cu"
+    command = ["sh", "-c", f"{build} -o {tmp_path}/main && {tmp_path}/main"]
+    status, summary = run_command(command, BY_ARCH["10.3"], environment={**os.environ, "CUDA_HOME": str(toolkit)})
+    assert (status, summary.not_simulated) == (209, [])
+    assert [fault.kind for fault in summary.faults] == ["no-kernel-image"]
+    assert f"{toolkit}/lib/libcudart.so.13" in subprocess.check_output(["ldd", tmp_path / "main"], text=True)
 
 
 @pytest.mark.parametrize(("sm", "errors"), [("sm_100a", ["0", "209"]), ("sm_100f", ["0", "0"])])

@@ -141,6 +141,14 @@ def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python,
     assert any("multi_tensor_apply" in name for names in summary.kernels.values() for name in names)
 
 
+def test_the_profiler_exports_its_traces(venv, tmp_path):
+    words = [str(venv / "bin/python"), str(PROGRAMS / "profiler.py"), str(tmp_path)]
+    verdict, left_out = run_and_judge(SimulationRequest("9.0", 1, words))
+    assert verdict.status == "pass"
+    assert "the profiling of kernels" in left_out.message
+    assert ["aten::sum" in trace.read_text() for trace in tmp_path.glob("*.json")] == [True, True]
+
+
 def test_small_operations_have_real_values(python):
     finding, summary = python("9.0", PROGRAMS / "values.py")
     assert (finding.status, summary.made_up_value_read) == ("pass", False)
@@ -170,3 +178,23 @@ def test_a_sample_of_torchs_operators_give_the_cpus_values(python, venv, uv):
     uv("pip", "install", "--python", venv, "expecttest")
     benchmark = Path(__file__).parents[2] / "benchmarks" / "torch_operators.py"
     assert python("9.0", benchmark, "--sample=60")[0].status == "pass"
+
+
+def test_cupy_and_cuda_bindings_reach_the_simulator(python, venv, uv, tmp_path):
+    uv("pip", "install", "--python", venv, "cupy-cuda13x==14.2.0")
+    finding, summary = python("9.0", PROGRAMS / "python_runtimes.py", tmp_path)
+    assert (finding.evidence["exit_status"], summary.not_simulated) == (0, []), finding
+    assert {"scale", "cupy_multiply__float32_float32_float32"} <= summary.kernels["cupy-cuda13x"]
+    assert [fault.kind for fault in summary.faults if fault.kernel] == ["threads"]
+
+
+def test_flash_attention_4_runs_only_with_a_cute_dsl_that_compiles_it(python, venv, uv):
+    def run(dsl, quack):
+        packages = ("flash-attn-4==4.0.0b19", f"nvidia-cutlass-dsl[cu13]=={dsl}", f"quack-kernels=={quack}")
+        uv("pip", "install", "--python", venv, *packages)
+        return python("10.3", PROGRAMS / "flash_attention_4.py")[0]
+
+    broken, healthy = run("4.6.1", "0.6.2"), run("4.6.2", "0.6.4")
+    assert broken.status == "fail"
+    assert "n_block_first" in broken.message
+    assert (healthy.status, healthy.evidence["attention"]) == ("pass", ["FlashAttention 4"]), healthy

@@ -12,8 +12,8 @@ from imgprobe.gpus import Gpu
 from imgprobe.simulation import hardware
 
 STATIC_RUNTIME = "a statically linked CUDA runtime"
-# These ask for the driver's private tables as they load or compile, and carry on without them.
-_NEEDS_NO_TABLES = re.compile(r"lib(nvrtc|nvJitLink)[.-]")
+# Code that is compiled into memory, as CuTe DSL's is, loads its kernels from no file.
+_MADE_IN_MEMORY = "(compiled at run time)"
 # A process does not repeat these, so they apply to all that it does later.
 _WRITTEN_ONCE = "made-up|not-simulated|private-table"
 # These name the kernels of attention libraries that neither torch nor Transformer Engine chooses between.
@@ -177,7 +177,7 @@ class _Reader:
                 exceptions[index] = replace(exceptions[index], survived=True)
         match kind, fields:
             case "kernel", [name, library]:
-                summary.kernels.setdefault(package_of(library), set()).add(name)
+                summary.kernels.setdefault(package_of(library) or _MADE_IN_MEMORY, set()).add(name)
                 for backend, pattern in _ATTENTION_KERNELS.items():
                     if re.search(pattern, name):
                         self.add_attention(Attention(backend))
@@ -196,8 +196,7 @@ class _Reader:
             case "not-simulated", [call, library, *_]:
                 self.add_not_simulated(call, library)
             case "private-table", [library]:
-                if not _NEEDS_NO_TABLES.match(os.path.basename(library)):
-                    self.add_not_simulated(STATIC_RUNTIME, library)
+                self.add_not_simulated(STATIC_RUNTIME, library)
             case "made-up", [what, *_]:
                 summary.made_up_value_read = True
                 self.made_up_size |= what == "integer"

@@ -9,7 +9,7 @@ from dataclasses import replace
 from imgprobe import known_errors
 from imgprobe.findings import Status
 from imgprobe.simulation import text
-from imgprobe.simulation.activity import Doubt, Summary, Uncaught
+from imgprobe.simulation.activity import STATIC_RUNTIME, Doubt, NotSimulated, Summary, Uncaught
 from imgprobe.system import child
 
 CONFIRM = "Run it on a real GPU to find out."
@@ -26,7 +26,10 @@ _OF_THE_SIMULATOR = re.compile(r"nvidia-smi|/dev/nvidia|/proc/driver/nvidia|/sim
 # These are the libraries' words for the error that a call which is not simulated returns.
 _NOT_SUPPORTED = re.compile(r"operation not supported|(ERROR|STATUS)_NOT_SUPPORTED|Error_?NotSupported")
 # A statically linked runtime that could not start says so in these words.
-_NO_RUNTIME = re.compile(r"(?i)cuda\w*(error|exception)|driver version is insufficient|cu(fft|solver|sparse|pti)")
+_NO_RUNTIME = re.compile(
+    r"(?i)cuda\w*[ _]?(error|exception)|driver version is insufficient|cu(fft|solver|sparse|pti)|\bno (cuda|gpu)"
+    r"|(unknown|initialize) backend|(cuda|gpu)s? (is |are )?(not |un)(available|found)"
+)
 _TOO_FEW_GPUS = re.compile(r"invalid device (ordinal|id)|Duplicate GPU detected", re.IGNORECASE)
 _LONGEST_MESSAGE = 400
 
@@ -53,7 +56,10 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
     crashed_rank = _CRASHED_RANK.search(said)
     crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
     if crash:
-        return "warn", f"The command was ended by {crash}, which the simulator itself may have caused.", CONFIRM
+        message = f"The command was ended by {crash}, which the simulator itself may have caused."
+        if static := [entry for entry in summary.not_simulated if entry.call == STATIC_RUNTIME]:
+            message += f" {text.describe_doubt(_doubt_of(static[-1]))}"
+        return "warn", message, CONFIRM
     if status == _STATUS_OF_TIMEOUT or any(status in (-each, 128 + each) for each in _STOPS):
         message = "The command was stopped before its end, as by a time limit. Nothing had failed until then."
         return "warn", message, "Give it more time, or end it after a few optimizer steps, as with `--steps 2`."
@@ -114,8 +120,12 @@ def _cause(summary: Summary, exception: Uncaught | None, said: str) -> Doubt | N
         # Python did not see where these happened, so only the error's words can tie them to it.
         is_unplaced = not doubts and _NO_RUNTIME.search(said)
         if entry.call in said or _NOT_SUPPORTED.search(said) or is_unplaced:
-            return doubts[-1] if doubts else Doubt("call", entry.call, "")
+            return doubts[-1] if doubts else _doubt_of(entry)
     return None if exception else _latest_doubt(summary)
+
+
+def _doubt_of(entry: NotSimulated) -> Doubt:
+    return Doubt("call", text.describe_not_simulated(entry), "")
 
 
 def _latest_doubt(summary: Summary) -> Doubt | None:
@@ -123,5 +133,5 @@ def _latest_doubt(summary: Summary) -> Doubt | None:
     if summary.doubts:
         return summary.doubts[-1]
     if summary.not_simulated:
-        return Doubt("call", summary.not_simulated[-1].call, "")
+        return _doubt_of(summary.not_simulated[-1])
     return Doubt("float", "", "") if summary.made_up_value_read else None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,11 +15,19 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.gpus import Gpu
 from imgprobe.simulation import activity, hardware, library
 from imgprobe.system.devices import SIMULATION_VARIABLE
+from imgprobe.system.toolkit import DEFAULT_HOME
 
 SEARCH_PATHS = ("LD_PRELOAD", "LD_LIBRARY_PATH", "LIBRARY_PATH", "PYTHONPATH")
 _STARTUP = Path(__file__).with_name("startup")
 # Autotuners see made-up times, and extensions are built for the simulated GPU. Nothing of either may be kept.
-_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "PYTORCH_KERNEL_CACHE_PATH")
+_CACHES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "QUACK_CACHE_DIR",
+)
+_NVCC_FLAGS = "NVCC_PREPEND_FLAGS"
 _REMOTE_CACHES = ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE")
 
 
@@ -70,6 +80,7 @@ def simulate(
         (folder / "events").touch()
         (folder / "messages").mkdir()
         (folder / "devices").write_bytes(b"".join(hardware.describe(gpu, index) for index in range(count)))
+        (folder / "properties").write_text(json.dumps({field.name: field.attribute for field in hardware.FIELDS}))
         environment = {
             SIMULATION_VARIABLE: str(folder),
             "CUDA_VISIBLE_DEVICES": ",".join(str(index) for index in range(count)),
@@ -85,7 +96,29 @@ def simulate(
         for variable in SEARCH_PATHS:
             first = added.get(variable, preloaded.parent)
             environment[variable] = os.pathsep.join(filter(None, (str(first), inherited.get(variable))))
+        if flags := _flags_for_shared_runtime(folder, inherited):
+            environment[_NVCC_FLAGS] = f"{flags} {inherited.get(_NVCC_FLAGS, '')}".rstrip()
         yield Simulation(gpu, count, folder, environment)
+
+
+def _flags_for_shared_runtime(folder: Path, inherited: Mapping[str, str]) -> str:
+    """Make nvcc link its toolkit's shared runtime where it would link the static one. The result still runs on a GPU.
+
+    `-cudart shared` would clash with a program's own choice, and needs a libcudart.so, which NVIDIA's wheels lack.
+    """
+    homes = [Path(home) for home in (inherited.get("CUDA_HOME"), inherited.get("CUDA_PATH")) if home]
+    if nvcc := shutil.which("nvcc", path=inherited.get("PATH")):
+        homes.append(Path(nvcc).resolve().parent.parent)
+    if python := shutil.which("python", path=inherited.get("PATH")):
+        homes += Path(python).parent.parent.glob("lib/python*/site-packages/nvidia/cu[0-9]*")
+    toolkits = [home for home in (*homes, Path(DEFAULT_HOME)) if os.path.exists(home / "bin/nvcc")]
+    runtimes = [found.absolute() for home in toolkits for found in home.glob("lib*/libcudart.so.[0-9][0-9]")]
+    # With two major versions, either compiler may be the one that runs. nvcc splits its flags at spaces and commas.
+    if len({found.name for found in runtimes}) != 1 or {" ", ","} & set(f"{folder}{runtimes[0]}"):
+        return ""
+    (folder / "nvcc").mkdir()
+    (folder / "nvcc/libcudart_static.so").symlink_to(runtimes[0])
+    return f"-L{folder}/nvcc -Xlinker=-rpath={runtimes[0].parent}"
 
 
 def _user_cache(environment: Mapping[str, str]) -> Path:

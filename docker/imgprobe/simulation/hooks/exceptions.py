@@ -62,7 +62,8 @@ def _watch_exits() -> None:
     @functools.wraps(real_exit)
     def exit(status: Any = None, /) -> NoReturn:
         if status:
-            if isinstance(error := sys.exc_info()[1], Exception):
+            # Python sets last_value before it calls a program's own excepthook, such as CuTe DSL's.
+            if isinstance(error := sys.exc_info()[1] or getattr(sys, "last_value", None), Exception):
                 _record("exception", error)
             elif error is None:
                 _record("exception", SystemExit(status), list(traceback.walk_stack(sys._getframe()))[::-1])

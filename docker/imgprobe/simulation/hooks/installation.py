@@ -28,6 +28,12 @@ def _watch_transformer_engine(_: ModuleType) -> None:
     attention.watch_transformer_engine()
 
 
+def _redirect_cupy(runtime: ModuleType) -> None:
+    from . import cupy_runtime
+
+    cupy_runtime.redirect(runtime)
+
+
 def _hide_from_dynamo(dynamo: ModuleType) -> None:
     from . import values
 
@@ -37,7 +43,10 @@ def _hide_from_dynamo(dynamo: ModuleType) -> None:
 
 _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "cuda.bindings.cyruntime": static_runtimes.redirect_cuda_bindings,
+    "cupy_backends.cuda.api.runtime": _redirect_cupy,
     "cutlass.cute.runtime": static_runtimes.redirect_cute_dsl,
+    "jax_plugins.xla_cuda12": static_runtimes.note_jax,
+    "jax_plugins.xla_cuda13": static_runtimes.note_jax,
     "torch": _watch_torch,
     "torch._dynamo": _hide_from_dynamo,
     "torch.utils.cpp_extension": compiles.watch_extensions,

@@ -7,13 +7,29 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_simulator = ctypes.CDLL("libcuda.so.1")
-_set_pointer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+from . import native
+
+simulator = ctypes.CDLL("libcuda.so.1")
+set_pointer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
     ("PyCapsule_SetPointer", ctypes.pythonapi)
 )
+name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def unreported(function: Callable[..., Any], *args: Any) -> Any:
+    """A static runtime tries to start even when it is asked for its version or an error's name, and then answers."""
+    simulator.imgtool_set_needs_no_tables(True)
+    try:
+        return function(*args)
+    finally:
+        simulator.imgtool_set_needs_no_tables(False)
 
 
 def redirect_cute_dsl(runtime: Any) -> None:
@@ -33,5 +49,13 @@ def redirect_cute_dsl(runtime: Any) -> None:
 def redirect_cuda_bindings(cyruntime: Any) -> None:
     """This module offers the runtime's own functions to the Cython modules that are imported after it."""
     for name, capsule in cyruntime.__pyx_capi__.items():
-        if function := getattr(_simulator, name, None):
-            _set_pointer(capsule, function)
+        if function := getattr(simulator, name, None):
+            set_pointer(capsule, function)
+        elif name == "cudaRuntimeGetVersion":
+            get_version = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_get_pointer(capsule, name_of(capsule)))
+            unreported(get_version, ctypes.byref(ctypes.c_int()))
+
+
+def note_jax(plugin: Any) -> None:
+    """JAX looks for the GPU's device files, and takes the CPU in silence when there are none."""
+    native.record("not-simulated", "JAX's GPU backend", plugin.__file__)

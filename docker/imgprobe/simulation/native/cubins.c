@@ -141,6 +141,20 @@ static void read_counts(Needs *by_section, const char *cubin) {
     }
 }
 
+/* The list ends with NULL. */
+char **kernel_names(const void *cubin) {
+    enum { IS_KERNEL = 0x10 };
+    size_t size, names_size, count = 0;
+    const Elf64_Sym *symbols = (const Elf64_Sym *)section_named(cubin, ".symtab", &size);
+    const char *names = section_named(cubin, ".strtab", &names_size);
+    char **found = calloc(size / sizeof *symbols + 1, sizeof *found);
+    for (const Elf64_Sym *each = symbols; each < symbols + size / sizeof *symbols; each++) {
+        if (ELF64_ST_TYPE(each->st_info) != STT_FUNC || !(each->st_other & IS_KERNEL)) continue;
+        if (each->st_name < names_size) found[count++] = strdup(names + each->st_name);
+    }
+    return found;
+}
+
 Needs *read_needs(const void *cubin, size_t *count) {
     const Elf64_Ehdr *elf = cubin;
     if (memcmp(cubin, ELFMAG, SELFMAG) || !elf->e_shnum) return NULL;

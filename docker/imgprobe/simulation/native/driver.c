@@ -83,6 +83,20 @@ API int cuCtxPopCurrent_v2(char **context) {
     return SUCCESS;
 }
 
+/* A context that the program makes is the device's one context too. */
+API int cuCtxCreate_v2(char **context, UNUSED unsigned flags, int ordinal) {
+    int error = cuDevicePrimaryCtxRetain(context, ordinal);
+    return error ? error : cuCtxPushCurrent_v2(*context);
+}
+
+API int cuCtxCreate_v4(char **context, UNUSED void *parameters, unsigned flags, int ordinal) {
+    return cuCtxCreate_v2(context, flags, ordinal);
+}
+
+API int cuCtxDestroy_v2(char *context) {
+    return context == &contexts[current_device] ? cuCtxPopCurrent_v2(NULL) : SUCCESS;
+}
+
 API int cuCtxGetDevice(int *ordinal) {
     *ordinal = current_device;
     return SUCCESS;

@@ -240,6 +240,16 @@ API int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *k
 }
 ALIAS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, cudaOccupancyMaxActiveBlocksPerMultiprocessor);
 
+API int cuOccupancyAvailableDynamicSMemPerBlock(size_t *shared, const void *handle, int blocks, int threads) {
+    Kernel *kernel;
+    int error = find_kernel(handle, &kernel);
+    if (error) return returned_directly(error);
+    *shared = dynamic_shared_limit(kernel, AS_THE_KERNEL_SAYS);
+    while (*shared && resident_blocks(kernel, threads, *shared) < blocks) --*shared;
+    return SUCCESS;
+}
+ALIAS(cudaOccupancyAvailableDynamicSMemPerBlock, cuOccupancyAvailableDynamicSMemPerBlock);
+
 /* Finds the largest block of those that keep the most threads resident. */
 API int cuOccupancyMaxPotentialBlockSize(int *grid, int *block, const void *handle, size_t (*shared_for)(int),
                                          size_t shared, int limit) {

@@ -37,6 +37,9 @@ static void *driver_function(const char *name, int cuda_version, uint64_t flags)
     static const char *suffixes[] = {"_v4", "_v3", "_v2", ""};
     const EntryPoint *newest = NULL;
     if (!strcmp(name, "cuStreamGetCaptureInfo") && cuda_version < 12030) name = "cuStreamGetCaptureInfo_v2";
+    if (!strcmp(name, "cuCtxCreate") && cuda_version < 12050) {
+        name = cuda_version < 11040 ? "cuCtxCreate_v2" : "cuCtxCreate_v3";
+    }
     if (!strcmp(name, "cuGetProcAddress") && cuda_version < 12000) return (void *)find(name)->function;
     for (size_t index = 0; index < sizeof suffixes / sizeof *suffixes; index++) {
         char versioned[200];
@@ -67,12 +70,31 @@ API int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flag
     return cuGetProcAddress_v2(name, function, gpu()->cuda_version, flags, status);
 }
 
+static __thread bool needs_no_tables;
+
+/* The hooks say when they ask a statically linked runtime for something that it knows without the tables. */
+API void imgtool_set_needs_no_tables(bool value) { needs_no_tables = value; }
+
+/* These ask for the driver's private tables as they load or compile, and carry on without them. */
+static bool is_compiler(const char *library) {
+    static const char *names[] = {"libnvrtc", "libnvJitLink", "libnvvm", "nvlink", "ptxas", "cicc", "tileiras"};
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++) {
+        if (!strncmp(basename(library), names[index], strlen(names[index]))) return true;
+    }
+    return false;
+}
+
 /* A statically linked CUDA runtime asks for the driver's private tables. They are not documented, and not imitated. */
 API int cuGetExportTable(const void **table) {
     static __thread const char *last_library;
     const char *library = library_at(CALLER);
-    if (library != last_library) record("private-table", "%s", library);
-    last_library = library;
+    if (!needs_no_tables && !is_compiler(library)) {
+        char doubt[300];
+        if (library != last_library) record("private-table", "%s", library);
+        last_library = library;
+        snprintf(doubt, sizeof doubt, "a statically linked CUDA runtime, in %s", basename(library));
+        note_doubt("call", doubt);
+    }
     *table = NULL;
     return NOT_SUPPORTED;
 }

@@ -26,6 +26,7 @@ static Module *new_module(const void *image, const char *library) {
     CodeChoice *choice = malloc(sizeof *choice);
     *choice = choose_code(image);
     *module = (Module){.library = strdup(library), .choice = choice};
+    if (choice->is_one_cubin) module->names = kernel_names(image);
     return module;
 }
 
@@ -105,6 +106,26 @@ API int cuModuleGetFunction(Function **function, Module *module, const char *nam
 }
 ALIAS(cuLibraryGetKernel, cuModuleGetFunction);
 ALIAS(cudaLibraryGetKernel, cuModuleGetFunction);
+
+API int cuLibraryGetKernelCount(unsigned *count, const Module *module) {
+    static bool recorded;
+    if (!module->names) return not_simulated("the listing of a fatbin's kernels", CALLER, &recorded, NOT_SUPPORTED);
+    for (*count = 0; module->names[*count];) ++*count;
+    return SUCCESS;
+}
+ALIAS(cudaLibraryGetKernelCount, cuLibraryGetKernelCount);
+ALIAS(cuModuleGetFunctionCount, cuLibraryGetKernelCount);
+
+API int cuLibraryEnumerateKernels(Function **kernels, unsigned most, Module *module) {
+    unsigned count;
+    int error = cuLibraryGetKernelCount(&count, module);
+    for (unsigned index = 0; !error && index < count && index < most; index++) {
+        error = cuModuleGetFunction(&kernels[index], module, module->names[index]);
+    }
+    return error;
+}
+ALIAS(cudaLibraryEnumerateKernels, cuLibraryEnumerateKernels);
+ALIAS(cuModuleEnumerateFunctions, cuLibraryEnumerateKernels);
 
 API int cuModuleGetLoadingMode(int *mode) {
     enum { LAZY = 2 };

@@ -152,6 +152,7 @@ uint64_t hash_of_name(const char *name);
 const char *section_named(const void *cubin, const char *name, size_t *size);
 bool has_attribute(const char *table, size_t size, int attribute);
 Needs *read_needs(const void *cubin, size_t *count);
+char **kernel_names(const void *cubin);
 
 /* device_code.c */
 typedef struct {
@@ -193,6 +194,7 @@ typedef struct {
     const char *library;
     const void *image; /* A registered fatbin, which is read when one of its kernels is first used. */
     const CodeChoice *choice;
+    char **names;               /* Those of all its kernels, if the program loaded it as one cubin. */
     struct Function *functions; /* Those that the program has asked for by name. */
 } Module;
 
