@@ -16,3 +16,13 @@ def test_an_exception_is_reported_when_the_programs_own_hook_exits(simulate):
     _, (verdict,) = simulate("sys.excepthook = lambda *_: sys.exit(1)\nraise ValueError('types differ')")
     assert verdict.status == "fail"
     assert "ValueError: types differ" in verdict.message
+
+
+def test_thrusts_invalid_device_is_put_down_to_its_static_runtime(simulate):
+    source = """
+        cuda.cuGetExportTable(byref(c_void_p()), None)
+        raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+    """
+    _, (verdict, _) = simulate(source)
+    assert verdict.status == "warn"
+    assert "The cause may be a statically linked CUDA runtime" in verdict.message

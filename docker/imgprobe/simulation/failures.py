@@ -55,9 +55,10 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
     said = child.without_colours(exception.text if exception and not exception.is_exit else last_line)
     crashed_rank = _CRASHED_RANK.search(said)
     crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
+    static = [entry for entry in summary.not_simulated if entry.call == STATIC_RUNTIME]
     if crash:
         message = f"The command was ended by {crash}, which the simulator itself may have caused."
-        if static := [entry for entry in summary.not_simulated if entry.call == STATIC_RUNTIME]:
+        if static:
             message += f" {text.describe_doubt(_doubt_of(static[-1]))}"
         return "warn", message, CONFIRM
     if status == _STATUS_OF_TIMEOUT or any(status in (-each, 128 + each) for each in _STOPS):
@@ -66,7 +67,8 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
     message = _describe(status, exception, said)
     if _FAILED_COMPILE.search(said):
         return "fail", *_of_compile(summary, message, said)
-    if _TOO_FEW_GPUS.search(said):
+    # Thrust says the same when its statically linked runtime could not start.
+    if _TOO_FEW_GPUS.search(said) and not (static and "cudaErrorInvalidDevice" in said):
         remedy = "Give the number of GPUs to simulate, with --gpus for `run` or --ranks for `verify`."
         return "warn", f"{message} It may need more than the {summary.count} GPU(s) that were simulated.", remedy
     if cause := _cause(summary, exception, said):
