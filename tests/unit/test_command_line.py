@@ -5,7 +5,7 @@ import logging
 import typer.main
 
 from helpers import imgtool
-from imgtool.cli.app import app
+from imgtool.commands.app import app
 from imgtool.console import command_log
 from imgtool.engine import docker_command
 

@@ -12,8 +12,8 @@ from helpers import CHECKOUT, imgtool, run, write_files
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, to_json
-from imgtool.check import host, promotion
 from imgtool.ci import github
+from imgtool.commands import host, promotion
 from imgtool.config import matrix
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config

@@ -15,7 +15,7 @@ from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
 from imgprobe.simulation import entry_points, hardware, library, simulator, text
 from imgprobe.simulation.execution import run_command
-from imgtool.pipeline import simulated_run
+from imgtool.commands import simulated_run
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the simulator needs a C compiler")
 

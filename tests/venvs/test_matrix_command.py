@@ -10,7 +10,7 @@ import typer.main
 import yaml
 
 from helpers import CHECKOUT, imgtool, run, uv_project
-from imgtool.cli.app import app
+from imgtool.commands.app import app
 
 pytestmark = pytest.mark.wheels
 

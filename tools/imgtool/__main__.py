@@ -1,3 +1,3 @@
-from imgtool.cli import main
+from imgtool.commands import main
 
 main()

@@ -14,7 +14,7 @@ import typer
 from imgprobe import __version__
 from imgprobe.errors import MachineLacks, ToolError, guarded
 from imgprobe.masking import mask
-from imgtool.cli import (
+from imgtool.commands import (
     audit,
     build,
     check,

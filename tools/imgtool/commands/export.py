@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import Folder, ImageOrLast, Json, Verbose
+from imgtool.commands.options import Folder, ImageOrLast, Json, Verbose
 
 
 def export(
@@ -16,6 +16,6 @@ def export(
     verbose: Verbose = False,
 ) -> int:
     """Write an image as one file, for enroot, pyxis or Apptainer."""
-    from imgtool.pipeline import image_export
+    from imgtool.commands import image_export
 
     return image_export.export(image, folder, output, as_json)

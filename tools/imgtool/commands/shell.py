@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from imgtool.cli.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
+from imgtool.commands.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
 
 
 def shell(
@@ -14,7 +14,7 @@ def shell(
     verbose: Verbose = False,
 ) -> int:
     """Open a shell in the project's image, with your working tree."""
-    from imgtool.pipeline import user_command
+    from imgtool.commands import user_command
 
     return user_command.run(
         user_command.Place(image, None, folder, env or (), volume or (), network), user_command.SHELL

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import (
+from imgtool.commands.options import (
     Arch,
     Base,
     CaBundle,
@@ -33,6 +33,6 @@ def render(
     verbose: Verbose = False,
 ) -> int:
     """Write a context that plain `docker buildx build` builds."""
-    from imgtool.pipeline import context_export
+    from imgtool.commands import context_export
 
     return context_export.render(project_options(context, folder, ca_bundle), output, network)

@@ -8,7 +8,8 @@ from typing import Any
 
 from imgprobe import findings
 from imgtool import resources
-from imgtool.ci import github, pipelines
+from imgtool.ci import github
+from imgtool.commands import pipelines
 from imgtool.config import config_file
 from imgtool.config.matrix import varied
 from imgtool.console import note

@@ -9,6 +9,6 @@ def main() -> None:
     gc.set_threshold(200_000)
     # Python would also search all of them for garbage as it exits, which took a fifth of an unchanged build's time.
     atexit.register(gc.freeze)
-    from imgtool.cli.app import app
+    from imgtool.commands.app import app
 
     app(prog_name="imgtool")

@@ -5,12 +5,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import (
-    CaBundle,
-    Json,
-    Verbose,
-    joined,
-)
+from imgtool.commands.options import CaBundle, Json, Verbose, joined
 
 
 def promote(
@@ -29,6 +24,6 @@ def promote(
     verbose: Verbose = False,
 ) -> int:
     """Tag a published digest, if reports show that it passed on the required GPUs."""
-    from imgtool.publish import promote as work
+    from imgtool.commands import promote_body
 
-    return work.promote(image, tag, report, joined(arch), as_json, accept_command or (), ca_bundle)
+    return promote_body.promote(image, tag, report, joined(arch), as_json, accept_command or (), ca_bundle)

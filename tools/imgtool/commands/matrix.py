@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import (
+from imgtool.commands.options import (
     Arch,
     Base,
     Branch,
@@ -60,7 +60,7 @@ def matrix(
     verbose: Verbose = False,
 ) -> int:
     """List the matrix's cells and check each, for people, a CI system or bake."""
-    from imgtool.pipeline import matrix_listing
+    from imgtool.commands import matrix_listing
 
     if as_json and format is None:
         format = Format.JSON

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import Arch, Base, CaBundle, Folder, Json, Network, Platform, Stack, Verbose, project_options
+from imgtool.commands.options import (
+    Arch,
+    Base,
+    CaBundle,
+    Folder,
+    Json,
+    Network,
+    Platform,
+    Stack,
+    Verbose,
+    project_options,
+)
 
 
 def wheels(
@@ -24,6 +35,6 @@ def wheels(
     verbose: Verbose = False,
 ) -> int:
     """Write the packages that are built from source as wheels, for uv or for `build --wheels`."""
-    from imgtool.pipeline import wheel_export
+    from imgtool.commands import wheel_export
 
     return wheel_export.export(project_options(context, folder, ca_bundle), output, network, as_json)

@@ -5,14 +5,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import (
-    Arch,
-    Driver,
-    Folder,
-    Json,
-    Verbose,
-    joined,
-)
+from imgtool.commands.options import Arch, Driver, Folder, Json, Verbose, joined
 
 
 def audit(
@@ -24,6 +17,6 @@ def audit(
     verbose: Verbose = False,
 ) -> int:
     """Read an image, venv, wheel or library, and say whether it can work on the targets."""
-    from imgtool.pipeline import target_audit
+    from imgtool.commands import target_audit
 
     return target_audit.audit(target, folder, joined(arch), driver, as_json)

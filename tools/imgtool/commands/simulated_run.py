@@ -11,11 +11,11 @@ from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.simulation import hardware, text
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge
+from imgtool.commands import user_command
+from imgtool.commands.user_command import Place
 from imgtool.console import note
 from imgtool.engine.daemon import connect
 from imgtool.launchers.simulation_container import run_in_container
-from imgtool.pipeline import user_command
-from imgtool.pipeline.user_command import Place
 
 
 def request_of(gpu: str, count: int, words: list[str], steps: int | None = None) -> SimulationRequest:

@@ -8,7 +8,7 @@ from pathlib import Path
 from imgprobe import arch, findings
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgtool.check import promotion
+from imgtool.commands import promotion
 from imgtool.config import config_file
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note

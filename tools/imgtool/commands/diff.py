@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import Arch, Verbose, joined
+from imgtool.commands.options import Arch, Verbose, joined
 
 
 def diff(

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from imgprobe.errors import BadInput
-from imgtool.cli.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
+from imgtool.commands.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
 
 
 class WithTrailingCommand(TyperCommand):
@@ -47,7 +47,7 @@ def run(
     verbose: Verbose = False,
 ) -> int:
     """Run a command in the project's image with your working tree, on real or simulated GPUs."""
-    from imgtool.pipeline import user_command
+    from imgtool.commands import user_command
 
     source = context.get_parameter_source("network")
     if (simulate or venv) and source and source.name == "ENVIRONMENT":
@@ -55,7 +55,7 @@ def run(
         network = None
     place = user_command.Place(image, venv, folder, env or (), volume or (), network)
     if simulate is not None:
-        from imgtool.pipeline import simulated_run
+        from imgtool.commands import simulated_run
 
         request = simulated_run.request_of(simulate, gpus or 1, context.meta["words"], steps)
         return simulated_run.run(request, place, report)

@@ -7,7 +7,7 @@ import typer
 
 from imgprobe.errors import BadInput
 from imgprobe.probe_list import DEFAULT_TIMEOUT
-from imgtool.cli.options import (
+from imgtool.commands.options import (
     Arch,
     CaBundle,
     Folder,
@@ -42,7 +42,7 @@ def patch(
     """Give each Triton of an image or a venv a ptxas that supports the targets."""
     project = project_options(context, folder, ca_bundle)
     if venv and image is None:
-        from imgtool.pipeline.venv_patch import patch_venvs
+        from imgtool.commands.venv_patch import patch_venvs
 
         return patch_venvs(project, venv, ptxas, as_json)
     if image is None or venv or ptxas:

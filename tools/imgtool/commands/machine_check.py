@@ -9,8 +9,8 @@ from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.report.summary import printable
 from imgprobe.system import devices
-from imgtool.check import host
 from imgtool.ci import github
+from imgtool.commands import host
 from imgtool.engine import compatibility
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect

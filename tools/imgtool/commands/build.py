@@ -7,7 +7,7 @@ import typer
 
 from imgprobe.errors import BadInput
 from imgprobe.probe_list import DEFAULT_TIMEOUT
-from imgtool.cli.options import (
+from imgtool.commands.options import (
     Arch,
     Base,
     Branch,

@@ -6,13 +6,7 @@ from typing import Annotated
 import typer
 
 from imgprobe.errors import BadInput
-from imgtool.cli.options import (
-    Arch,
-    Folder,
-    Stack,
-    Verbose,
-    project_options,
-)
+from imgtool.commands.options import Arch, Folder, Stack, Verbose, project_options
 
 
 def init(
@@ -34,7 +28,7 @@ def init(
     verbose: Verbose = False,
 ) -> int:
     """Write an imgtool.toml, from the folder's project and Dockerfile or for a built-in stack."""
-    from imgtool.pipeline import starter_config
+    from imgtool.commands import starter_config
 
     if wrong := [each for each in build_arg or () if "=" not in each]:
         raise BadInput(f"--build-arg {wrong[0]} has no value.", "Write it as NAME=VALUE.")

@@ -10,11 +10,12 @@ from imgprobe import arch, files
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.check import base_image
 from imgtool.check import check as check_lock
+from imgtool.commands import base_choice
 from imgtool.config import config_file
 from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.locks import stacks
-from imgtool.migration import base_choice, config_text, dockerfile, placement, training_command
+from imgtool.migration import config_text, dockerfile, placement, training_command
 from imgtool.migration.draft import Draft
 from imgtool.pipeline import project_options
 from imgtool.pipeline.project_options import ProjectOptions

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from imgtool.cli.options import (
+from imgtool.commands.options import (
     Arch,
     Base,
     CaBundle,

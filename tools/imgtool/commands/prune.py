@@ -4,9 +4,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import (
-    Verbose,
-)
+from imgtool.commands.options import Verbose
 
 
 def prune(
@@ -16,6 +14,6 @@ def prune(
     verbose: Verbose = False,
 ) -> int:
     """Remove imgtool's replaced images, leftover containers and build cache, and nothing else."""
-    from imgtool.pipeline import cleanup
+    from imgtool.commands import cleanup
 
     return cleanup.prune(every, keep_cache, dry_run)

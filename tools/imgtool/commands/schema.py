@@ -2,9 +2,7 @@
 
 import json
 
-from imgtool.cli.options import (
-    Verbose,
-)
+from imgtool.commands.options import Verbose
 
 
 def schema(verbose: Verbose = False) -> int:

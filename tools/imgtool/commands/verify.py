@@ -7,15 +7,7 @@ import typer
 
 from imgprobe import recipes
 from imgprobe.probe_list import DEFAULT_TIMEOUT, NAMES
-from imgtool.cli.options import (
-    Arch,
-    Folder,
-    Json,
-    Timeout,
-    Venvs,
-    Verbose,
-    joined,
-)
+from imgtool.commands.options import Arch, Folder, Json, Timeout, Venvs, Verbose, joined
 
 
 def verify(
@@ -69,7 +61,7 @@ def verify(
 ) -> int:
     """Test an image or a venv for each target, on its GPU if one is here."""
     from imgprobe.harness.verification import Request
-    from imgtool.pipeline import verify as work
+    from imgtool.commands import verify_body
 
     request = Request(
         tuple(venv or ()),
@@ -82,5 +74,7 @@ def verify(
         nodes=nodes,
     )
     arguments = tuple(launcher_arg or ())
-    where = work.LaunchOptions(image, user, read_only, launcher and launcher.lower(), arguments, gpus, runtime_class)
-    return work.verify(where, folder, request, report, baseline, as_json)
+    where = verify_body.LaunchOptions(
+        image, user, read_only, launcher and launcher.lower(), arguments, gpus, runtime_class
+    )
+    return verify_body.verify(where, folder, request, report, baseline, as_json)

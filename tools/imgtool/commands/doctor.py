@@ -4,10 +4,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import (
-    Json,
-    Verbose,
-)
+from imgtool.commands.options import Json, Verbose
 
 
 def doctor(
@@ -16,6 +13,6 @@ def doctor(
     verbose: Verbose = False,
 ) -> int:
     """Check this machine: Docker, buildx, uv, the disk, and GPU access from containers."""
-    from imgtool.pipeline import machine_check
+    from imgtool.commands import machine_check
 
     return machine_check.doctor(require_gpu, as_json)

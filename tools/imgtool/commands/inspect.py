@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import Arch, Folder, ImageOrLast, Verbose, joined
+from imgtool.commands.options import Arch, Folder, ImageOrLast, Verbose, joined
 
 
 def inspect(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from imgtool.cli.options import Base, CaBundle, Folder, Platform, Verbose, project_options
+from imgtool.commands.options import Base, CaBundle, Folder, Platform, Verbose, project_options
 
 
 def lock(
@@ -18,6 +18,6 @@ def lock(
     verbose: Verbose = False,
 ) -> int:
     """Write a pylock.toml, for a project that has no uv.lock."""
-    from imgtool.pipeline import lock_writing
+    from imgtool.commands import lock_writing
 
     return lock_writing.lock(project_options(context, folder, ca_bundle), upgrade)
