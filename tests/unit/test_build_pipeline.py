@@ -24,9 +24,9 @@ from imgtool.locks.indexes import Access
 from imgtool.pipeline import build_context, image_verification, lock_check, reuse
 from imgtool.pipeline.build import build_cells
 from imgtool.pipeline.build_record import Build, BuildOptions
-from imgtool.pipeline.cells import Cell
 from imgtool.plan.packages import File, Package
 from imgtool.project import history, stage_inputs
+from imgtool.project.cells import Cell
 from imgtool.project.image_inputs import ImageInputs
 
 DIGEST = "sha256:" + "d" * 64

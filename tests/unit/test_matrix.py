@@ -21,8 +21,8 @@ from imgtool.engine import buildcache, builders, retries
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
 from imgtool.image import references
-from imgtool.pipeline import project_options
 from imgtool.plan.caches import Caches
+from imgtool.project import project_options
 
 
 def cells(text):

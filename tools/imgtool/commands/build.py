@@ -93,9 +93,9 @@ def build(
     from imgtool.engine import builders
     from imgtool.engine.buildx import Buildx
     from imgtool.engine.daemon import connect
-    from imgtool.pipeline import cells
     from imgtool.pipeline.build import build_cells
     from imgtool.pipeline.build_record import BuildOptions, reports
+    from imgtool.project import cells
 
     if only and every:
         raise BadInput("--only and --all cannot be used together.", "Give one of them.")

@@ -7,9 +7,9 @@ from imgprobe.report.grouping import abridged
 from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine import bakefile
-from imgtool.pipeline import build_context, project_options
-from imgtool.pipeline.project_options import ProjectOptions
-from imgtool.project import context, dockerignore, size_limit
+from imgtool.pipeline import build_context
+from imgtool.project import context, dockerignore, project_options, size_limit
+from imgtool.project.project_options import ProjectOptions
 from imgtool.project.resolve import resolve
 
 

@@ -9,10 +9,9 @@ from imgtool.console import note
 from imgtool.locks import pylock_file
 from imgtool.locks.resolution import Resolution
 from imgtool.locks.unlocked import UnlockedProject
-from imgtool.pipeline import project_options
-from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.target import Target
-from imgtool.project import lookup, resolve
+from imgtool.project import lookup, project_options, resolve
+from imgtool.project.project_options import ProjectOptions
 
 
 def lock(options: ProjectOptions, upgrade: bool) -> int:

@@ -17,12 +17,12 @@ from imgtool.console.conclusion import conclude_each
 from imgtool.engine import bakefile
 from imgtool.image import references
 from imgtool.locks import indexes
-from imgtool.pipeline import build_context, cells, lock_check, project_options
+from imgtool.pipeline import build_context, lock_check
 from imgtool.pipeline.build_record import Build, reports
-from imgtool.pipeline.cells import Cell
-from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.caches import Caches
-from imgtool.project import context, history
+from imgtool.project import cells, context, history, project_options
+from imgtool.project.cells import Cell
+from imgtool.project.project_options import ProjectOptions
 
 
 @dataclass(frozen=True)

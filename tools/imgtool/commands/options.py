@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from imgtool.pipeline.project_options import ProjectOptions
     from imgtool.plan.caches import Caches
+    from imgtool.project.project_options import ProjectOptions
 
 Folder = Annotated[
     Path, typer.Option("-C", "--directory", exists=True, file_okay=False, metavar="DIR", help="The project's folder.")
@@ -116,7 +116,7 @@ def caches(folder: Path, read: list[str] | None, written: list[str] | None, bran
 
 def project_options(context: typer.Context, folder: Path, ca_bundle: Path | None = None) -> "ProjectOptions":
     """Collect those of the running command's options that override a key of the config."""
-    from imgtool.pipeline.project_options import ProjectOptions
+    from imgtool.project.project_options import ProjectOptions
 
     settings, from_environment = {}, set()
     for parameter, key in _CONFIG_KEYS.items():

@@ -17,10 +17,9 @@ from imgtool.console import note
 from imgtool.locks import stacks
 from imgtool.migration import config_text, dockerfile, placement, training_command
 from imgtool.migration.draft import Draft
-from imgtool.pipeline import project_options
-from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.model import PlannedVenv
-from imgtool.project import declarations, default_venvs, dockerignore, lookup, manifests, resolve
+from imgtool.project import declarations, default_venvs, dockerignore, lookup, manifests, project_options, resolve
+from imgtool.project.project_options import ProjectOptions
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
 _IDEAS = """# tag = "team/train:latest"

@@ -5,7 +5,7 @@ from imgprobe.assembler import patch
 from imgprobe.report import identity
 from imgtool.config import waivers
 from imgtool.console.conclusion import conclude
-from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.project.project_options import ProjectOptions
 
 
 def patch_venvs(options: ProjectOptions, folders: list[str], ptxas: str | None, as_json: bool) -> int:

@@ -12,11 +12,11 @@ from imgtool.console import heartbeat
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
-from imgtool.pipeline import bake, build_context, builder_choice, cells, lock_check, reuse
+from imgtool.pipeline import bake, build_context, builder_choice, lock_check, reuse
 from imgtool.pipeline.build_record import Build, BuildOptions, passing, reports
-from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.model import SourceBuild
-from imgtool.project import wheel_folder
+from imgtool.project import cells, wheel_folder
+from imgtool.project.project_options import ProjectOptions
 
 
 def export(project: ProjectOptions, output: Path, network: str | None, as_json: bool) -> int:

@@ -22,7 +22,7 @@ from imgtool.pipeline import (
     reuse,
 )
 from imgtool.pipeline.build_record import Build, BuildOptions, by_cell, passing
-from imgtool.pipeline.cells import Cell
+from imgtool.project.cells import Cell
 
 
 def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, buildx: Buildx) -> list[Build]:

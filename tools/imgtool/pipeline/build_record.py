@@ -13,10 +13,10 @@ from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.engine.bakefile import Options
 from imgtool.engine.builders import Builder
-from imgtool.pipeline.cells import Cell
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
+from imgtool.project.cells import Cell
 from imgtool.project.context import Item
 from imgtool.project.image_inputs import ImageInputs
 

@@ -13,13 +13,12 @@ from imgtool.check import check as check_lock
 from imgtool.config import matrix, waivers
 from imgtool.config.schema import Config
 from imgtool.console.conclusion import conclude
-from imgtool.pipeline import project_options
 from imgtool.pipeline.build_record import Build
-from imgtool.pipeline.cells import Cell
-from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.inputs import Resolved
-from imgtool.project import declarations
+from imgtool.project import declarations, project_options
+from imgtool.project.cells import Cell
 from imgtool.project.lookup import Project
+from imgtool.project.project_options import ProjectOptions
 from imgtool.project.resolve import resolutions, resolve
 
 

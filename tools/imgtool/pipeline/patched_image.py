@@ -24,12 +24,12 @@ from imgtool.launchers import image_patch
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
 from imgtool.pipeline import bake
-from imgtool.pipeline.project_options import ProjectOptions
 from imgtool.plan.model import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item
+from imgtool.project.project_options import ProjectOptions
 from imgtool.publish.tag import tag_if_passed
 from imgtool.render import render_patch
 

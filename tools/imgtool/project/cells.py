@@ -9,9 +9,9 @@ from imgtool.config import config_file, matrix, platforms
 from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.image import references
-from imgtool.pipeline import project_options
-from imgtool.pipeline.project_options import ProjectOptions
+from imgtool.project import project_options
 from imgtool.project.lookup import Project
+from imgtool.project.project_options import ProjectOptions
 
 
 @dataclass(frozen=True)
