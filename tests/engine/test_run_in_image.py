@@ -9,7 +9,7 @@ import pytest
 
 from helpers import ALLOCATES_100_GIB, IMGTOOL, docker, inspect, run, serving, wait_until, write_files
 from imgtool.engine.daemon import VENV_VOLUME
-from imgtool.project import history, image_inputs
+from imgtool.store import history, image_inputs
 
 pytestmark = pytest.mark.engine
 

@@ -10,7 +10,7 @@ from helpers import IMGTOOL, imgtool, run, uv_project, write_files
 from imgprobe import findings
 from imgtool.config import config_file
 from imgtool.pipeline import lock_check
-from imgtool.project import history
+from imgtool.store import history
 
 PROJECT = '[project]\nname = "demo"\nversion = "1"\n'
 FINDING = {"id": "check.image", "status": "pass", "arch": None, "level": "read", "subject": "a", "message": "b"}

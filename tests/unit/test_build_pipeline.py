@@ -25,9 +25,10 @@ from imgtool.pipeline import build_context, image_verification, lock_check, reus
 from imgtool.pipeline.build import build_cells
 from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.plan.packages import File, Package
-from imgtool.project import history, stage_inputs
+from imgtool.project import stage_inputs
 from imgtool.project.cells import Cell
-from imgtool.project.image_inputs import ImageInputs
+from imgtool.store import history
+from imgtool.store.image_inputs import ImageInputs
 
 DIGEST = "sha256:" + "d" * 64
 GB = 10**9

@@ -19,8 +19,9 @@ from imgtool.inspection import differences, presentation
 from imgtool.inspection.description import Description
 from imgtool.launchers import user_container
 from imgtool.pipeline import rebuild_reasons
-from imgtool.project import history, wheel_folder
-from imgtool.project.image_inputs import ImageInputs
+from imgtool.project import wheel_folder
+from imgtool.store import history
+from imgtool.store.image_inputs import ImageInputs
 
 
 def test_a_rebuilt_layer_names_its_packages_and_a_cached_one_is_left_out():

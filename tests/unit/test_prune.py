@@ -9,7 +9,7 @@ import stand_ins
 from helpers import imgtool
 from imgtool import resources
 from imgtool.engine import buildcache
-from imgtool.project import history
+from imgtool.store import history
 
 RECORD = {"ID": "a", "Description": f"from exec /bin/sh -c make {buildcache.MARKER}", "InUse": False, "Size": 3 * 10**9}
 

@@ -7,8 +7,8 @@ from imgtool.console import note
 from imgtool.console.conclusion import conclude
 from imgtool.engine.daemon import connect
 from imgtool.image import pull
-from imgtool.project import history
 from imgtool.publish import image_file
+from imgtool.store import history
 
 
 def export(name: str | None, folder: Path, output: Path, as_json: bool) -> int:

@@ -20,9 +20,10 @@ from imgtool.locks import indexes
 from imgtool.pipeline import build_context, lock_check
 from imgtool.pipeline.build_record import Build, reports
 from imgtool.plan.caches import Caches
-from imgtool.project import cells, context, history, project_options
+from imgtool.project import cells, context, project_options
 from imgtool.project.cells import Cell
 from imgtool.project.project_options import ProjectOptions
+from imgtool.store import history
 
 
 @dataclass(frozen=True)

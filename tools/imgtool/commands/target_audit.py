@@ -34,7 +34,7 @@ def _image(name: str, wanted: ArchSet | None, config: Config, driver: Version | 
     from imgtool.engine.daemon import connect
     from imgtool.image import labels
     from imgtool.launchers.image_audit import audit_image
-    from imgtool.project import history
+    from imgtool.store import history
 
     with connect() as daemon:
         image = daemon.find_image(name)

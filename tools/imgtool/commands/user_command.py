@@ -13,7 +13,7 @@ from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.image import pull
 from imgtool.launchers import user_container, working_tree
 from imgtool.launchers.user_container import ContainerSettings, Mount
-from imgtool.project import history, image_inputs
+from imgtool.store import history, image_inputs
 
 SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; fi; exec sh")
 # The working tree is mounted here if the image has no copy of it, as that of a built-in stack has not.

@@ -19,9 +19,9 @@ from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.launchers.launcher import JobToSubmit, Launcher
 from imgtool.launchers.local import LocalLauncher
-from imgtool.pipeline import kept_reports
 from imgtool.plan.make import commands_json
-from imgtool.project import declarations, history
+from imgtool.project import declarations
+from imgtool.store import history, kept_reports
 
 _LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
 

@@ -21,8 +21,9 @@ from imgtool.console import note
 from imgtool.engine.daemon import VENV_VOLUME, Daemon, Image
 from imgtool.launchers import bootstrap, container_requests
 from imgtool.launchers.user_container import Mount
-from imgtool.project import history, mount_points
-from imgtool.project.image_inputs import ImageInputs
+from imgtool.project import mount_points
+from imgtool.store import history
+from imgtool.store.image_inputs import ImageInputs
 
 # A generated folder with more entries than this is one mount. A smaller one is a real folder, which can be written to.
 _MOST_MOUNTS = 64

@@ -23,9 +23,10 @@ from imgtool.engine.daemon import Daemon, Image
 from imgtool.engine.retries import Retries
 from imgtool.image import references
 from imgtool.pipeline.build_record import Build, by_builder
-from imgtool.project import context, history
+from imgtool.project import context
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
+from imgtool.store import history
 
 _LOGS_KEPT = 20
 _OWN_LOG = re.compile(r"\d{8}-\d{6}-\w{8}\.log")

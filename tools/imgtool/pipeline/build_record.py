@@ -18,7 +18,7 @@ from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.project.cells import Cell
 from imgtool.project.context import Item
-from imgtool.project.image_inputs import ImageInputs
+from imgtool.store.image_inputs import ImageInputs
 
 if TYPE_CHECKING:
     from imgtool.engine.daemon import Daemon, Image

@@ -13,10 +13,10 @@ from imgtool.console import heartbeat, note, sizes
 from imgtool.engine.daemon import Image
 from imgtool.image import references, sbom
 from imgtool.pipeline.build_record import Build, BuildOptions
-from imgtool.project import history
 from imgtool.publish import image_file, push
 from imgtool.publish.push import Upload
 from imgtool.publish.tag import TagMoves, refusal, tagged
+from imgtool.store import history
 
 _NOT_PROBED = {
     "emulated": "It was audited, and some probes ran under emulation. Verify it on a machine with its CPU.",

@@ -13,7 +13,7 @@ from imgtool.engine.daemon import Daemon, HistoryLayer, Image, connect
 from imgtool.image import pull
 from imgtool.inspection import description, differences, presentation
 from imgtool.inspection.description import Description
-from imgtool.project import history
+from imgtool.store import history
 
 
 def inspect(name: str | None, folder: Path, targets: str | None, everything: bool, as_json: bool) -> int:

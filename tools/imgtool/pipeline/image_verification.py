@@ -20,7 +20,7 @@ from imgtool.launchers.container import STRICT, verify_image
 from imgtool.launchers.image_audit import audit_image
 from imgtool.pipeline import bake
 from imgtool.pipeline.build_record import Build, BuildOptions
-from imgtool.project import history
+from imgtool.store import history
 
 
 @heartbeat.doing("verifying the image.")

@@ -15,10 +15,11 @@ from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.pipeline.build_record import Build, BuildOptions, by_builder
 from imgtool.plan import model
-from imgtool.project import context, history, size_limit
+from imgtool.project import context, size_limit
 from imgtool.publish import image_file
 from imgtool.publish.push import GB, LARGE_LAYER_REMEDY
 from imgtool.render import layer_count
+from imgtool.store import history
 
 
 def require_cache_export(builds: Sequence[Build]) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from imgprobe.report.grouping import abridged
 from imgtool.console import note
 from imgtool.pipeline.build_record import Build
-from imgtool.project import image_inputs, stage_inputs
-from imgtool.project.image_inputs import ImageInputs
+from imgtool.project import stage_inputs
+from imgtool.store import image_inputs
+from imgtool.store.image_inputs import ImageInputs
 
 _MOST_NAMED = 6
 

@@ -10,7 +10,8 @@ from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.plan.model import SourceBuild
-from imgtool.project import image_inputs, stage_inputs
+from imgtool.project import stage_inputs
+from imgtool.store import image_inputs
 
 
 def find_unchanged(build: Build, options: BuildOptions) -> None:

@@ -19,7 +19,7 @@ from imgtool.locks import pylock_file, requirements_files
 from imgtool.locks.pip_inputs import PROJECT
 from imgtool.plan.inputs import BaseContents
 from imgtool.plan.target import Target
-from imgtool.project import history
+from imgtool.store import history
 
 _USUAL = ("pytorch-triton", "torch", "torchvision", "triton")
 _WITH_TORCH = re.compile(r"(.*/)?(pytorch|pytorch-training|nemo|vllm-openai|sglang)([:@].*)?")

@@ -12,8 +12,8 @@ from imgtool.config import config_file
 from imgtool.plan.model import Plan, PlannedStep, SourceBuild
 from imgtool.project import source
 from imgtool.project.context import Item
-from imgtool.project.image_inputs import ImageInputs, file_digest
 from imgtool.project.lookup import Project
+from imgtool.store.image_inputs import ImageInputs, file_digest
 
 SYSTEM = "system"
 BASE_CONTENT = "the base's content"

@@ -11,7 +11,7 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool import resources
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.project import history
+from imgtool.store import history
 
 
 class TagMoves:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from imgprobe import files
 from imgtool import resources
-from imgtool.project import history
+from imgtool.store import history
 
 _KEPT = 100
 _UNKNOWN = "unknown"

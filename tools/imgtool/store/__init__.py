@@ -1,0 +1,1 @@
+"""All that imgtool keeps in its cache folder."""
