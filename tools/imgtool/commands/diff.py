@@ -16,6 +16,6 @@ def diff(
     verbose: Verbose = False,
 ) -> int:
     """Show what changed between two images, and what a node must pull."""
-    from imgtool.pipeline import image_inspection
+    from imgtool.inspection import image_inspection
 
     return image_inspection.diff(old, new, joined(arch), as_markdown, as_json)

@@ -17,6 +17,6 @@ def inspect(
     verbose: Verbose = False,
 ) -> int:
     """Show an image's size by package and by layer, its GPU code, and its CUDA versions."""
-    from imgtool.pipeline import image_inspection
+    from imgtool.inspection import image_inspection
 
     return image_inspection.inspect(image, folder, joined(arch), everything, as_json)
