@@ -8,8 +8,8 @@ import pytest
 
 from helpers import IMGTOOL, imgtool, run, uv_project, write_files
 from imgprobe import findings
+from imgtool.build import lock_check
 from imgtool.config import config_file
-from imgtool.pipeline import lock_check
 from imgtool.store import history
 
 PROJECT = '[project]\nname = "demo"\nversion = "1"\n'

@@ -13,17 +13,17 @@ from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.report import identity
+from imgtool.build import disk, lock_check, planning, reuse, verification
+from imgtool.build.build import build_cells
+from imgtool.build.build_record import Build, BuildOptions
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import disk, docker_command, gpu_access, retries
+from imgtool.engine import docker_command, gpu_access, retries
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
 from imgtool.image.registry import Registry
 from imgtool.locks.indexes import Access
-from imgtool.pipeline import build_context, image_verification, lock_check, reuse
-from imgtool.pipeline.build import build_cells
-from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.plan.packages import File, Package
 from imgtool.project import stage_inputs
 from imgtool.project.cells import Cell
@@ -174,8 +174,8 @@ def world(tmp_path, monkeypatch):
     made = World(tmp_path)
     monkeypatch.setenv("IMGTOOL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(lock_check, "checked_builds", made.checked_builds)
-    monkeypatch.setattr(build_context, "context_of", made.context_of)
-    monkeypatch.setattr(image_verification, "verify_image", made.verify_image)
+    monkeypatch.setattr(planning, "context_of", made.context_of)
+    monkeypatch.setattr(verification, "verify_image", made.verify_image)
     monkeypatch.setattr(stage_inputs, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))
     monkeypatch.setattr(docker_command, "run", made.docker)
     monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
@@ -280,8 +280,8 @@ def test_a_builders_own_error_is_tried_again_and_shows_no_steps_log(world):
 
 
 def test_an_image_that_was_only_audited_is_called_that(world, monkeypatch):
-    monkeypatch.setattr(image_verification, "_route", lambda daemon, image: "audited")
-    monkeypatch.setattr(image_verification, "audit_image", lambda *arguments: [])
+    monkeypatch.setattr(verification, "_route", lambda daemon, image: "audited")
+    monkeypatch.setattr(verification, "audit_image", lambda *arguments: [])
     world.build("a", push=True)
     said = {each.id: each.message for each in world.builds[0].findings}
     assert "only audited" in said["check.build"]
@@ -295,10 +295,10 @@ def test_a_failure_withdraws_an_earlier_pass(world, monkeypatch, path):
     if path == "reverify":
         world.build("a", reverify=True)
     elif path == "broken off":
-        monkeypatch.setattr(image_verification, "verify_image", lambda *arguments: 1 / 0)
+        monkeypatch.setattr(verification, "verify_image", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             world.build("a", reverify=True)
-        monkeypatch.setattr(image_verification, "verify_image", world.verify_image)
+        monkeypatch.setattr(verification, "verify_image", world.verify_image)
     elif path == "verify":
         history.add_findings("a", [failure("triton.matmul")])
     else:
@@ -332,7 +332,7 @@ def test_a_plain_build_does_not_go_back_to_the_image_from_before_a_fresh_one(wor
 def test_the_layers_of_a_deep_base_count_towards_dockers_limit(world, monkeypatch):
     dockerfile = b"FROM debian:13-slim AS a\nRUN one \\\nRUN on\nENV A=1\nFROM a\nCOPY b c\n"
     plan, _, _ = world.context_of(None, None, None, False)
-    monkeypatch.setattr(build_context, "context_of", lambda *arguments: (plan, {"Dockerfile": (dockerfile, False)}, []))
+    monkeypatch.setattr(planning, "context_of", lambda *arguments: (plan, {"Dockerfile": (dockerfile, False)}, []))
     base = replace(world.daemon.find_image("base"), layer_ids=["layer"] * 124)
     monkeypatch.setattr(world.daemon, "find_image", lambda name: base)
     with pytest.raises(BadInput, match="126 layers"):

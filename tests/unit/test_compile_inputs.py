@@ -6,9 +6,9 @@ import pytest
 
 from helpers import tiny_wheel, uv_project, write_files
 from imgprobe import arch
+from imgtool.build.planning import context_of
 from imgtool.config import config_file
 from imgtool.config.platforms import AMD64
-from imgtool.pipeline.build_context import context_of
 from imgtool.project import lookup, stage_inputs, wheel_folder
 from imgtool.project.resolve import resolve
 

@@ -11,14 +11,14 @@ from imgprobe import arch
 from imgprobe.audit.contents import Contents, InstalledPackage
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgtool.console import build_progress, heartbeat
+from imgtool.build import build_progress, rebuild_reasons
+from imgtool.console import heartbeat
 from imgtool.engine import gpu_access
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.daemon import Image
 from imgtool.inspection import differences, presentation
 from imgtool.inspection.description import Description
 from imgtool.launchers import user_container
-from imgtool.pipeline import rebuild_reasons
 from imgtool.project import wheel_folder
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from imgtool.build.bake import bake as bake_all
 from imgtool.engine import bakefile, buildx
 from imgtool.engine.builders import Builder
-from imgtool.pipeline.bake import bake as bake_all
 
 # As Docker 26.1 printed it.
 DAMAGED = """#36 [a image 7/9] RUN imgprobe patch

@@ -88,13 +88,13 @@ def build(
     verbose: Verbose = False,
 ) -> int:
     """Check the lock, build an image, verify it, and then tag or publish it."""
+    from imgtool.build.build import build_cells
+    from imgtool.build.build_record import BuildOptions, reports
     from imgtool.console import heartbeat
     from imgtool.console.conclusion import conclude_each
     from imgtool.engine import builders
     from imgtool.engine.buildx import Buildx
     from imgtool.engine.daemon import connect
-    from imgtool.pipeline.build import build_cells
-    from imgtool.pipeline.build_record import BuildOptions, reports
     from imgtool.project import cells
 
     if only and every:

@@ -33,6 +33,6 @@ def check(
     verbose: Verbose = False,
 ) -> int:
     """Say from the lock alone what cannot work on the targets."""
-    from imgtool.pipeline import lock_check
+    from imgtool.build import lock_check
 
     return lock_check.check(project_options(context, folder, ca_bundle), driver, as_json)

@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 
 from imgprobe.report.grouping import abridged
+from imgtool.build import planning
 from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine import bakefile
-from imgtool.pipeline import build_context
 from imgtool.project import context, dockerignore, project_options, size_limit
 from imgtool.project.project_options import ProjectOptions
 from imgtool.project.resolve import resolve
@@ -17,7 +17,7 @@ def render(flags: ProjectOptions, output: Path, network: str | None) -> int:
     project, wanted = project_options.load(flags)
     platform = project_options.platforms_of(project.config)[0]
     cross = project_options.is_foreign(platform)
-    plan, files, absent = build_context.context_of(project, wanted, resolve(project, platform), cross)
+    plan, files, absent = planning.context_of(project, wanted, resolve(project, platform), cross)
     for finding in size_limit.check(project.folder, files):
         note(f"{finding.message} {finding.remedy}")
     if (output / dockerignore.NAME).exists():

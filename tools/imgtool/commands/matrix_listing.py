@@ -8,6 +8,8 @@ from typing import Any
 
 from imgprobe import findings
 from imgtool import resources
+from imgtool.build import lock_check, planning
+from imgtool.build.build_record import Build, reports
 from imgtool.ci import github
 from imgtool.commands import pipelines
 from imgtool.config import config_file
@@ -17,8 +19,6 @@ from imgtool.console.conclusion import conclude_each
 from imgtool.engine import bakefile
 from imgtool.image import references
 from imgtool.locks import indexes
-from imgtool.pipeline import build_context, lock_check
-from imgtool.pipeline.build_record import Build, reports
 from imgtool.plan.caches import Caches
 from imgtool.project import cells, context, project_options
 from imgtool.project.cells import Cell
@@ -100,13 +100,13 @@ def _bake(builds: Sequence[Build], listing: ListingOptions, folder: Path) -> str
     targets, groups = [], dict[str, list[str]]()
     for build in builds:
         cell, cross = build.cell, project_options.is_foreign(build.platform)
-        build.plan, files, _ = build_context.context_of(cell.project, cell.arch, build.resolved, cross)
+        build.plan, files, _ = planning.context_of(cell.project, cell.arch, build.resolved, cross)
         context.write(files, folder / build.name)
         tag = cell.tag
         if len(cell.platforms) > 1:
             tag = references.suffixed(tag, build.platform.name)
             groups.setdefault(cell.name, []).append(build.name)
-        options = replace(build_context.bake_options(build, listing.network, listing.caches), tags=[tag])
+        options = replace(planning.bake_options(build, listing.network, listing.caches), tags=[tag])
         if options.netrc:
             note(f"{build.name} takes its index credentials from {indexes.netrc_path()}.")
             options = replace(options, netrc="", secrets={**options.secrets, "netrc": indexes.netrc_path()})

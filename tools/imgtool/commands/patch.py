@@ -47,6 +47,6 @@ def patch(
         return patch_venvs(project, venv, ptxas, as_json)
     if image is None or venv or ptxas:
         raise BadInput("Patch either an image or venvs.", "Give IMAGE --tag NAME, or --venv DIR [--ptxas FILE].")
-    from imgtool.pipeline.patched_image import patch_image
+    from imgtool.build.patched_image import patch_image
 
     return patch_image(project, image, not no_verify, timeout, as_json)

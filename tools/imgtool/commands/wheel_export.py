@@ -8,12 +8,12 @@ from pathlib import Path
 
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
+from imgtool.build import bake, builder_choice, lock_check, planning, reuse
+from imgtool.build.build_record import Build, BuildOptions, passing, reports
 from imgtool.console import heartbeat
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
-from imgtool.pipeline import bake, build_context, builder_choice, lock_check, reuse
-from imgtool.pipeline.build_record import Build, BuildOptions, passing, reports
 from imgtool.plan.model import SourceBuild
 from imgtool.project import cells, wheel_folder
 from imgtool.project.project_options import ProjectOptions
@@ -26,7 +26,7 @@ def export(project: ProjectOptions, output: Path, network: str | None, as_json: 
         builds = lock_check.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
         builder_choice.assign(passing(builds), {}, daemon, buildx, stack)
         for build in passing(builds):
-            build_context.plan_build(build, BuildOptions(network=network))
+            planning.plan_build(build, BuildOptions(network=network))
             _ask_for_wheels(build, scratch / build.name)
         inputs = {build: reuse.compile_inputs(build) for build in passing(builds)}
         bake.bake_builds(passing(builds), buildx)

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
+from imgtool.build.build_record import Build
 from imgtool.config.platforms import Platform
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, connect
-from imgtool.pipeline.build_record import Build
 
 
 def assign(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from imgprobe.errors import BadInput
 from imgprobe.report import identity
+from imgtool.build.build_record import Build, BuildOptions
 from imgtool.console import note
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
-from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.plan.model import SourceBuild
 from imgtool.project import stage_inputs
 from imgtool.store import image_inputs

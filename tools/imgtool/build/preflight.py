@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
+from imgtool.build import disk
+from imgtool.build.build_record import Build, BuildOptions, by_builder
 from imgtool.check import base_image
 from imgtool.config import limits
 from imgtool.console import note
-from imgtool.engine import disk
 from imgtool.image import references
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
-from imgtool.pipeline.build_record import Build, BuildOptions, by_builder
 from imgtool.plan import model
 from imgtool.project import context, size_limit
 from imgtool.publish import image_file

@@ -12,6 +12,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.protocol import PatchRequest
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
+from imgtool.build import bake, image_patch
 from imgtool.check import unprobed
 from imgtool.config import platforms, waivers
 from imgtool.config.schema import Config
@@ -20,10 +21,8 @@ from imgtool.console.conclusion import conclude
 from imgtool.engine.bakefile import Options
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.launchers import image_patch
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import indexes, stacks
-from imgtool.pipeline import bake
 from imgtool.plan.model import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target

@@ -5,26 +5,18 @@ from dataclasses import replace
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
+from imgtool.build import reuse
+from imgtool.build.build_record import Build, BuildOptions
 from imgtool.check import base_image, pinning
 from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine.bakefile import Options
 from imgtool.image import references
-from imgtool.pipeline import reuse
-from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan
-from imgtool.project import (
-    build_inputs,
-    declarations,
-    hints,
-    index_logins,
-    source,
-    step_files,
-    wheel_folder,
-)
+from imgtool.project import build_inputs, declarations, hints, index_logins, source, step_files, wheel_folder
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.render import render

@@ -8,6 +8,8 @@ from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgtool import __version__, resources
+from imgtool.build import bake
+from imgtool.build.build_record import Build, BuildOptions
 from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import waivers
@@ -18,8 +20,6 @@ from imgtool.image.registry_errors import RegistryFailed
 from imgtool.launchers import emulation, own_user
 from imgtool.launchers.container import STRICT, verify_image
 from imgtool.launchers.image_audit import audit_image
-from imgtool.pipeline import bake
-from imgtool.pipeline.build_record import Build, BuildOptions
 from imgtool.store import history
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from imgprobe.report.grouping import abridged
+from imgtool.build.build_record import Build
 from imgtool.console import note
-from imgtool.pipeline.build_record import Build
 from imgtool.project import stage_inputs
 from imgtool.store import image_inputs
 from imgtool.store.image_inputs import ImageInputs

@@ -8,12 +8,12 @@ from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.versions import Version
+from imgtool.build.build_record import Build
 from imgtool.check import base_image, driver_requirement, pinning
 from imgtool.check import check as check_lock
 from imgtool.config import matrix, waivers
 from imgtool.config.schema import Config
 from imgtool.console.conclusion import conclude
-from imgtool.pipeline.build_record import Build
 from imgtool.plan.inputs import Resolved
 from imgtool.project import declarations, project_options
 from imgtool.project.cells import Cell

@@ -7,21 +7,21 @@ goes no further, on any of its platforms, and the other cells carry on.
 import contextlib
 from collections.abc import Sequence
 
-from imgtool.console import note
-from imgtool.engine.buildx import Buildx
-from imgtool.engine.daemon import Daemon
-from imgtool.pipeline import (
+from imgtool.build import (
     bake,
-    build_context,
     builder_choice,
     gate,
-    image_verification,
     lock_check,
+    planning,
     preflight,
     rebuild_reasons,
     reuse,
+    verification,
 )
-from imgtool.pipeline.build_record import Build, BuildOptions, by_cell, passing
+from imgtool.build.build_record import Build, BuildOptions, by_cell, passing
+from imgtool.console import note
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import Daemon
 from imgtool.project.cells import Cell
 
 
@@ -40,7 +40,7 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
 
         # Plan: describe each image and render its Dockerfile.
         for build in passing(builds):
-            build_context.plan_build(build, options)
+            planning.plan_build(build, options)
             preflight.require_few_layers(build)
             build.findings += preflight.large_files(build)
             if options.push:
@@ -59,7 +59,7 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         for cell_builds in by_cell(planned):
             # Verify: run the probes in each image that was built.
             for build in cell_builds:
-                image_verification.verify_build(build, options)
+                verification.verify_build(build, options)
                 reuse.remember(build, was_baked=build in changed)
 
             # Publish: only if every platform of the cell passed.

@@ -12,9 +12,11 @@ from typing import Protocol, TextIO
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import resources
+from imgtool.build import build_progress
+from imgtool.build.build_record import Build, by_builder
 from imgtool.ci import github
 from imgtool.config import secrets
-from imgtool.console import build_progress, note
+from imgtool.console import note
 from imgtool.engine.bakefile import BakeTarget, Options
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import Progress
@@ -22,7 +24,6 @@ from imgtool.engine.buildx import BuildFailed, Buildx
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.engine.retries import Retries
 from imgtool.image import references
-from imgtool.pipeline.build_record import Build, by_builder
 from imgtool.project import context
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
