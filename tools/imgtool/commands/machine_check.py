@@ -14,7 +14,7 @@ from imgtool.commands import host
 from imgtool.engine import compatibility
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
-from imgtool.locks import uv
+from imgtool.uv import uv
 
 
 def doctor(require_gpu: bool, as_json: bool) -> int:

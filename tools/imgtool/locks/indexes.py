@@ -12,10 +12,11 @@ from urllib.parse import quote, unquote, urlsplit
 from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgtool.config import addresses, config_file
-from imgtool.locks import authorities, logins, placeholders, uv
+from imgtool.locks import authorities, logins, placeholders
 from imgtool.locks.logins import Login
 from imgtool.locks.placeholders import Placeholders
 from imgtool.plan.packages import without_credentials
+from imgtool.uv import uv
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _DEFAULTS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")

@@ -10,7 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from imgtool.config import config_file
-from imgtool.locks import placeholders, uv
+from imgtool.locks import placeholders
+from imgtool.uv import uv
 
 _SCRIPTS = ("setup.py", "setup.cfg", "hatch.toml", "hatch_build.py", "pdm_build.py")
 _ABOUT_REQUIREMENTS = re.compile(r"(?i)(req|dep|constraint).*\.(txt|in|pip)$")

@@ -12,9 +12,10 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.locks import hashes, placeholders, uv
+from imgtool.locks import hashes, placeholders
 from imgtool.plan.packages import File, Git, Package, without_credentials
 from imgtool.plan.target import Target
+from imgtool.uv import uv
 
 Entry = Mapping[str, Any]
 _LOCAL = ("editable", "directory", "path")

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.locks import uv
+from imgtool.uv import uv
 
 Login = tuple[str, str]
 """A login is a user name and a password."""

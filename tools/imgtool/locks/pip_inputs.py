@@ -15,8 +15,9 @@ from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import local_packages, placeholders, requirements_files, uv
+from imgtool.locks import local_packages, placeholders, requirements_files
 from imgtool.locks.requirements_files import RequirementLines
+from imgtool.uv import uv
 
 PROJECT = "."
 _SETUP_FILES = ("setup.py", "setup.cfg")

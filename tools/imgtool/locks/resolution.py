@@ -14,12 +14,13 @@ from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
 from imgtool.config import config_file
-from imgtool.locks import hashes, lockfile, pylock_file, requirements_files, stacks, uv, working_copy
+from imgtool.locks import hashes, lockfile, pylock_file, requirements_files, stacks
 from imgtool.locks.indexes import Access
 from imgtool.locks.pip_inputs import PipInputs
 from imgtool.locks.pylock_file import Graph
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
+from imgtool.uv import uv, working_copy
 
 # This is the newest glibc that uv has a name for. The build picks among the wheels by the image's own.
 _MANYLINUX = "manylinux_2_40"

@@ -16,11 +16,12 @@ from imgprobe.suggestions import did_you_mean
 from imgtool import resources
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
-from imgtool.locks import indexes, placeholders, uv
+from imgtool.locks import indexes, placeholders
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Lockfile
 from imgtool.plan.packages import File, Package, pylock
 from imgtool.plan.target import Target
+from imgtool.uv import uv
 
 DEFAULT = "megatron"
 _CHECK_NETWORK = "Check the network. To use a mirror, set UV_DEFAULT_INDEX, and give its CA certificate to --ca-bundle."

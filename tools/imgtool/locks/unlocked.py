@@ -14,7 +14,7 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.report.grouping import abridged
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import hashes, indexes, pip_inputs, pylock_file, requirements_files, resolution, uv
+from imgtool.locks import hashes, indexes, pip_inputs, pylock_file, requirements_files, resolution
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Entry, Lockfile
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
@@ -22,6 +22,7 @@ from imgtool.locks.pylock_file import Graph
 from imgtool.locks.resolution import Resolution
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
+from imgtool.uv import uv
 
 _ABOUT_PYTHON = re.compile(r"matching Python|(ABI|implementation|version) tag|Python ?[<>=]")
 _ABOUT_NETWORK = re.compile(r"Failed to fetch|error sending request|Request failed")

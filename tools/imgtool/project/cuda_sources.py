@@ -13,7 +13,6 @@ from packaging.utils import canonicalize_name
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.config.schema import PackageConfig
-from imgtool.locks import uv
 from imgtool.plan.build_settings import CUDA_BUILDS
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.model import PlannedVenv
@@ -21,6 +20,7 @@ from imgtool.plan.packages import Package
 from imgtool.plan.target import Target
 from imgtool.project import hints
 from imgtool.project.lookup import Project
+from imgtool.uv import uv
 
 _SCRIPTS = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
 _CUDA_LANGUAGE = re.compile(

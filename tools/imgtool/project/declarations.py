@@ -13,12 +13,13 @@ from imgprobe.declarations import Compiler, Declarations
 from imgprobe.system import venvs
 from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
-from imgtool.locks import local_packages, uv
+from imgtool.locks import local_packages
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.project import manifests
 from imgtool.project.lookup import Project
 from imgtool.project.resolve import resolutions, venv_configs
+from imgtool.uv import uv
 
 
 def of_config(config: Config) -> Declarations:

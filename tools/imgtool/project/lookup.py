@@ -16,12 +16,13 @@ from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
 from imgtool.config import config_file, limits
 from imgtool.config.schema import Config
-from imgtool.locks import freshness, indexes, stacks, uv
+from imgtool.locks import freshness, indexes, stacks
 from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Lockfile
 from imgtool.locks.unlocked import UnlockedProject
 from imgtool.project import dependency_files, manifests
 from imgtool.project.base_packages import BasePackages
+from imgtool.uv import uv
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.locks import uv
+from imgtool.uv import uv
 
 # The default base's Python comes first.
 _PREFERRED = ("3.13", "3.12", "3.14", "3.11", "3.10")

@@ -15,7 +15,7 @@ from imgtool.check import base_image
 from imgtool.config import limits
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import pylock_file, uv
+from imgtool.locks import pylock_file
 from imgtool.locks.resolution import Resolution
 from imgtool.locks.unlocked import UnlockedProject, WrongPython
 from imgtool.plan.inputs import BaseContents, Resolved
@@ -31,6 +31,7 @@ from imgtool.project import (
     torch_requirements,
 )
 from imgtool.project.lookup import Project
+from imgtool.uv import uv
 
 DEFAULT_VENV = "/opt/venv"
 # The default base's Python comes first.

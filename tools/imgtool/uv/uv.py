@@ -16,8 +16,8 @@ from uv import find_uv_bin
 from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.locks import working_copy
-from imgtool.locks.working_copy import WorkingCopy
+from imgtool.uv import working_copy
+from imgtool.uv.working_copy import WorkingCopy
 
 _COMMANDS = logging.getLogger("imgtool.commands")
 
