@@ -13,6 +13,7 @@ from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.report import identity
+from imgtool.access.indexes import Access
 from imgtool.build import disk, lock_check, planning, reuse, verification
 from imgtool.build.build import build_cells
 from imgtool.build.build_record import Build, BuildOptions
@@ -23,7 +24,6 @@ from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
 from imgtool.image.registry import Registry
-from imgtool.locks.indexes import Access
 from imgtool.plan.packages import File, Package
 from imgtool.project import stage_inputs
 from imgtool.project.cells import Cell

@@ -7,8 +7,8 @@ import pytest
 
 from helpers import CHECKOUT, imgtool, lock, tiny_wheel, uv_project, write_files
 from imgprobe.errors import BadInput
+from imgtool.access import indexes
 from imgtool.config import config_file
-from imgtool.locks import indexes
 
 LOCAL = '[[tool.uv.index]]\nurl = "wheels"\nformat = "flat"\ndefault = true\n'
 CONFIG = 'arch = ["9.0", 10.3]\napt = ["git"]\n[env]\nA = """one\ntwo"""\nB = 1\n[venvs.main]\nextras = ["x"]\n'

@@ -12,10 +12,10 @@ import pytest
 from helpers import git_commit, imgtool, run, write_files
 from imgprobe import manifest
 from imgprobe.errors import BadInput
+from imgtool.access import authorities
+from imgtool.access.indexes import Access
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.locks import authorities
-from imgtool.locks.indexes import Access
 from imgtool.project import context, file_tree, git_checkout, mount_points, size_limit
 from imgtool.project.file_tree import FileTree
 

@@ -12,10 +12,10 @@ from typing import Protocol, TextIO
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import resources
+from imgtool.access import secrets
 from imgtool.build import build_progress
 from imgtool.build.build_record import Build, by_builder
 from imgtool.ci import github
-from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine.bakefile import BakeTarget, Options
 from imgtool.engine.builders import Builder

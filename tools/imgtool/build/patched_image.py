@@ -12,6 +12,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.protocol import PatchRequest
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
+from imgtool.access import indexes
 from imgtool.build import bake, image_patch
 from imgtool.check import unprobed
 from imgtool.config import platforms, waivers
@@ -22,7 +23,7 @@ from imgtool.engine.bakefile import Options
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.launchers.container import Sandbox, verify_image
-from imgtool.locks import indexes, stacks
+from imgtool.locks import stacks
 from imgtool.plan.model import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
 from imgtool.plan.target import Target

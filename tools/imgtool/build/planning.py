@@ -5,10 +5,10 @@ from dataclasses import replace
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
+from imgtool.access import secrets
 from imgtool.build import reuse
 from imgtool.build.build_record import Build, BuildOptions
 from imgtool.check import base_image, pinning
-from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine.bakefile import Options
 from imgtool.image import references

@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 
 from imgprobe.report.grouping import abridged
+from imgtool.access import secrets
 from imgtool.build import planning
-from imgtool.config import secrets
 from imgtool.console import note
 from imgtool.engine import bakefile
 from imgtool.project import context, dockerignore, project_options, size_limit

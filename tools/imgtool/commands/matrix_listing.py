@@ -8,6 +8,7 @@ from typing import Any
 
 from imgprobe import findings
 from imgtool import resources
+from imgtool.access import indexes
 from imgtool.build import lock_check, planning
 from imgtool.build.build_record import Build, reports
 from imgtool.ci import github
@@ -18,7 +19,6 @@ from imgtool.console import note
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine import bakefile
 from imgtool.image import references
-from imgtool.locks import indexes
 from imgtool.plan.caches import Caches
 from imgtool.project import cells, context, project_options
 from imgtool.project.cells import Cell

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from imgtool.access import authorities
 from imgtool.config.platforms import Platform
 from imgtool.engine import docker_command, registry_credentials, retries
 from imgtool.engine.registry_credentials import HelperFailed
 from imgtool.image import references
 from imgtool.image.registry_api import Repository, RequestFailed
 from imgtool.image.registry_errors import Absent, Refused, RegistryFailed, explained
-from imgtool.locks import authorities
 
 _T = TypeVar("_T")
 _OCI_INDEX = "application/vnd.oci.image.index.v1+json"

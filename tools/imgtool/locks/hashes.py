@@ -10,8 +10,8 @@ import requests
 from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import resources
-from imgtool.locks import placeholders
-from imgtool.locks.indexes import Access
+from imgtool.access import placeholders
+from imgtool.access.indexes import Access
 from imgtool.plan.packages import CHECKED_IN_BUILD, File, Package
 
 Hash = tuple[str, str]

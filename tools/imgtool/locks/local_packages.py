@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from imgtool.access import placeholders
 from imgtool.config import config_file
-from imgtool.locks import placeholders
 from imgtool.uv import uv
 
 _SCRIPTS = ("setup.py", "setup.cfg", "hatch.toml", "hatch_build.py", "pdm_build.py")

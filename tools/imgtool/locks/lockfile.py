@@ -11,8 +11,9 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from imgprobe.errors import BadInput
+from imgtool.access import placeholders
 from imgtool.config import config_file
-from imgtool.locks import hashes, placeholders
+from imgtool.locks import hashes
 from imgtool.plan.packages import File, Git, Package, without_credentials
 from imgtool.plan.target import Target
 from imgtool.uv import uv

@@ -13,9 +13,10 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
+from imgtool.access import placeholders
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import local_packages, placeholders, requirements_files
+from imgtool.locks import local_packages, requirements_files
 from imgtool.locks.requirements_files import RequirementLines
 from imgtool.uv import uv
 

@@ -13,9 +13,9 @@ import tomlkit
 from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
+from imgtool.access.indexes import Access
 from imgtool.config import config_file
 from imgtool.locks import hashes, lockfile, pylock_file, requirements_files, stacks
-from imgtool.locks.indexes import Access
 from imgtool.locks.pip_inputs import PipInputs
 from imgtool.locks.pylock_file import Graph
 from imgtool.plan.packages import Package

@@ -14,10 +14,10 @@ from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.suggestions import did_you_mean
 from imgtool import resources
+from imgtool.access import indexes, placeholders
+from imgtool.access.indexes import Access
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
-from imgtool.locks import indexes, placeholders
-from imgtool.locks.indexes import Access
 from imgtool.locks.lockfile import Lockfile
 from imgtool.plan.packages import File, Package, pylock
 from imgtool.plan.target import Target

@@ -12,10 +12,11 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.report.grouping import abridged
+from imgtool.access import indexes
+from imgtool.access.indexes import Access
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import hashes, indexes, pip_inputs, pylock_file, requirements_files, resolution
-from imgtool.locks.indexes import Access
+from imgtool.locks import hashes, pip_inputs, pylock_file, requirements_files, resolution
 from imgtool.locks.lockfile import Entry, Lockfile
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
 from imgtool.locks.pylock_file import Graph

@@ -5,8 +5,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from imgtool.access import indexes
 from imgtool.config import config_file
-from imgtool.locks import indexes, stacks
+from imgtool.locks import stacks
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.packages import Package
 from imgtool.plan.target import Target

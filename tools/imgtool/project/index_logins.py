@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from imgtool.access import indexes, placeholders
+from imgtool.access.placeholders import Placeholders
 from imgtool.config import config_file
-from imgtool.locks import indexes, placeholders
-from imgtool.locks.placeholders import Placeholders
 from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 

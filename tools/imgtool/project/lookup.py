@@ -14,10 +14,11 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
+from imgtool.access import indexes
+from imgtool.access.indexes import Access
 from imgtool.config import config_file, limits
 from imgtool.config.schema import Config
-from imgtool.locks import freshness, indexes, stacks
-from imgtool.locks.indexes import Access
+from imgtool.locks import freshness, stacks
 from imgtool.locks.lockfile import Lockfile
 from imgtool.locks.unlocked import UnlockedProject
 from imgtool.project import dependency_files, manifests

@@ -13,8 +13,8 @@ from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
 from imgtool import resources
-from imgtool.config import config_file, secrets
-from imgtool.locks import indexes
+from imgtool.access import indexes, secrets
+from imgtool.config import config_file
 from imgtool.plan.inputs import REBUILD_VARIABLE
 from imgtool.plan.model import Plan, SourceBuild
 from imgtool.plan.sources import in_image

@@ -11,10 +11,10 @@ from urllib.parse import quote, unquote, urlsplit
 
 from imgprobe import masking
 from imgprobe.errors import BadInput
+from imgtool.access import authorities, logins, placeholders
+from imgtool.access.logins import Login
+from imgtool.access.placeholders import Placeholders
 from imgtool.config import addresses, config_file
-from imgtool.locks import authorities, logins, placeholders
-from imgtool.locks.logins import Login
-from imgtool.locks.placeholders import Placeholders
 from imgtool.plan.packages import without_credentials
 from imgtool.uv import uv
 
