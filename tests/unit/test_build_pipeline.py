@@ -24,7 +24,7 @@ from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
 from imgtool.image.registry import Registry
-from imgtool.plan.packages import File, Package
+from imgtool.locks.packages import File, Package
 from imgtool.project import stage_inputs
 from imgtool.project.cells import Cell
 from imgtool.store import history

@@ -8,12 +8,12 @@ from helpers import run
 from imgprobe import arch
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
+from imgtool.locks.packages import File, Package
+from imgtool.locks.target import Target
 from imgtool.plan import toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import PlannedVenv
-from imgtool.plan.packages import File, Package
-from imgtool.plan.target import Target
 from imgtool.render import render
 
 SITE = "/opt/venv/lib/python3.13/site-packages"

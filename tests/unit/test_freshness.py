@@ -7,7 +7,7 @@ import pytest
 from helpers import imgtool, lock, serving, tiny_wheel, write_files
 from imgprobe.errors import BadInput
 from imgtool.locks import freshness
-from imgtool.locks.lockfile import Lockfile
+from imgtool.locks.uv_lock import Lockfile
 
 PYPROJECT = """
 [project]

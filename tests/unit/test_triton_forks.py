@@ -12,9 +12,9 @@ from imgprobe.assembler.patch import patch
 from imgprobe.harness.steps import Context
 from imgprobe.probes import triton
 from imgprobe.system import venvs
+from imgtool.locks.packages import File, Package
 from imgtool.plan import pins
 from imgtool.plan.model import PlannedVenv
-from imgtool.plan.packages import File, Package
 from imgtool.plan.patch_layer import make_patch
 
 GPUS = arch.parse(ALL).gpus

@@ -15,7 +15,7 @@ from imgtool.access import authorities, logins, placeholders
 from imgtool.access.logins import Login
 from imgtool.access.placeholders import Placeholders
 from imgtool.config import addresses, config_file
-from imgtool.plan.packages import without_credentials
+from imgtool.locks.packages import without_credentials
 from imgtool.uv import uv
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from imgprobe.errors import MachineLacks
 from imgtool.engine.daemon import Daemon
 from imgtool.image import labels
+from imgtool.locks.packages import Package
 from imgtool.plan.model import Plan, size
-from imgtool.plan.packages import Package
 
 _GB = 10**9
 # A wheel is held unpacked in its stage, in its layer and in the image, and compressed once more.

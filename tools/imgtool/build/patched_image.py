@@ -24,9 +24,9 @@ from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import stacks
+from imgtool.locks.target import Target
 from imgtool.plan.model import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
-from imgtool.plan.target import Target
 from imgtool.project import declarations
 from imgtool.project.context import Item
 from imgtool.project.project_options import ProjectOptions

@@ -6,9 +6,9 @@ from dataclasses import replace
 from imgprobe.versions import Version, parse, show
 from imgtool.check import cuda_majors, known_releases, system_cuda
 from imgtool.check.case import Case, Verdict, listed
+from imgtool.locks.packages import Package
 from imgtool.plan import toolkits
 from imgtool.plan.inputs import NvccNeed, NvccUse
-from imgtool.plan.packages import Package
 
 _TILE_COMPILER = "nvidia-cuda-tileiras"
 

@@ -9,7 +9,7 @@ from imgprobe.findings import Status
 from imgprobe.versions import Version, parse, show
 from imgtool.check import known_releases
 from imgtool.check.case import Case, Verdict
-from imgtool.plan.packages import Package
+from imgtool.locks.packages import Package
 
 # This matches the versions 2.8.3+cu12torch2.8cxx11abitrue, 0.4+torch290cu128 and 2.1.2+pt210cu128.
 _IN_VERSION = re.compile(r"\+.*?(?:torch|pt)\.?(?:([12])\.([0-9]+)|([12])([0-9]+))")

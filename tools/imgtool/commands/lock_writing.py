@@ -8,8 +8,8 @@ from imgtool.config import config_file, matrix
 from imgtool.console import note
 from imgtool.locks import pylock_file
 from imgtool.locks.resolution import Resolution
+from imgtool.locks.target import Target
 from imgtool.locks.unlocked import UnlockedProject
-from imgtool.plan.target import Target
 from imgtool.project import lookup, project_options, resolve
 from imgtool.project.project_options import ProjectOptions
 

@@ -26,7 +26,7 @@ from imgprobe.report.grouping import abridged
 from imgtool import resources
 from imgtool.config import config_file
 from imgtool.locks import local_packages
-from imgtool.locks.lockfile import Lockfile
+from imgtool.locks.uv_lock import Lockfile
 from imgtool.uv import uv, working_copy
 
 # When uv rejects a lock it resolves again, which often fails offline. Its log then has the only sign of the verdict.

@@ -12,7 +12,7 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgtool import resources
 from imgtool.access import placeholders
 from imgtool.access.indexes import Access
-from imgtool.plan.packages import CHECKED_IN_BUILD, File, Package
+from imgtool.locks.packages import CHECKED_IN_BUILD, File, Package
 
 Hash = tuple[str, str]
 """A hash is an algorithm and a digest."""

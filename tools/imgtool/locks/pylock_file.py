@@ -15,8 +15,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from imgprobe.errors import BadInput
-from imgtool.plan.packages import File, Git, Package, without_credentials
-from imgtool.plan.target import Target
+from imgtool.locks.packages import File, Git, Package, without_credentials
+from imgtool.locks.target import Target
 
 Table = Mapping[str, Any]
 Graph = dict[str, frozenset[str]]

@@ -15,11 +15,11 @@ from packaging.utils import canonicalize_name
 
 from imgtool.access.indexes import Access
 from imgtool.config import config_file
-from imgtool.locks import hashes, lockfile, pylock_file, requirements_files, stacks
+from imgtool.locks import hashes, pylock_file, requirements_files, stacks, uv_lock
+from imgtool.locks.packages import Package
 from imgtool.locks.pip_inputs import PipInputs
 from imgtool.locks.pylock_file import Graph
-from imgtool.plan.packages import Package
-from imgtool.plan.target import Target
+from imgtool.locks.target import Target
 from imgtool.uv import uv, working_copy
 
 # This is the newest glibc that uv has a name for. The build picks among the wheels by the image's own.
@@ -86,7 +86,7 @@ def resolve(
         as_text = [f"--output-file={scratch}/chosen.txt", "--format=requirements.txt", "--emit-index-annotation"]
         listing = run(*command, *as_text, "--annotation-style=split")
         for name, address in re.findall(r"(?m)^([\w.-]+)\S* @ (git\+\S+)", listing):
-            lockfile.require_supported_git(name, address, can_fetch_lfs=False)
+            uv_lock.require_supported_git(name, address, can_fetch_lfs=False)
         Path(scratch, "pins.txt").write_text("\n".join(re.findall(r"(?m)^[\w.-]+==\S+", listing)))
         as_lock = [f"--constraints={scratch}/pins.txt", "--format=pylock.toml"]
         entries = tomllib.loads(run(*command, *as_lock)).get("packages", [])

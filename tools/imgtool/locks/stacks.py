@@ -18,9 +18,9 @@ from imgtool.access import indexes, placeholders
 from imgtool.access.indexes import Access
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
-from imgtool.locks.lockfile import Lockfile
-from imgtool.plan.packages import File, Package, pylock
-from imgtool.plan.target import Target
+from imgtool.locks.packages import File, Package, pylock
+from imgtool.locks.target import Target
+from imgtool.locks.uv_lock import Lockfile
 from imgtool.uv import uv
 
 DEFAULT = "megatron"

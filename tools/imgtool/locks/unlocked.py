@@ -17,12 +17,12 @@ from imgtool.access.indexes import Access
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import hashes, pip_inputs, pylock_file, requirements_files, resolution
-from imgtool.locks.lockfile import Entry, Lockfile
+from imgtool.locks.packages import Package
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
 from imgtool.locks.pylock_file import Graph
 from imgtool.locks.resolution import Resolution
-from imgtool.plan.packages import Package
-from imgtool.plan.target import Target
+from imgtool.locks.target import Target
+from imgtool.locks.uv_lock import Entry, Lockfile
 from imgtool.uv import uv
 
 _ABOUT_PYTHON = re.compile(r"matching Python|(ABI|implementation|version) tag|Python ?[<>=]")

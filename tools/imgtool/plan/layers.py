@@ -4,8 +4,8 @@ import re
 import zlib
 from collections.abc import Sequence
 
+from imgtool.locks.packages import Package
 from imgtool.plan.model import LARGE, Layer, PlannedVenv, WheelSet, size
-from imgtool.plan.packages import Package
 
 SMALL = 2 * 2**20
 BUCKETS = 8

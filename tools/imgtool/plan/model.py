@@ -15,7 +15,7 @@ from imgprobe.declarations import Declarations
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import Waiver
 from imgtool.config.step_tables import StepTable
-from imgtool.plan.packages import File, Git, Package
+from imgtool.locks.packages import File, Git, Package
 
 Pairs = tuple[tuple[str, str], ...]
 # A Dockerfile has no way to write a line break in a value, so one is passed in as this build argument.

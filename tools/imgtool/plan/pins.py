@@ -13,9 +13,9 @@ from imgprobe.assembler.selection import Assembler, Mode, Slot
 from imgprobe.cuda_libraries import cuda_major
 from imgprobe.gpus import Gpu
 from imgprobe.system.toolkit import DEFAULT_HOME, SPARE_PATH
+from imgtool.locks.packages import Package
 from imgtool.plan import toolkits
 from imgtool.plan.model import Pairs, PlannedVenv
-from imgtool.plan.packages import Package
 
 SPARE = Assembler.predicted(SPARE_PATH, (12, 9, 86))
 # Triton's compiler and one ptxas make a wheel of well over this size.

@@ -17,8 +17,8 @@ from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
 from imgtool.locks import pylock_file, requirements_files
 from imgtool.locks.pip_inputs import PROJECT
+from imgtool.locks.target import Target
 from imgtool.plan.inputs import BaseContents
-from imgtool.plan.target import Target
 from imgtool.store import history
 
 _USUAL = ("pytorch-triton", "torch", "torchvision", "triton")

@@ -6,8 +6,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from imgprobe.errors import BadInput
+from imgtool.locks.packages import Package
 from imgtool.plan.inputs import BuildHints, Inputs
-from imgtool.plan.packages import Package
 from imgtool.plan.sources import PRETEND_VERSION, own_config
 from imgtool.project import git_versions, hints
 from imgtool.project.lookup import Project

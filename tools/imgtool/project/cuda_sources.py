@@ -13,11 +13,11 @@ from packaging.utils import canonicalize_name
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.config.schema import PackageConfig
+from imgtool.locks.packages import Package
+from imgtool.locks.target import Target
 from imgtool.plan.build_settings import CUDA_BUILDS
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.model import PlannedVenv
-from imgtool.plan.packages import Package
-from imgtool.plan.target import Target
 from imgtool.project import hints
 from imgtool.project.lookup import Project
 from imgtool.uv import uv

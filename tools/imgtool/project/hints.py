@@ -8,9 +8,9 @@ from packaging.utils import canonicalize_name
 from imgtool.access import indexes
 from imgtool.config import config_file
 from imgtool.locks import stacks
+from imgtool.locks.packages import Package
+from imgtool.locks.target import Target
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
-from imgtool.plan.packages import Package
-from imgtool.plan.target import Target
 from imgtool.project.lookup import Project
 from imgtool.project.source import ProjectFiles
 

@@ -19,8 +19,8 @@ from imgtool.access.indexes import Access
 from imgtool.config import config_file, limits
 from imgtool.config.schema import Config
 from imgtool.locks import freshness, stacks
-from imgtool.locks.lockfile import Lockfile
 from imgtool.locks.unlocked import UnlockedProject
+from imgtool.locks.uv_lock import Lockfile
 from imgtool.project import dependency_files, manifests
 from imgtool.project.base_packages import BasePackages
 from imgtool.uv import uv

@@ -17,10 +17,10 @@ from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import pylock_file
 from imgtool.locks.resolution import Resolution
+from imgtool.locks.target import Target
 from imgtool.locks.unlocked import UnlockedProject, WrongPython
 from imgtool.plan.inputs import BaseContents, Resolved
 from imgtool.plan.model import PlannedVenv
-from imgtool.plan.target import Target
 from imgtool.project import (
     advisory_files,
     base_packages,

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from imgtool.locks.lockfile import Lockfile
+from imgtool.locks.packages import Package
+from imgtool.locks.target import Target
+from imgtool.locks.uv_lock import Lockfile
 from imgtool.plan.model import PlannedVenv
-from imgtool.plan.packages import Package
-from imgtool.plan.target import Target
 from imgtool.uv import uv
 
 # uv has no structured form of a conflict. It says, for instance, "torchvision==0.25.0 depends on torch==2.10.0 and".

@@ -10,9 +10,9 @@ from imgprobe import declarations, manifest, waivers
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool import resources
-from imgtool.plan import packages
+from imgtool.locks import packages
+from imgtool.locks.packages import File
 from imgtool.plan.model import LAUNCHERS, Plan, PlannedVenv
-from imgtool.plan.packages import File
 from imgtool.plan.patch_layer import PatchPlan
 from imgtool.render import build_frontend, quoting
 

@@ -14,8 +14,8 @@ from imgprobe.errors import BadInput
 from imgtool.access import placeholders
 from imgtool.config import config_file
 from imgtool.locks import hashes
-from imgtool.plan.packages import File, Git, Package, without_credentials
-from imgtool.plan.target import Target
+from imgtool.locks.packages import File, Git, Package, without_credentials
+from imgtool.locks.target import Target
 from imgtool.uv import uv
 
 Entry = Mapping[str, Any]
