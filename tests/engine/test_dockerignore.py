@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 from helpers import docker, write_files
-from imgtool.project import context
-from imgtool.project.file_tree import FileTree
+from imgtool.context import context
+from imgtool.context.file_tree import FileTree
 
 pytestmark = pytest.mark.engine
 

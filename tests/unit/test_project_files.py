@@ -14,10 +14,11 @@ from imgprobe import manifest
 from imgprobe.errors import BadInput
 from imgtool.access import authorities
 from imgtool.access.indexes import Access
+from imgtool.context import context, file_tree, mount_points, size_limit
+from imgtool.context.file_tree import FileTree
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.project import context, file_tree, git_checkout, mount_points, size_limit
-from imgtool.project.file_tree import FileTree
+from imgtool.project import git_checkout
 
 
 def files_of(folder, *arguments):

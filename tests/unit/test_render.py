@@ -14,6 +14,7 @@ from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
+from imgtool.context import context
 from imgtool.locks.packages import File, Git, Package
 from imgtool.locks.target import Target
 from imgtool.plan import layers, toolkits
@@ -21,7 +22,6 @@ from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import PlannedVenv
 from imgtool.plan.patch_layer import make_patch
-from imgtool.project import context
 from imgtool.render import render, render_patch
 
 

@@ -17,6 +17,8 @@ from imgtool.build import build_progress
 from imgtool.build.build_record import Build, by_builder
 from imgtool.ci import github
 from imgtool.console import note
+from imgtool.context import context
+from imgtool.context.context import Item
 from imgtool.engine.bakefile import BakeTarget, Options
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import Progress
@@ -24,8 +26,6 @@ from imgtool.engine.buildx import BuildFailed, Buildx
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.engine.retries import Retries
 from imgtool.image import references
-from imgtool.project import context
-from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.store import history
 

@@ -11,13 +11,13 @@ from imgprobe.probe_list import DEFAULT_TIMEOUT
 from imgtool.config import waivers
 from imgtool.config.platforms import Platform
 from imgtool.console import note
+from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.engine.builders import Builder
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.project.cells import Cell
-from imgtool.project.context import Item
 from imgtool.store.image_inputs import ImageInputs
 
 if TYPE_CHECKING:

@@ -19,6 +19,7 @@ from imgtool.config import platforms, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
+from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
@@ -28,7 +29,6 @@ from imgtool.locks.target import Target
 from imgtool.plan.model import waiver_arguments
 from imgtool.plan.patch_layer import make_patch
 from imgtool.project import declarations
-from imgtool.project.context import Item
 from imgtool.project.project_options import ProjectOptions
 from imgtool.publish.tag import tag_if_passed
 from imgtool.render import render_patch

@@ -10,14 +10,15 @@ from imgtool.build import reuse
 from imgtool.build.build_record import Build, BuildOptions
 from imgtool.check import base_image, pinning
 from imgtool.console import note
+from imgtool.context import index_logins, source, step_files
+from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.image import references
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan
-from imgtool.project import build_inputs, declarations, hints, index_logins, source, step_files, wheel_folder
-from imgtool.project.context import Item
+from imgtool.project import build_inputs, declarations, hints, wheel_folder
 from imgtool.project.lookup import Project
 from imgtool.render import render
 

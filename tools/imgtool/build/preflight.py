@@ -11,11 +11,11 @@ from imgtool.build.build_record import Build, BuildOptions, by_builder
 from imgtool.check import base_image
 from imgtool.config import limits
 from imgtool.console import note
+from imgtool.context import context, size_limit
 from imgtool.image import references
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.plan import model
-from imgtool.project import context, size_limit
 from imgtool.publish import image_file
 from imgtool.publish.push import GB, LARGE_LAYER_REMEDY
 from imgtool.render import layer_count

@@ -7,8 +7,9 @@ from imgprobe.report.grouping import abridged
 from imgtool.access import secrets
 from imgtool.build import planning
 from imgtool.console import note
+from imgtool.context import context, dockerignore, size_limit
 from imgtool.engine import bakefile
-from imgtool.project import context, dockerignore, project_options, size_limit
+from imgtool.project import project_options
 from imgtool.project.project_options import ProjectOptions
 from imgtool.project.resolve import resolve
 

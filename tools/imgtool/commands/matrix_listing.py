@@ -17,10 +17,11 @@ from imgtool.config import config_file
 from imgtool.config.matrix import varied
 from imgtool.console import note
 from imgtool.console.conclusion import conclude_each
+from imgtool.context import context
 from imgtool.engine import bakefile
 from imgtool.image import references
 from imgtool.plan.caches import Caches
-from imgtool.project import cells, context, project_options
+from imgtool.project import cells, project_options
 from imgtool.project.cells import Cell
 from imgtool.project.project_options import ProjectOptions
 from imgtool.store import history

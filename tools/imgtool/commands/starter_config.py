@@ -14,11 +14,12 @@ from imgtool.commands import base_choice
 from imgtool.config import config_file
 from imgtool.config.schema import Config
 from imgtool.console import note
+from imgtool.context import dockerignore
 from imgtool.locks import stacks
 from imgtool.migration import config_text, dockerfile, placement, training_command
 from imgtool.migration.draft import Draft
 from imgtool.plan.model import PlannedVenv
-from imgtool.project import declarations, default_venvs, dockerignore, lookup, manifests, project_options, resolve
+from imgtool.project import declarations, default_venvs, lookup, manifests, project_options, resolve
 from imgtool.project.project_options import ProjectOptions
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"

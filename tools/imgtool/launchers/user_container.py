@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool.context import mount_points
 from imgtool.engine import containers, docker_command, gpu_access
 from imgtool.engine.daemon import Daemon, Image, remove_abandoned
 from imgtool.plan.caches import csv_field
-from imgtool.project import mount_points
 
 # Data loaders and NCCL use shared memory. Only what is used is taken.
 SHARED_MEMORY = "16g"

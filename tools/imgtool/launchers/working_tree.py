@@ -18,10 +18,10 @@ from imgprobe.errors import ToolError
 from imgprobe.system import generated_files
 from imgtool import resources
 from imgtool.console import note
+from imgtool.context import mount_points
 from imgtool.engine.daemon import VENV_VOLUME, Daemon, Image
 from imgtool.launchers import bootstrap, container_requests
 from imgtool.launchers.user_container import Mount
-from imgtool.project import mount_points
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs
 

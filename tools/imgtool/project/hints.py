@@ -7,12 +7,12 @@ from packaging.utils import canonicalize_name
 
 from imgtool.access import indexes
 from imgtool.config import config_file
+from imgtool.context.source import ProjectFiles
 from imgtool.locks import stacks
 from imgtool.locks.packages import Package
 from imgtool.locks.target import Target
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.project.lookup import Project
-from imgtool.project.source import ProjectFiles
 
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cxx", ".pyx", ".rs", "CMakeLists.txt", "meson.build")
 

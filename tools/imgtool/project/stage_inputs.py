@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from imgtool.config import config_file
+from imgtool.context import source
+from imgtool.context.context import Item
 from imgtool.plan.model import Plan, PlannedStep, SourceBuild
-from imgtool.project import source
-from imgtool.project.context import Item
 from imgtool.project.lookup import Project
 from imgtool.store.image_inputs import ImageInputs, file_digest
 

@@ -13,8 +13,8 @@ import pydantic
 from imgprobe import files
 from imgprobe.audit.survey import BUILT_MARKER
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool.context.context import Item
 from imgtool.project import stage_inputs
-from imgtool.project.context import Item
 
 LISTING = "imgtool-wheels.json"
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from imgprobe import masking
 from imgprobe.errors import BadInput
-from imgtool.project import context, dockerignore, git_checkout, mount_points, own_output
-from imgtool.project.dockerignore import IgnoreResult, Pattern
+from imgtool.context import context, dockerignore, mount_points, own_output
+from imgtool.context.dockerignore import IgnoreResult, Pattern
+from imgtool.project import git_checkout
 
 MOST_FILES = 200_000
 DEEPEST = 100

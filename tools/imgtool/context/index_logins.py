@@ -8,7 +8,7 @@ from pathlib import Path
 from imgtool.access import indexes, placeholders
 from imgtool.access.placeholders import Placeholders
 from imgtool.config import config_file
-from imgtool.project.context import Item
+from imgtool.context.context import Item
 from imgtool.project.lookup import Project
 
 _NAMES_INDEXES = re.compile(

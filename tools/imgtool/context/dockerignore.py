@@ -9,7 +9,7 @@ from pathlib import Path
 from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgtool.config import config_file
-from imgtool.project import context
+from imgtool.context import context
 
 NAME = ".dockerignore"
 OF_DOCKERFILE = f"Dockerfile{NAME}"

@@ -15,12 +15,13 @@ from imgprobe.report.grouping import abridged
 from imgtool import resources
 from imgtool.access import indexes, secrets
 from imgtool.config import config_file
+from imgtool.context import context, dockerignore, index_logins, size_limit
+from imgtool.context.context import Item
+from imgtool.context.file_tree import FileTree
 from imgtool.plan.inputs import REBUILD_VARIABLE
 from imgtool.plan.model import Plan, SourceBuild
 from imgtool.plan.sources import in_image
-from imgtool.project import context, dockerignore, git_checkout, index_logins, size_limit
-from imgtool.project.context import Item
-from imgtool.project.file_tree import FileTree
+from imgtool.project import git_checkout
 from imgtool.project.lookup import Project
 
 _PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit_core.buildapi")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgtool.project.context import Item
+from imgtool.context.context import Item
 
 _MB, _GB = 10**6, 10**9
 MOST_BYTES = 50 * _GB

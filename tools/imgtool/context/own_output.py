@@ -9,7 +9,7 @@ from pathlib import Path
 
 from imgprobe import files, manifest
 from imgprobe.report import destination
-from imgtool.project import context
+from imgtool.context import context
 
 WHEEL_LISTING = "imgtool-wheels.json"
 _OCI_LAYOUT = {"blobs", "ingest", "index.json", "index.json.lock", "oci-layout"}
