@@ -24,8 +24,8 @@ from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
 from imgtool.image.registry import Registry
+from imgtool.layers import digests
 from imgtool.locks.packages import File, Package
-from imgtool.project import stage_inputs
 from imgtool.project.cells import Cell
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs
@@ -176,7 +176,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(lock_check, "checked_builds", made.checked_builds)
     monkeypatch.setattr(planning, "context_of", made.context_of)
     monkeypatch.setattr(verification, "verify_image", made.verify_image)
-    monkeypatch.setattr(stage_inputs, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))
+    monkeypatch.setattr(digests, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))
     monkeypatch.setattr(docker_command, "run", made.docker)
     monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
     monkeypatch.setattr(Registry, "manifest", lambda *arguments: (DIGEST, {}))

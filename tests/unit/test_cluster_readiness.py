@@ -14,8 +14,8 @@ from imgtool.check import driver_requirement
 from imgtool.engine import compatibility
 from imgtool.engine.daemon import Daemon
 from imgtool.launchers import bootstrap, node_events
+from imgtool.layers import layers
 from imgtool.locks.packages import File, Package
-from imgtool.plan import layers
 from imgtool.plan.model import PlannedVenv
 
 CUDA_128 = "cuda>=12.8 brand=tesla,driver>=535,driver<536 brand=unknown,driver>=550,driver<551"

@@ -9,7 +9,8 @@ from imgprobe import arch
 from imgtool.build.planning import context_of
 from imgtool.config import config_file
 from imgtool.config.platforms import AMD64
-from imgtool.project import lookup, stage_inputs, wheel_folder
+from imgtool.layers import digests, wheel_folder
+from imgtool.project import lookup
 from imgtool.project.resolve import resolve
 
 SETTINGS = """
@@ -38,7 +39,7 @@ def inputs(folder, config=STEP, base_id="one"):
     write_files(folder, {"imgtool.toml": config})
     project = lookup.load(folder, *config_file.find(folder), None)
     plan, files, _ = context_of(project, arch.parse("9.0"), resolve(project, AMD64), False)
-    return stage_inputs.of_source_build(project, plan, plan.builds[0], stage_inputs.digests(files), base_id)
+    return digests.of_source_build(project, plan, plan.builds[0], digests.digests(files), base_id)
 
 
 def exported(folder, compiled_from):
@@ -76,5 +77,5 @@ def test_a_wheel_whose_inputs_are_not_all_known_is_kept_and_not_used(project, tm
 
     assert exported(tmp_path, now).usable("native", now)
     assert json.loads((tmp_path / "out" / wheel_folder.LISTING).read_text())["wheels"][0]["inputs"] == released
-    del now[stage_inputs.BASE_CONTENT]
+    del now[digests.BASE_CONTENT]
     assert not exported(tmp_path, now).usable("native", now)

@@ -19,7 +19,7 @@ from imgtool.engine.daemon import Image
 from imgtool.inspection import differences, presentation
 from imgtool.inspection.description import Description
 from imgtool.launchers import user_container
-from imgtool.project import wheel_folder
+from imgtool.layers import wheel_folder
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs
 

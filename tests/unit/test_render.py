@@ -15,9 +15,10 @@ from imgprobe.errors import BadInput
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
 from imgtool.context import context
+from imgtool.layers import layers
 from imgtool.locks.packages import File, Git, Package
 from imgtool.locks.target import Target
-from imgtool.plan import layers, toolkits
+from imgtool.plan import toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import PlannedVenv

@@ -14,11 +14,12 @@ from imgtool.context import index_logins, source, step_files
 from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.image import references
+from imgtool.layers import wheel_folder
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan
-from imgtool.project import build_inputs, declarations, hints, wheel_folder
+from imgtool.project import build_inputs, declarations, hints
 from imgtool.project.lookup import Project
 from imgtool.render import render
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from imgprobe.report.grouping import abridged
 from imgtool.build.build_record import Build
 from imgtool.console import note
-from imgtool.project import stage_inputs
+from imgtool.layers import digests
 from imgtool.store import image_inputs
 from imgtool.store.image_inputs import ImageInputs
 
@@ -21,12 +21,12 @@ def explain(build: Build) -> None:
 
 
 def reasons(old: ImageInputs, new: ImageInputs, ran: Collection[str]) -> Iterator[str]:
-    system = _shared_changes(old.parts[stage_inputs.SYSTEM], new.parts[stage_inputs.SYSTEM])
+    system = _shared_changes(old.parts[digests.SYSTEM], new.parts[digests.SYSTEM])
     unexplained = []
     for name, inputs in new.parts.items():
-        if name not in ran or name == stage_inputs.SYSTEM:
+        if name not in ran or name == digests.SYSTEM:
             continue
-        if changes := stage_inputs.differences(_earlier(name, inputs, old), inputs):
+        if changes := digests.differences(_earlier(name, inputs, old), inputs):
             yield f"{name}: {abridged(changes, _MOST_NAMED) if name in old.parts or _is_layer(name) else 'it is new'}"
         elif name.startswith("steps.final"):
             yield f"{name}: it runs after any change to the image"
@@ -42,7 +42,7 @@ def reasons(old: ImageInputs, new: ImageInputs, ran: Collection[str]) -> Iterato
 def _shared_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """The base's content is not looked up in every build."""
     both = old.keys() & new.keys()
-    return stage_inputs.differences(*({name: each[name] for name in new if name in both} for each in (old, new)))
+    return digests.differences(*({name: each[name] for name in new if name in both} for each in (old, new)))
 
 
 def _is_layer(name: str) -> bool:
@@ -61,6 +61,6 @@ def _changed_files(old: ImageInputs, new: ImageInputs) -> list[str]:
 
     def files(inputs: ImageInputs) -> dict[str, str]:
         found = inputs.project_files.items()
-        return {path.removeprefix(f"{home}/"): stage_inputs.combined(x) for path, x in found if x != "folder"}
+        return {path.removeprefix(f"{home}/"): digests.combined(x) for path, x in found if x != "folder"}
 
-    return stage_inputs.differences(files(old), files(new))
+    return digests.differences(files(old), files(new))

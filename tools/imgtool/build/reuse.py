@@ -9,17 +9,17 @@ from imgtool.build.build_record import Build, BuildOptions
 from imgtool.console import note
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
+from imgtool.layers import digests
 from imgtool.plan.model import SourceBuild
-from imgtool.project import stage_inputs
 from imgtool.store import image_inputs
 
 
 def find_unchanged(build: Build, options: BuildOptions) -> None:
     """Describe the build's inputs, and give it the image that they gave before, if there is one."""
-    project, context = build.cell.project, stage_inputs.digests(build.files)
+    project, context = build.cell.project, digests.digests(build.files)
     bases = _base_ids(build) if _can_be_reused(build, options) else [None]
     build.fingerprint = _fingerprint(build, context, bases)
-    build.inputs = stage_inputs.of_plan(project, build.plan, context, bases[0])
+    build.inputs = digests.of_plan(project, build.plan, context, bases[0])
     if not build.fingerprint:
         return
     for id in image_inputs.images_with(project.folder, build.fingerprint):
@@ -38,16 +38,16 @@ def remember(build: Build, was_baked: bool) -> None:
         image_inputs.forget_fingerprints(folder)
     # A file may have been edited, or the base retagged, while the build ran.
     if fingerprint and was_baked:
-        now = _fingerprint(build, stage_inputs.digests(build.files), _base_ids(build))
+        now = _fingerprint(build, digests.digests(build.files), _base_ids(build))
         fingerprint = fingerprint if now == fingerprint else None
     image_inputs.store(folder, build.name, fingerprint, build.image.id, build.inputs)
 
 
 def compile_inputs(build: Build, pull: bool = False) -> list[tuple[SourceBuild, dict[str, str]]]:
     """Return each source build, with what a wheel must have been compiled from in order to replace it."""
-    project, plan, context = build.cell.project, build.plan, stage_inputs.digests(build.files)
+    project, plan, context = build.cell.project, build.plan, digests.digests(build.files)
     base_id = _portable_id(build, plan.build_base or plan.base, pull)
-    return [(each, stage_inputs.of_source_build(project, plan, each, context, base_id)) for each in plan.builds]
+    return [(each, digests.of_source_build(project, plan, each, context, base_id)) for each in plan.builds]
 
 
 def _can_be_reused(build: Build, options: BuildOptions) -> bool:
@@ -59,7 +59,7 @@ def _can_be_reused(build: Build, options: BuildOptions) -> bool:
 def _fingerprint(build: Build, context: dict[str, str], bases: Sequence[str | None]) -> str | None:
     if None in bases:
         return None
-    return stage_inputs.combined([context, bases, build.platform.docker, build.bake_options.output])[:32]
+    return digests.combined([context, bases, build.platform.docker, build.bake_options.output])[:32]
 
 
 def _base_ids(build: Build) -> list[str | None]:

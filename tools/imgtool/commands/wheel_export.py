@@ -14,8 +14,9 @@ from imgtool.console import heartbeat
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
+from imgtool.layers import wheel_folder
 from imgtool.plan.model import SourceBuild
-from imgtool.project import cells, wheel_folder
+from imgtool.project import cells
 from imgtool.project.project_options import ProjectOptions
 
 

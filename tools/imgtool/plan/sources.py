@@ -18,11 +18,11 @@ from packaging.utils import canonicalize_name
 from imgprobe import versions
 from imgprobe.arch import ArchSet
 from imgtool.config.schema import Config, PackageConfig
+from imgtool.layers.layers import stage_name
 from imgtool.locks.packages import File, Package
 from imgtool.plan import toolkits, variables
 from imgtool.plan.build_settings import RECIPES, Recipe
 from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccUse
-from imgtool.plan.layers import stage_name
 from imgtool.plan.model import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet
 from imgtool.plan.project_home import in_image as in_image
 

@@ -14,7 +14,7 @@ from imgprobe import files
 from imgprobe.audit.survey import BUILT_MARKER
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.context.context import Item
-from imgtool.project import stage_inputs
+from imgtool.layers import digests
 
 LISTING = "imgtool-wheels.json"
 
@@ -44,17 +44,17 @@ class WheelFolder:
 
     def usable(self, package: str, inputs: Mapping[str, str]) -> ListedWheel | None:
         """Two bases whose content is unknown are not known to be the same."""
-        return self.matching(package, inputs) if stage_inputs.BASE_CONTENT in inputs else None
+        return self.matching(package, inputs) if digests.BASE_CONTENT in inputs else None
 
     def mismatch(self, package: str, inputs: Mapping[str, str]) -> list[str]:
         """Return why the package's nearest wheel cannot be used."""
         listed = [each.inputs for each in self.wheels if each.package == package]
-        if listed and stage_inputs.BASE_CONTENT not in inputs:
+        if listed and digests.BASE_CONTENT not in inputs:
             return ["neither Docker nor a registry could identify the base"]
-        complete = [each for each in listed if stage_inputs.BASE_CONTENT in each]
+        complete = [each for each in listed if digests.BASE_CONTENT in each]
         if listed and not complete:
             return [f"{LISTING} does not say all that it was compiled from, so run `imgtool wheels` again"]
-        return min((stage_inputs.differences(each, inputs) for each in complete), key=len, default=[])
+        return min((digests.differences(each, inputs) for each in complete), key=len, default=[])
 
     def context_files(self, wheel: ListedWheel) -> Iterator[tuple[str, Item]]:
         """Yield what the compile would have made."""
@@ -87,7 +87,7 @@ def add(folder: Path, package: str, inputs: Mapping[str, str], built: Path) -> P
     name = same.file if same else wheel.name
     if not same and (folder / name).exists():
         # A wheel's name does not show its torch or its targets.
-        name = f"{stage_inputs.combined(dict(inputs))[:12]}/{wheel.name}"
+        name = f"{digests.combined(dict(inputs))[:12]}/{wheel.name}"
     try:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
