@@ -14,13 +14,12 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, to_json
 from imgtool.ci import github
 from imgtool.commands import host, promotion
-from imgtool.config import matrix
+from imgtool.config import matrix, references
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
 from imgtool.engine import buildcache, builders, retries
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.image import references
 from imgtool.plan.caches import Caches
 from imgtool.project import project_options
 

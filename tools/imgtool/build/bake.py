@@ -16,6 +16,7 @@ from imgtool.access import secrets
 from imgtool.build import build_progress
 from imgtool.build.build_record import Build, by_builder
 from imgtool.ci import github
+from imgtool.config import references
 from imgtool.console import note
 from imgtool.context import context
 from imgtool.context.context import Item
@@ -25,7 +26,6 @@ from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed, Buildx
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.engine.retries import Retries
-from imgtool.image import references
 from imgtool.project.lookup import Project
 from imgtool.store import history
 

@@ -10,9 +10,10 @@ from imgprobe.findings import Finding
 from imgprobe.system import dpkg
 from imgtool import resources
 from imgtool.build.build_record import Build, BuildOptions
+from imgtool.config import references
 from imgtool.console import heartbeat, note, sizes
 from imgtool.engine.daemon import Image
-from imgtool.image import references, sbom
+from imgtool.image import sbom
 from imgtool.publish import image_file, push
 from imgtool.publish.push import Upload
 from imgtool.publish.tag import TagMoves, refusal, tagged

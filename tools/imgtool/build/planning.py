@@ -9,11 +9,11 @@ from imgtool.access import secrets
 from imgtool.build import reuse
 from imgtool.build.build_record import Build, BuildOptions
 from imgtool.check import base_image, pinning
+from imgtool.config import references
 from imgtool.console import note
 from imgtool.context import index_logins, source, step_files
 from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
-from imgtool.image import references
 from imgtool.layers import wheel_folder
 from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved

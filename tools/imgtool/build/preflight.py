@@ -9,10 +9,9 @@ from imgprobe.findings import Finding
 from imgtool.build import disk
 from imgtool.build.build_record import Build, BuildOptions, by_builder
 from imgtool.check import base_image
-from imgtool.config import limits
+from imgtool.config import limits, references
 from imgtool.console import note
 from imgtool.context import context, size_limit
-from imgtool.image import references
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import RegistryFailed
 from imgtool.plan import model

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Iterator
 
 from imgtool import resources
+from imgtool.config import references
 from imgtool.context import context
 from imgtool.engine.daemon import VENV_VOLUME, Daemon, connect
-from imgtool.image import references
 from imgtool.store import history
 
 # A younger container may belong to a run that is going on.

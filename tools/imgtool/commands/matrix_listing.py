@@ -13,13 +13,12 @@ from imgtool.build import lock_check, planning
 from imgtool.build.build_record import Build, reports
 from imgtool.ci import github
 from imgtool.commands import pipelines
-from imgtool.config import config_file
+from imgtool.config import config_file, references
 from imgtool.config.matrix import varied
 from imgtool.console import note
 from imgtool.console.conclusion import conclude_each
 from imgtool.context import context
 from imgtool.engine import bakefile
-from imgtool.image import references
 from imgtool.plan.caches import Caches
 from imgtool.project import cells, project_options
 from imgtool.project.cells import Cell

@@ -9,11 +9,11 @@ from imgprobe import arch, findings
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool.commands import promotion
-from imgtool.config import config_file
+from imgtool.config import config_file, references
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.image import labels, references
+from imgtool.image import labels
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import Absent, RegistryFailed
 

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
+from imgtool.config import references
 from imgtool.config.schema import Config, Matrix, Selection
-from imgtool.image import references
 
 # Each axis with the key that it sets, in the order of a cell's name.
 AXES = {

@@ -20,9 +20,9 @@ import requests
 from docker.types import DeviceRequest
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool.config import references
 from imgtool.engine import buildcache, compatibility, containers, docker_command, extraction
 from imgtool.engine.streams import read_tar
-from imgtool.image import references
 
 # Creating the first container of a large image can mean unpacking it.
 _TIMEOUT = 1800

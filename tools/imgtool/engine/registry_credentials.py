@@ -14,7 +14,7 @@ import docker.auth
 import docker.errors
 
 from imgprobe.errors import MachineLacks
-from imgtool.image import references
+from imgtool.config import references
 
 
 @dataclass(frozen=True)

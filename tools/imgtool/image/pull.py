@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from imgprobe.errors import BadInput
 from imgprobe.report import identity
+from imgtool.config import references
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.image import references
 from imgtool.image.registry import Registry
 
 

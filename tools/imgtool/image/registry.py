@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from imgtool.access import authorities
+from imgtool.config import references
 from imgtool.config.platforms import Platform
 from imgtool.engine import docker_command, registry_credentials, retries
 from imgtool.engine.registry_credentials import HelperFailed
-from imgtool.image import references
 from imgtool.image.registry_api import Repository, RequestFailed
 from imgtool.image.registry_errors import Absent, Refused, RegistryFailed, explained
 

@@ -19,9 +19,9 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import InsecureRequestWarning
 
 from imgprobe.errors import ToolError
+from imgtool.config import references
 from imgtool.engine import daemon, docker_command, registry_credentials
 from imgtool.engine.registry_credentials import RegistryLogin
-from imgtool.image import references
 
 # These are for connecting and for an answer. A registry may take minutes to check a large upload.
 _SECONDS = 20

@@ -3,8 +3,8 @@
 import re
 
 from imgprobe.errors import MachineLacks
+from imgtool.config import references
 from imgtool.engine import registry_credentials, retries
-from imgtool.image import references
 
 
 class RegistryFailed(MachineLacks):

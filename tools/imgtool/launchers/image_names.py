@@ -6,8 +6,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from imgprobe.errors import BadInput
 from imgprobe.report import identity
+from imgtool.config import references
 from imgtool.config.schema import Base
-from imgtool.image import references
 
 
 def is_file(name: str) -> bool:

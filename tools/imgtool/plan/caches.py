@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from imgprobe.errors import BadInput
+from imgtool.config import references
 from imgtool.config.schema import REFERENCE
-from imgtool.image import references
 
 # The default mode exports the image's own layers, and those contain every install and compile.
 # Not every registry takes a cache as a manifest list. A cache that cannot be written is no reason to lose a build.

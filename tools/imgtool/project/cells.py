@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
-from imgtool.config import config_file, matrix, platforms
+from imgtool.config import config_file, matrix, platforms, references
 from imgtool.config.platforms import Platform
 from imgtool.console import note
-from imgtool.image import references
 from imgtool.project import project_options
 from imgtool.project.lookup import Project
 from imgtool.project.project_options import ProjectOptions

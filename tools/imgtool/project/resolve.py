@@ -12,7 +12,7 @@ from imgprobe import versions
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.check import base_image
-from imgtool.config import limits
+from imgtool.config import advisory_files, limits
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import pylock_file
@@ -22,7 +22,6 @@ from imgtool.locks.unlocked import UnlockedProject, WrongPython
 from imgtool.plan.inputs import BaseContents, Resolved
 from imgtool.plan.model import PlannedVenv
 from imgtool.project import (
-    advisory_files,
     base_packages,
     cuda_sources,
     default_venvs,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
+from imgtool.config import references
 from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.image import references
 from imgtool.image.registry import Registry
 from imgtool.publish.tag import tag_lock
 
