@@ -10,8 +10,8 @@ import releases
 from helpers import imgtool, run, write_files
 from imgprobe import declarations, findings, manifest, stored_commands, waivers
 from imgtool.config import config_file, matrix
-from imgtool.image import labels
 from imgtool.layers import wheel_folder
+from imgtool.plan import labels
 
 LATER = releases.FILES.with_name("0.1.0-268d777")
 VERIFY = ["verify", "--venv", sys.prefix, "--probe=commands", "--json"]

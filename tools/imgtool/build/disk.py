@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from imgprobe.errors import MachineLacks
 from imgtool.engine.daemon import Daemon
-from imgtool.image import labels
 from imgtool.locks.packages import Package
+from imgtool.plan import labels
 from imgtool.plan.model import Plan, size
 
 _GB = 10**9

@@ -13,9 +13,9 @@ from imgtool.config import config_file, references
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.image import labels
 from imgtool.image.registry import Registry
 from imgtool.image.registry_errors import Absent, RegistryFailed
+from imgtool.plan import labels
 
 
 def promote(

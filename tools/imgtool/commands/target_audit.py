@@ -32,8 +32,8 @@ def audit(target: str, folder: Path, named: str | None, driver: str | None, as_j
 
 def _image(name: str, wanted: ArchSet | None, config: Config, driver: Version | None) -> list[Finding]:
     from imgtool.engine.daemon import connect
-    from imgtool.image import labels
     from imgtool.launchers.image_audit import audit_image
+    from imgtool.plan import labels
     from imgtool.store import history
 
     with connect() as daemon:

@@ -13,7 +13,7 @@ from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.report import summary
 from imgtool.engine.daemon import HistoryLayer, Image
-from imgtool.image import labels
+from imgtool.plan import labels
 
 SCHEMA = 1
 _USUAL_TARGETS = "9.0,10.0,10.3"

@@ -8,9 +8,8 @@ from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.config.schema import Config
-from imgtool.image import labels
 from imgtool.layers import layers
-from imgtool.plan import pins, project_home, sources, toolkits, variables
+from imgtool.plan import labels, pins, project_home, sources, toolkits, variables
 from imgtool.plan.inputs import Inputs
 from imgtool.plan.model import LAUNCHERS, Pairs, Plan, PlannedStep, PlannedVenv
 

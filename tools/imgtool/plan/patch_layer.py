@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from imgprobe.arch import ArchSet
 from imgprobe.assembler import releases
 from imgprobe.findings import Finding
-from imgtool.image import labels
-from imgtool.plan import variables
+from imgtool.plan import labels, variables
 from imgtool.plan.model import Pairs
 
 
