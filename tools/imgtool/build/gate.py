@@ -13,8 +13,7 @@ from imgtool.build.build_record import Build, BuildOptions
 from imgtool.config import references
 from imgtool.console import heartbeat, note, sizes
 from imgtool.engine.daemon import Image
-from imgtool.image import sbom
-from imgtool.publish import image_file, push
+from imgtool.publish import image_file, push, sbom
 from imgtool.publish.push import Upload
 from imgtool.publish.tag import TagMoves, refusal, tagged
 from imgtool.store import history
