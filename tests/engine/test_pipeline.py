@@ -25,7 +25,7 @@ from helpers import (
     wait_until,
     write_files,
 )
-from imgtool.engine import retries
+from imgtool.registry import retries
 from servers import images, manifest
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]

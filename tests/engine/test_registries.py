@@ -12,10 +12,10 @@ import servers
 from guarded_registry import certificate, guarding
 from helpers import docker, imgtool, inspect, run, uv_project
 from imgtool.config.platforms import AMD64
-from imgtool.engine import retries
 from imgtool.engine.daemon import connect
-from imgtool.image.registry import Registry
 from imgtool.publish import push
+from imgtool.registry import retries
+from imgtool.registry.registry import Registry
 from servers import manifest
 from stand_ins import promote
 

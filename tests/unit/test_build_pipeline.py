@@ -19,14 +19,15 @@ from imgtool.build.build import build_cells
 from imgtool.build.build_record import Build, BuildOptions
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import docker_command, gpu_access, retries
+from imgtool.engine import docker_command, gpu_access
 from imgtool.engine.builders import Builder
 from imgtool.engine.buildx import BuildFailed
 from imgtool.engine.daemon import Image
-from imgtool.image.registry import Registry
 from imgtool.layers import digests
 from imgtool.locks.packages import File, Package
 from imgtool.project.cells import Cell
+from imgtool.registry import retries
+from imgtool.registry.registry import Registry
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs
 

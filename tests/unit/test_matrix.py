@@ -17,11 +17,12 @@ from imgtool.commands import host, promotion
 from imgtool.config import matrix, references
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import buildcache, builders, retries
+from imgtool.engine import buildcache, builders
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
 from imgtool.plan.caches import Caches
 from imgtool.project import project_options
+from imgtool.registry import retries
 
 
 def cells(text):

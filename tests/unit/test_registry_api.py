@@ -8,9 +8,9 @@ import pytest
 
 import stand_ins
 from guarded_registry import certificate, guarding
-from imgtool.image import registry_api
-from imgtool.image.registry import Registry
-from imgtool.image.registry_errors import Refused, RegistryFailed
+from imgtool.registry import registry_api
+from imgtool.registry.registry import Registry
+from imgtool.registry.registry_errors import Refused, RegistryFailed
 from stand_ins import digest_of, promote
 
 IMAGE = "application/vnd.docker.distribution.manifest.v2+json"

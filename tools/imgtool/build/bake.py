@@ -25,8 +25,8 @@ from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed, Buildx
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.engine.retries import Retries
 from imgtool.project.lookup import Project
+from imgtool.registry.retries import Retries
 from imgtool.store import history
 
 _LOGS_KEPT = 20

@@ -22,7 +22,7 @@ from imgtool.store.image_inputs import ImageInputs
 
 if TYPE_CHECKING:
     from imgtool.engine.daemon import Daemon, Image
-    from imgtool.image.registry import Registry
+    from imgtool.registry.registry import Registry
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Build:
     @property
     def registry(self) -> "Registry":
         # `check` makes these records too, and starts sooner without Docker's SDK.
-        from imgtool.image.registry import Registry
+        from imgtool.registry.registry import Registry
 
         return Registry(note, ca_bundle=self.cell.project.access.ca_bundle)
 

@@ -12,11 +12,11 @@ from imgtool.check import base_image
 from imgtool.config import limits, references
 from imgtool.console import note
 from imgtool.context import context, size_limit
-from imgtool.image.registry import Registry
-from imgtool.image.registry_errors import RegistryFailed
 from imgtool.plan import model
 from imgtool.publish import image_file
 from imgtool.publish.push import GB, LARGE_LAYER_REMEDY
+from imgtool.registry.registry import Registry
+from imgtool.registry.registry_errors import RegistryFailed
 from imgtool.render import layer_count
 from imgtool.store import history
 

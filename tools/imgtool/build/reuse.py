@@ -7,10 +7,10 @@ from imgprobe.errors import BadInput
 from imgprobe.report import identity
 from imgtool.build.build_record import Build, BuildOptions
 from imgtool.console import note
-from imgtool.image.registry import Registry
-from imgtool.image.registry_errors import RegistryFailed
 from imgtool.layers import digests
 from imgtool.plan.model import SourceBuild
+from imgtool.registry.registry import Registry
+from imgtool.registry.registry_errors import RegistryFailed
 from imgtool.store import image_inputs
 
 

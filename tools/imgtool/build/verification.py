@@ -16,10 +16,10 @@ from imgtool.config import waivers
 from imgtool.console import heartbeat, note
 from imgtool.engine import gpu_access
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.image.registry_errors import RegistryFailed
 from imgtool.launchers import emulation, own_user
 from imgtool.launchers.container import STRICT, verify_image
 from imgtool.launchers.image_audit import audit_image
+from imgtool.registry.registry_errors import RegistryFailed
 from imgtool.store import history
 
 

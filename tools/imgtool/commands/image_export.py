@@ -6,8 +6,8 @@ from imgprobe.report import identity
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
 from imgtool.engine.daemon import connect
-from imgtool.image import pull
 from imgtool.publish import image_file
+from imgtool.registry import pull
 from imgtool.store import history
 
 

@@ -13,9 +13,9 @@ from imgtool.config import config_file, references
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.image.registry import Registry
-from imgtool.image.registry_errors import Absent, RegistryFailed
 from imgtool.plan import labels
+from imgtool.registry.registry import Registry
+from imgtool.registry.registry_errors import Absent, RegistryFailed
 
 
 def promote(

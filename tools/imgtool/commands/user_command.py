@@ -10,9 +10,9 @@ from pathlib import Path
 from imgprobe.errors import BadInput
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.image import pull
 from imgtool.launchers import user_container, working_tree
 from imgtool.launchers.user_container import ContainerSettings, Mount
+from imgtool.registry import pull
 from imgtool.store import history, image_inputs
 
 SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; fi; exec sh")

@@ -129,9 +129,9 @@ def _completed(request: Request, where: LaunchOptions, folder: Path, config: Con
 
 def _in_image(where: LaunchOptions, folder: Path, request: Request, config: Config, watcher: Watcher) -> list[Finding]:
     from imgtool.engine.daemon import connect
-    from imgtool.image import pull
     from imgtool.launchers.container import DockerLauncher, Sandbox
     from imgtool.plan import labels
+    from imgtool.registry import pull
 
     with connect() as daemon:
         name = history.image_or_last_built(where.image, folder)

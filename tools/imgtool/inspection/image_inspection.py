@@ -10,9 +10,9 @@ from imgprobe.audit.contents import Contents
 from imgprobe.errors import BadInput
 from imgtool.console import heartbeat, note
 from imgtool.engine.daemon import Daemon, HistoryLayer, Image, connect
-from imgtool.image import pull
 from imgtool.inspection import description, differences, presentation
 from imgtool.inspection.description import Description
+from imgtool.registry import pull
 from imgtool.store import history
 
 

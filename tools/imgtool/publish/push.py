@@ -9,8 +9,8 @@ from imgtool.config import references
 from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.image.registry import Registry
 from imgtool.publish.tag import tag_lock
+from imgtool.registry.registry import Registry
 
 GB = 10**9
 LARGE_LAYER_REMEDY = "Split what goes into that layer, or raise `max-layer-gb` if the registry allows."

@@ -6,7 +6,7 @@ from imgprobe.errors import BadInput
 from imgprobe.report import identity
 from imgtool.config import references
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.image.registry import Registry
+from imgtool.registry.registry import Registry
 
 
 def find_or_pull(daemon: Daemon, name: str, note: Callable[[str], None]) -> Image:

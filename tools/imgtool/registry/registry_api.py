@@ -20,8 +20,9 @@ from urllib3.exceptions import InsecureRequestWarning
 
 from imgprobe.errors import ToolError
 from imgtool.config import references
-from imgtool.engine import daemon, docker_command, registry_credentials
-from imgtool.engine.registry_credentials import RegistryLogin
+from imgtool.engine import daemon, docker_command
+from imgtool.registry import registry_credentials
+from imgtool.registry.registry_credentials import RegistryLogin
 
 # These are for connecting and for an answer. A registry may take minutes to check a large upload.
 _SECONDS = 20

@@ -4,7 +4,7 @@ import re
 
 from imgprobe.errors import MachineLacks
 from imgtool.config import references
-from imgtool.engine import registry_credentials, retries
+from imgtool.registry import registry_credentials, retries
 
 
 class RegistryFailed(MachineLacks):

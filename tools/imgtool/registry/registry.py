@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 from imgtool.access import authorities
 from imgtool.config import references
 from imgtool.config.platforms import Platform
-from imgtool.engine import docker_command, registry_credentials, retries
-from imgtool.engine.registry_credentials import HelperFailed
-from imgtool.image.registry_api import Repository, RequestFailed
-from imgtool.image.registry_errors import Absent, Refused, RegistryFailed, explained
+from imgtool.engine import docker_command
+from imgtool.registry import registry_credentials, retries
+from imgtool.registry.registry_api import Repository, RequestFailed
+from imgtool.registry.registry_credentials import HelperFailed
+from imgtool.registry.registry_errors import Absent, Refused, RegistryFailed, explained
 
 _T = TypeVar("_T")
 _OCI_INDEX = "application/vnd.oci.image.index.v1+json"
