@@ -20,7 +20,7 @@ from imgtool.config.schema import Config
 from imgtool.engine import buildcache, builders
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.plan.caches import Caches
+from imgtool.engine.caches import Caches
 from imgtool.project import project_options
 from imgtool.registry import retries
 

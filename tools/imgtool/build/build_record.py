@@ -14,7 +14,7 @@ from imgtool.console import note
 from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.engine.builders import Builder
-from imgtool.plan.caches import Caches
+from imgtool.engine.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.model import Plan
 from imgtool.project.cells import Cell

@@ -14,8 +14,8 @@ from imgtool.console import note
 from imgtool.context import index_logins, source, step_files
 from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
+from imgtool.engine.caches import Caches
 from imgtool.layers import wheel_folder
-from imgtool.plan.caches import Caches
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.plan.model import Plan

@@ -19,7 +19,7 @@ from imgtool.console import note
 from imgtool.console.conclusion import conclude_each
 from imgtool.context import context
 from imgtool.engine import bakefile
-from imgtool.plan.caches import Caches
+from imgtool.engine.caches import Caches
 from imgtool.project import cells, project_options
 from imgtool.project.cells import Cell
 from imgtool.project.project_options import ProjectOptions

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from imgtool.plan.caches import Caches
+    from imgtool.engine.caches import Caches
     from imgtool.project.project_options import ProjectOptions
 
 Folder = Annotated[
@@ -107,7 +107,7 @@ def joined(lists: list[str] | None) -> str | None:
 
 def caches(folder: Path, read: list[str] | None, written: list[str] | None, branch: str | None) -> "Caches":
     from imgtool.ci import branches
-    from imgtool.plan.caches import Caches
+    from imgtool.engine.caches import Caches
 
     if not read and not written:
         return Caches()

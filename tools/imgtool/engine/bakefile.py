@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from imgtool.config.platforms import Platform
-from imgtool.plan.caches import csv_field
+from imgtool.engine.caches import csv_field
 from imgtool.plan.model import NEWLINE
 
 Compression = Literal["zstd", "gzip"]
