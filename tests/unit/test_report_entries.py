@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from imgprobe.findings import Finding, ok
 from imgprobe.gpus import BY_ARCH
 from imgprobe.report import facts, formats, identity, progress, summary
-from imgtool.check import unprobed
 from imgtool.config import waivers
 from imgtool.config.schema import Config, Waiver
+from imgtool.launchers import unprobed
 
 ARCHS = ("9.0", "10.0", "10.3")
 SITE = "/opt/venv/lib/python3.13/site-packages"

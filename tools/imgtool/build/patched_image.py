@@ -14,7 +14,6 @@ from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgtool.access import indexes
 from imgtool.build import bake, image_patch
-from imgtool.check import unprobed
 from imgtool.config import platforms, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
@@ -23,6 +22,7 @@ from imgtool.context.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
+from imgtool.launchers import unprobed
 from imgtool.launchers.container import Sandbox, verify_image
 from imgtool.locks import stacks
 from imgtool.locks.target import Target

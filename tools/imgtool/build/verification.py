@@ -10,13 +10,12 @@ from imgprobe.harness.verification import Request
 from imgtool import __version__, resources
 from imgtool.build import bake
 from imgtool.build.build_record import Build, BuildOptions
-from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import waivers
 from imgtool.console import heartbeat, note
 from imgtool.engine import gpu_access
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.launchers import emulation, own_user
+from imgtool.launchers import emulation, own_user, unprobed
 from imgtool.launchers.container import STRICT, verify_image
 from imgtool.launchers.image_audit import audit_image
 from imgtool.registry.registry_errors import RegistryFailed

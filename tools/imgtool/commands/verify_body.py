@@ -12,11 +12,11 @@ from imgprobe.harness.verification import Request
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
-from imgtool.check import unprobed
 from imgtool.ci import github
 from imgtool.config import config_file, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
+from imgtool.launchers import unprobed
 from imgtool.launchers.launcher import JobToSubmit, Launcher
 from imgtool.launchers.local import LocalLauncher
 from imgtool.plan.make import commands_json
