@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from imgprobe.errors import INTERRUPTED
-from imgtool.commands import main
+from imgtool.__main__ import main
 
 # Python and the dynamic loader read these once, as a process starts.
 _READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TMPDIR")

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from helpers import docker, write_files
-from imgtool.context import context
+from imgtool import context
 from imgtool.context.file_tree import FileTree
 
 pytestmark = pytest.mark.engine

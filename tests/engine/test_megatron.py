@@ -15,7 +15,7 @@ import pytest
 import helpers
 import slurm
 from helpers import ALL, CHECKOUT, file_lock, imgtool
-from imgtool.launchers import container_requests
+from imgtool.launchers import in_docker
 
 pytestmark = [pytest.mark.engine, pytest.mark.full]
 
@@ -311,7 +311,7 @@ def test_a_release_that_lacks_an_option_is_a_skip_with_the_reason_and_a_damaged_
 
 def simulated(image, function, ranks=1):
     source = shlex.quote(beside_this("simulated_megatron.py"))
-    script = f"export PYTHONPATH=$PYTHONPATH:{container_requests.FOLDER}; printf %s {source} >/tmp/job.py"
+    script = f"export PYTHONPATH=$PYTHONPATH:{in_docker.FOLDER}; printf %s {source} >/tmp/job.py"
     launcher = f"torchrun --nproc-per-node {ranks}" if ranks > 1 else "python"
     command = ["sh", "-ec", f"{script}; {launcher} /tmp/job.py {function}"]
     result = imgtool("run", "--simulate=b300", f"--gpus={ranks}", image, "--", *command)

@@ -25,7 +25,7 @@ from helpers import (
     wait_until,
     write_files,
 )
-from imgtool.registry import retries
+from imgtool.registry import errors
 from servers import images, manifest
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -216,7 +216,7 @@ def test_a_failed_verification_and_an_oversized_layer_leave_the_tag_as_it_was(pr
 
 
 def test_a_registry_that_dies_in_mid_push_keeps_the_old_tag_and_a_rerun_completes(project, registry, monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES_IN_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(errors, "PAUSES_IN_SECONDS", (0, 0, 0))
     fault = {"bytes": None, "busy": 1}
 
     def interfere(data):

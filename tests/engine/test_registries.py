@@ -11,11 +11,10 @@ import pytest
 import servers
 from guarded_registry import certificate, guarding
 from helpers import docker, imgtool, inspect, run, uv_project
+from imgtool import publish
 from imgtool.config.platforms import AMD64
 from imgtool.engine.daemon import connect
-from imgtool.publish import push
-from imgtool.registry import retries
-from imgtool.registry.registry import Registry
+from imgtool.registry import Registry, errors
 from servers import manifest
 from stand_ins import promote
 
@@ -24,7 +23,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 @pytest.fixture(autouse=True)
 def settings(own_docker_config, monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES_IN_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(errors, "PAUSES_IN_SECONDS", (0, 0, 0))
     yield own_docker_config / "config.json"
     (own_docker_config / "config.json").unlink(missing_ok=True)
 
@@ -56,7 +55,7 @@ def log_in(settings, address, user):
 
 def pushed(image, tag):
     with connect() as daemon:
-        finding = push.push(Registry(print), tag, [push.Upload(AMD64, daemon, daemon.find_image(image), None)])
+        finding = publish.push(Registry(print), tag, [publish.Upload(AMD64, daemon, daemon.find_image(image), None)])
     docker("rmi", tag)
     print(finding.message)
     return finding

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import IMGTOOL, imgtool, run, uv_project, write_files
 from imgprobe import findings
-from imgtool.build import lock_check
+from imgtool.commands import check
 from imgtool.config import config_file
 from imgtool.store import history
 
@@ -91,7 +91,7 @@ def test_an_unexpected_exception_is_short_unless_verbose_and_is_masked(monkeypat
     def crash(*arguments):
         raise KeyError(os.environ["A_TOKEN"])
 
-    monkeypatch.setattr(lock_check, "check", crash)
+    monkeypatch.setattr(check, "project_options", crash)
     short, long = (imgtool("check", *flags, env={"A_TOKEN": "hunter22"}) for flags in ([], ["--verbose"]))
     short.refused(1, "KeyError", "--verbose")
     assert "Traceback" in long.stderr

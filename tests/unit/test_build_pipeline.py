@@ -14,20 +14,17 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgtool.access.indexes import Access
-from imgtool.build import disk, lock_check, planning, reuse, verification
+from imgtool.build import Build, BuildOptions, lock_check, planning, preflight, reuse, verification
 from imgtool.build.build import build_cells
-from imgtool.build.build_record import Build, BuildOptions
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
 from imgtool.engine import docker_command, gpu_access
-from imgtool.engine.builders import Builder
-from imgtool.engine.buildx import BuildFailed
+from imgtool.engine.buildx import Builder, BuildFailed
 from imgtool.engine.daemon import Image
 from imgtool.layers import digests
-from imgtool.locks.packages import File, Package
+from imgtool.locks import File, Package
 from imgtool.project.cells import Cell
-from imgtool.registry import retries
-from imgtool.registry.registry import Registry
+from imgtool.registry import Registry, errors
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs
 
@@ -181,7 +178,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(docker_command, "run", made.docker)
     monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
     monkeypatch.setattr(Registry, "manifest", lambda *arguments: (DIGEST, {}))
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=made.pauses.append))
+    monkeypatch.setattr(errors, "time", SimpleNamespace(sleep=made.pauses.append))
     return made
 
 
@@ -354,4 +351,4 @@ def test_a_warm_cache_counts_though_no_image_is_left(attempted, cached_gb, said)
         own_build_cache=lambda: {"record": cached_gb * GB},
     )
     with pytest.raises(MachineLacks, match=said) if said else contextlib.nullcontext():
-        disk.check(daemon, [plan], None, attempted=attempted)
+        preflight.check_disk(daemon, [plan], None, attempted=attempted)

@@ -13,7 +13,7 @@ from imgtool.check import check
 from imgtool.config import config_file
 from imgtool.config.platforms import AMD64
 from imgtool.plan import toolkits
-from imgtool.project import lookup
+from imgtool.project import load_project
 from imgtool.project.resolve import resolve
 
 COMPILED = "py3-none-manylinux_2_28_x86_64"
@@ -50,7 +50,7 @@ class Project:
 
     def check(self, id, config="", targets=ALL, driver=None):
         (self.folder / "imgtool.toml").write_text(config)
-        project = lookup.load(self.folder, *config_file.find(self.folder), None)
+        project = load_project(self.folder, *config_file.find(self.folder), None)
         findings = check(project.config, arch.parse(targets).gpus, resolve(project, AMD64), driver)
         return [each for each in findings if each.id.startswith(id)]
 

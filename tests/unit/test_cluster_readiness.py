@@ -10,13 +10,13 @@ from imgprobe.findings import Finding
 from imgprobe.harness import nodes
 from imgprobe.harness.steps import Outcome
 from imgprobe.probes.common import transport
-from imgtool.check import driver_requirement
+from imgtool import layers
+from imgtool.check import base_image
 from imgtool.engine import compatibility
 from imgtool.engine.daemon import Daemon
-from imgtool.launchers import bootstrap, node_events
-from imgtool.layers import layers
-from imgtool.locks.packages import File, Package
-from imgtool.plan.model import PlannedVenv
+from imgtool.launchers import bootstrap, piped
+from imgtool.locks import File, Package
+from imgtool.plan import PlannedVenv
 
 CUDA_128 = "cuda>=12.8 brand=tesla,driver>=535,driver<536 brand=unknown,driver>=550,driver<551"
 
@@ -44,13 +44,13 @@ def test_another_node_adds_its_own_gpus_and_its_failures():
         ids = {"node.gpus": "pass", "node.all-reduce": "pass", "node.driver": status}
         return [Finding(id, each, None, "read", "it", "", "Fix it.") for id, each in ids.items()]
 
-    added = node_events.joined([report("pass"), report("fail")])[3:]
+    added = piped.joined_reports([report("pass"), report("fail")])[3:]
     assert [(each.id, each.subject) for each in added] == [(id, "it on node 1") for id in ("node.gpus", "node.driver")]
 
 
 @pytest.mark.parametrize(("driver", "status"), [((570, 26), "pass"), ((535, 54), "pass"), ((545,), "fail")])
 def test_a_bases_own_demand_for_a_driver_is_judged(driver, status):
-    assert driver_requirement.judge("base", CUDA_128, driver).status == status
+    assert base_image.judge_driver("base", CUDA_128, driver).status == status
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,13 @@ import pytest
 
 from helpers import run
 from imgprobe import arch
+from imgtool import layers
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.locks.packages import File, Package
-from imgtool.locks.target import Target
-from imgtool.plan import toolkits
+from imgtool.locks import File, Package, Target
+from imgtool.plan import PlannedVenv, toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_plan
-from imgtool.plan.model import PlannedVenv
 from imgtool.render import render
 
 SITE = "/opt/venv/lib/python3.13/site-packages"
@@ -41,7 +40,7 @@ def plan():
         {"demo": BuildHints(settings={"a": "b"})},
     )
     config = Config.model_validate({"packages": {"demo": {"threads": 2, "requires": ["pybind11"]}}})
-    return make_plan(config, arch.parse("9.0"), inputs, cross=True)
+    return make_plan(config, arch.parse("9.0"), inputs, layers.cut, cross=True)
 
 
 def dockerfile(plan, templates):

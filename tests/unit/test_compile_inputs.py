@@ -10,7 +10,7 @@ from imgtool.build.planning import context_of
 from imgtool.config import config_file
 from imgtool.config.platforms import AMD64
 from imgtool.layers import digests, wheel_folder
-from imgtool.project import lookup
+from imgtool.project import load_project
 from imgtool.project.resolve import resolve
 
 SETTINGS = """
@@ -37,9 +37,9 @@ def project(tmp_path):
 
 def inputs(folder, config=STEP, base_id="one"):
     write_files(folder, {"imgtool.toml": config})
-    project = lookup.load(folder, *config_file.find(folder), None)
+    project = load_project(folder, *config_file.find(folder), None)
     plan, files, _ = context_of(project, arch.parse("9.0"), resolve(project, AMD64), False)
-    return digests.of_source_build(project, plan, plan.builds[0], digests.digests(files), base_id)
+    return digests.of_source_build(project, plan, plan.builds[0], digests.of_files(files), base_id)
 
 
 def exported(folder, compiled_from):

@@ -7,7 +7,7 @@ import pytest
 
 from imgtool.build.bake import bake as bake_all
 from imgtool.engine import bakefile, buildx
-from imgtool.engine.builders import Builder
+from imgtool.engine.buildx import Builder
 
 # As Docker 26.1 printed it.
 DAMAGED = """#36 [a image 7/9] RUN imgprobe patch

@@ -7,7 +7,8 @@ import tomllib
 import pytest
 
 from helpers import imgtool, tiny_wheel, uv_project, write_files
-from imgtool.migration import dockerfile, placement, training_command
+from imgtool import migration
+from imgtool.migration import dockerfile, training_command
 from imgtool.project import default_venvs
 
 LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
@@ -51,7 +52,7 @@ def drafted(folder, text, files=(), encoding="utf-8"):
     write_files(folder, dict(files))
     (folder / "Dockerfile").write_bytes(text.encode(encoding))
     stages = dockerfile.stages(folder / "Dockerfile", {})
-    return placement.Placement(folder, folder / "Dockerfile", stages, ["dev"]).draft(placement.default_target(stages))
+    return migration.Placement(folder, folder / "Dockerfile", stages, ["dev"]).draft(migration.default_target(stages))
 
 
 def test_a_two_stage_dockerfile_becomes_a_config_that_renders(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from helpers import IMGTOOL, imgtool, run, wait_until, write_files
-from imgtool.launchers import image_names
+from imgtool.launchers import clusters
 
 DIGEST = "sha256:" + "ab" * 32
 IMAGE = f"registry.example.com/team/train@{DIGEST}"
@@ -48,8 +48,8 @@ def launch(tmp_path):
     ],
 )
 def test_each_launcher_gets_the_name_in_its_own_form(name, pyxis, apptainer):
-    assert image_names.for_pyxis(image_names.checked(name)) == pyxis
-    assert image_names.for_apptainer(image_names.checked(name)) == f"docker://{apptainer}"
+    assert clusters.for_pyxis(clusters.checked_name(name)) == pyxis
+    assert clusters.for_apptainer(clusters.checked_name(name)) == f"docker://{apptainer}"
 
 
 def test_srun_is_given_the_image_for_pyxis_and_the_report_is_tied_to_it(launch, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from helpers import CHECKOUT, run, tiny_wheel, uv, write_files
 from imgprobe.masking import mask_secrets
 from imgtool.access import indexes
-from imgtool.locks.packages import File, Package, pylock
+from imgtool.locks import File, Package, pylock
 
 LOGINS = {"a": "me@corp.example:first#1", "b": "team:second"}
 

@@ -12,17 +12,17 @@ from helpers import CHECKOUT, imgtool, run, write_files
 from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding, to_json
-from imgtool.ci import github
-from imgtool.commands import host, promotion
+from imgtool import ci
+from imgtool.commands import doctor, promote
 from imgtool.config import matrix, references
 from imgtool.config.platforms import ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import buildcache, builders
+from imgtool.engine import buildcache, buildx
+from imgtool.engine.bakefile import Caches
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.engine.caches import Caches
-from imgtool.project import project_options
-from imgtool.registry import retries
+from imgtool.project.cells import platforms_of
+from imgtool.registry import errors
 
 
 def cells(text):
@@ -88,7 +88,7 @@ def test_a_bad_matrix_says_why(text, said):
     ],
 )
 def test_a_grace_system_implies_arm_unless_told_otherwise(config, flags, wanted):
-    chosen = project_options.platforms_of(Config.model_validate(config).overridden(flags), "x86_64")
+    chosen = platforms_of(Config.model_validate(config).overridden(flags), "x86_64")
     assert [each.name for each in chosen] == wanted
 
 
@@ -111,10 +111,14 @@ def test_any_branch_gives_a_valid_tag_of_its_own(first, second):
 
 
 def test_builders_by_platform():
-    assert builders.parse(["a", "linux/arm64=b"]) == builders.parse(["a,aarch64=b"]) == {None: "a", ARM64: "b"}
+    assert (
+        buildx.parse_builders(["a", "linux/arm64=b"])
+        == buildx.parse_builders(["a,aarch64=b"])
+        == {None: "a", ARM64: "b"}
+    )
     for flags in (["a", "b"], ["arm64="], ["riscv=a"], ["--x"]):
         with pytest.raises(BadInput):
-            builders.parse(flags)
+            buildx.parse_builders(flags)
 
 
 def test_a_failure_is_laid_to_its_own_target_and_not_to_an_absent_cache():
@@ -132,7 +136,7 @@ def test_a_failure_is_laid_to_its_own_target_and_not_to_an_absent_cache():
 
 def test_only_a_passing_error_is_tried_again():
     said = ("503 Service Unavailable", "write: broken pipe", "401 Unauthorized", "sha256:ab500c invalid", "denied: EOF")
-    assert list(map(retries.is_temporary, said)) == [True, True, False, False, False]
+    assert list(map(errors.is_temporary, said)) == [True, True, False, False, False]
 
 
 def finding(id, status="pass", arch=None, level="read", **evidence):
@@ -156,12 +160,12 @@ RAN = finding("triton.run", arch="10.3", level="ran-on-gpu")
     ],
 )
 def test_what_lets_a_digest_be_promoted(report, statuses):
-    found = promotion.judge("a/b@sha256:a", {"r": report}, arch.parse("b300").gpus, ["linux/amd64", "linux/arm64"])
+    found = promote.judge("a/b@sha256:a", {"r": report}, arch.parse("b300").gpus, ["linux/amd64", "linux/arm64"])
     assert [each.status for each in found] == statuses
 
 
 def judged(report, *accepted):
-    return list(promotion.judge("a/b@sha256:a", {"r": [TIE, *report]}, arch.parse("b300").gpus, [], accepted))
+    return list(promote.judge("a/b@sha256:a", {"r": [TIE, *report]}, arch.parse("b300").gpus, [], accepted))
 
 
 def test_a_command_is_proof_of_a_gpu_run_only_if_it_is_named():
@@ -196,10 +200,10 @@ def test_the_github_example_keeps_no_file_of_an_earlier_job(tmp_path):
 
 
 def test_an_annotation_is_one_line_whatever_the_message(monkeypatch, capsys):
-    github.publish("", [finding("te.run", "fail")])
+    ci.publish("", [finding("te.run", "fail")])
     assert capsys.readouterr().err == ""
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
-    github.publish("a,b", [finding("te.run", "fail"), RAN])
+    ci.publish("a,b", [finding("te.run", "fail"), RAN])
     assert capsys.readouterr().err == "::error title=a%2Cb te.run::it%0AA, b:%0A::error::100%25%0AFix it.\n"
 
 
@@ -214,18 +218,18 @@ def test_an_annotation_is_one_line_whatever_the_message(monkeypatch, capsys):
     ],
 )
 def test_doctor_knows_the_oldest_versions(name, said, status):
-    assert host.version(name, said).status == status
-    assert host.version(name, said, has_later_features=True).status == status.replace("warn", "pass")
+    assert doctor.judge_version(name, said).status == status
+    assert doctor.judge_version(name, said, has_later_features=True).status == status.replace("warn", "pass")
 
 
 def test_doctor_fails_a_gpu_that_containers_cannot_reach_and_a_full_disk():
     def statuses(names, routes, required=False):
-        return [each.status for each in host.gpus(names, "none", host.Engine(True, None, routes), required)]
+        return [each.status for each in doctor.judge_gpus(names, "none", doctor.Engine(True, None, routes), required)]
 
     assert statuses(["B300"], ()) == ["pass", "fail"]
     assert statuses(["B300"], ("a CDI spec",)) == ["pass", "pass"]
     assert (statuses([], ()), statuses([], (), required=True)) == (["skip", "skip"], ["fail", "fail"])
-    assert [each.status for each in host.engine(host.Engine(False, ("/d", 10**9), ()))] == ["warn", "fail"]
+    assert [each.status for each in doctor.judge_engine(doctor.Engine(False, ("/d", 10**9), ()))] == ["warn", "fail"]
 
 
 def test_a_plain_step_is_imgtools_only_beside_one_of_its_own():

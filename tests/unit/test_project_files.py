@@ -12,13 +12,14 @@ import pytest
 from helpers import git_commit, imgtool, run, write_files
 from imgprobe import manifest
 from imgprobe.errors import BadInput
-from imgtool.access import authorities
+from imgtool import context
+from imgtool.access import indexes
 from imgtool.access.indexes import Access
-from imgtool.context import context, file_tree, mount_points, size_limit
+from imgtool.context import file_tree, mount_points
 from imgtool.context.file_tree import FileTree
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import BuildFailed
-from imgtool.project import git_checkout
+from imgtool.project import git
 
 
 def files_of(folder, *arguments):
@@ -176,7 +177,7 @@ def test_large_files_get_a_warning_and_too_many_bytes_are_refused(tmp_path):
     def check(*sizes):
         for number, size in enumerate(sizes):
             os.truncate(write_files(tmp_path, {f"runs/{number}.pt": ""}) / f"runs/{number}.pt", size)
-        return size_limit.check(tmp_path, {f"project/{x}": tmp_path / f"runs/{x}.pt" for x in range(len(sizes))})
+        return context.check_size(tmp_path, {f"project/{x}": tmp_path / f"runs/{x}.pt" for x in range(len(sizes))})
 
     assert check(10**6) == []
     (warning,) = check(1, 3 * 10**8)
@@ -217,27 +218,27 @@ def test_an_interrupted_context_is_replaced_and_nothing_outside_it(tmp_path):
 def test_a_local_repository_is_packed_as_it_is_checked_out(tmp_path):
     files = {".gitattributes": "data export-ignore\nv export-subst", "data": "x", "v": "$Format:%H$"}
     commit = run("git", "-C", git_commit(write_files(tmp_path, files)), "rev-parse", "HEAD").stdout.strip()
-    packed = git_checkout.archive(tmp_path.as_uri(), commit)
+    packed = git.archive(tmp_path.as_uri(), commit)
     with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
         found = {
             each.name.removeprefix("source/"): tar.extractfile(each).read().decode() for each in tar if each.isfile()
         }
     assert found == files
-    assert git_checkout.archive(tmp_path.as_uri(), commit) == packed
+    assert git.archive(tmp_path.as_uri(), commit) == packed
     with pytest.raises(BadInput, match="git cannot read"):
-        git_checkout.archive(tmp_path.as_uri(), "0" * 40)
+        git.archive(tmp_path.as_uri(), "0" * 40)
 
 
 def test_a_ca_bundle_adds_to_the_machines_authorities(tmp_path, monkeypatch):
     own = pem("CERTIFICATE", "mirror") + pem("PRIVATE KEY", "private")
     write_files(tmp_path, {"own": own, "machine": pem("CERTIFICATE", "machine"), "empty": ""})
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "machine"))
-    text = authorities.extended(tmp_path / "own").read_text()
+    text = indexes.extended_bundle(tmp_path / "own").read_text()
     assert text.startswith(pem("CERTIFICATE", "mirror") + pem("CERTIFICATE", "machine"))
     assert text.count("BEGIN CERTIFICATE") > 50
     assert "PRIVATE KEY" not in text
     with pytest.raises(BadInput, match="no PEM certificate"):
-        authorities.extended(tmp_path / "empty")
+        indexes.extended_bundle(tmp_path / "empty")
 
 
 def test_a_short_password_is_masked_and_does_not_garble_the_build_log():

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from imgprobe.audit.contents import Contents
+from imgtool import inspection
 from imgtool.engine.daemon import HistoryLayer, Image
-from imgtool.inspection import description, differences
+from imgtool.inspection import differences
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0-268d777"
 
@@ -18,12 +19,12 @@ def stored(name):
 def described(said, number):
     settings = {"env": {"MODE": f"v{number}"}, "labels": {"imgtool.arch": "9.0,10.0"}, "cmd": ["train", number]}
     image = Image(said["id"], said["image"], tags=[], user="", machine="amd64", entrypoint=[], digests=[], **settings)
-    return description.Description(image, [HistoryLayer(**each) for each in said["layers"]], Contents.of_json(said), [])
+    return inspection.Description(image, [HistoryLayer(**each) for each in said["layers"]], Contents.of_json(said), [])
 
 
 def test_every_field_is_still_there_with_its_value():
     old, new = described(stored("inspect-old"), "1"), described(stored("inspect-new"), "2")
     assert stored("inspect-old").items() <= old.as_json().items()
     assert stored("inspect-new").items() <= new.as_json().items()
-    found = differences.compare(old, new, description.targets(None, old, new), [stored("diff")["pull_bytes"]])
-    assert stored("diff").items() <= {"schema": description.SCHEMA, **asdict(found)}.items()
+    found = differences.compare(old, new, inspection.targets(None, old, new), [stored("diff")["pull_bytes"]])
+    assert stored("diff").items() <= {"schema": inspection.SCHEMA, **asdict(found)}.items()

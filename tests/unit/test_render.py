@@ -12,17 +12,13 @@ from hypothesis import strategies as st
 from helpers import ALL, CHECKOUT
 from imgprobe import arch
 from imgprobe.errors import BadInput
+from imgtool import context, layers
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.context import context
-from imgtool.layers import layers
-from imgtool.locks.packages import File, Git, Package
-from imgtool.locks.target import Target
-from imgtool.plan import toolkits
+from imgtool.locks import File, Git, Package, Target
+from imgtool.plan import PlannedVenv, toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
-from imgtool.plan.make import make_plan
-from imgtool.plan.model import PlannedVenv
-from imgtool.plan.patch_layer import make_patch
+from imgtool.plan.make import make_patch, make_plan
 from imgtool.render import render, render_patch
 
 
@@ -53,7 +49,7 @@ def plan(*venvs, targets=ALL, platform=AMD64, **config):
         file("spare.whl"),
         {"demo": BuildHints(compiles=False)},
     )
-    return make_plan(Config.model_validate(config), arch.parse(targets), inputs, cross=platform != AMD64)
+    return make_plan(Config.model_validate(config), arch.parse(targets), inputs, layers.cut, cross=platform != AMD64)
 
 
 def stages(made):

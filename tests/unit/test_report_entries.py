@@ -12,7 +12,7 @@ from imgprobe.gpus import BY_ARCH
 from imgprobe.report import facts, formats, identity, progress, summary
 from imgtool.config import waivers
 from imgtool.config.schema import Config, Waiver
-from imgtool.launchers import unprobed
+from imgtool.launchers import bootstrap
 
 ARCHS = ("9.0", "10.0", "10.3")
 SITE = "/opt/venv/lib/python3.13/site-packages"
@@ -162,6 +162,6 @@ def test_a_waiver_that_matches_nothing_warns_only_in_a_run_that_could_have_match
 
 def test_an_image_counts_as_probed_only_if_one_of_its_own_venvs_was():
     broken, other = finding("imports.python", "fail"), finding("toolchain.cc", level="compiled", subject="/usr")
-    assert not unprobed.probes_ran([broken, finding("audit.device-code")])
-    assert not unprobed.probes_ran([broken, other], ["/opt/venv"])
-    assert unprobed.probes_ran([broken, other], ["/usr"])
+    assert not bootstrap.probes_ran([broken, finding("audit.device-code")])
+    assert not bootstrap.probes_ran([broken, other], ["/opt/venv"])
+    assert bootstrap.probes_ran([broken, other], ["/usr"])

@@ -15,7 +15,7 @@ from imgprobe.harness.verification import Request
 from imgprobe.report.progress import Watcher
 from imgtool.engine import containers, gpu_access
 from imgtool.engine.daemon import ContainerRefused, Image
-from imgtool.launchers import container, user_container, working_tree
+from imgtool.launchers import in_docker, user_container, working_tree
 from imgtool.launchers.simulation_container import EventFilter
 from imgtool.launchers.user_container import ContainerSettings, Mount
 
@@ -93,11 +93,11 @@ def test_verify_does_not_pass_when_docker_withholds_the_gpu(node, docker):
             raise ContainerRefused("could not select device driver")
         return 0, "\n".join(protocol.event_lines("report", findings=[no_gpu])).encode()
 
-    daemon, sandbox = SimpleNamespace(run=run, gpu_requests=lambda chosen: [chosen]), container.Sandbox("me")
+    daemon, sandbox = SimpleNamespace(run=run, gpu_requests=lambda chosen: [chosen]), in_docker.Sandbox("me")
     with pytest.raises(BadInput if docker == "refuses the user" else MachineLacks, match=r"no user|not pass a GPU"):
-        container.DockerLauncher(daemon, IMAGE, sandbox).launch(Request(), Watcher())
+        in_docker.DockerLauncher(daemon, IMAGE, sandbox).launch(Request(), Watcher())
     if docker != "refuses the user":
-        built = container.verify_image(daemon, IMAGE, Request(), sandbox, print)
+        built = in_docker.verify_image(daemon, IMAGE, Request(), sandbox, print)
         assert [each.status for each in built if each.id == "check.gpu"] == ["warn"]
 
 

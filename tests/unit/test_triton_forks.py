@@ -12,10 +12,9 @@ from imgprobe.assembler.patch import patch
 from imgprobe.harness.steps import Context
 from imgprobe.probes import triton
 from imgprobe.system import venvs
-from imgtool.locks.packages import File, Package
-from imgtool.plan import pins
-from imgtool.plan.model import PlannedVenv
-from imgtool.plan.patch_layer import make_patch
+from imgtool.locks import File, Package
+from imgtool.plan import PlannedVenv, toolkits
+from imgtool.plan.make import make_patch
 
 GPUS = arch.parse(ALL).gpus
 COMPILER = """
@@ -118,4 +117,4 @@ def test_a_patched_image_sets_a_variable_only_if_it_suits_the_fork_too(root, tmp
 def test_an_image_sets_no_variable_where_the_lock_may_have_a_fork(package, mode, is_set):
     first = PlannedVenv("first", "/first", "3.12", (wheel("triton", "3.8.0", 200), wheel("torch", "2.14.0", 500)))
     second = PlannedVenv("second", "/second", "3.12", (package,))
-    assert bool(pins.for_triton([first, second], GPUS, None, mode)) == is_set
+    assert bool(toolkits.for_triton([first, second], GPUS, None, mode)) == is_set

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from imgtool.uv import uv
+from imgtool import uv
 
 
 def test_a_uv_command_is_logged_without_its_secrets(tmp_path, caplog):

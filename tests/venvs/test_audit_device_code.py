@@ -19,7 +19,7 @@ from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.binaries import binary, fatbin
 from imgprobe.binaries.elf import ByteSource, Corrupt
 from imgtool.config.platforms import AMD64
-from imgtool.locks.target import Target
+from imgtool.locks import Target
 from imgtool.locks.uv_lock import Lockfile
 
 pytestmark = pytest.mark.wheels

@@ -10,7 +10,7 @@ from uv import find_uv_bin
 
 from helpers import CHECKOUT, imgtool, run, tiny_wheel, uv_project, write_files
 from imgprobe.errors import BadInput
-from imgtool.project import lookup
+from imgtool import project
 
 PROJECT = '[project]\nname = "a"\nversion = "1"\n'
 LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
@@ -40,21 +40,21 @@ NO_BASE = {"IMGTOOL_BASE": None}
 )
 def test_a_project_that_cannot_be_read_is_refused_with_the_command_that_converts_it(tmp_path, files, command):
     with pytest.raises(BadInput) as refusal:
-        lookup.own_lock(write_files(tmp_path, files), has_config=False)
+        project.own_lock(write_files(tmp_path, files), has_config=False)
     assert command in refusal.value.next_step
 
 
 def test_the_stack_is_the_default_where_there_is_no_project(tmp_path):
-    assert lookup.own_lock(tmp_path, has_config=False) is None
+    assert project.own_lock(tmp_path, has_config=False) is None
     write_files(tmp_path, {"requirements.txt": "# For CI.\ngpu-imgtool\npytest>=8\n"})
-    assert lookup.own_lock(tmp_path, has_config=False) is None
+    assert project.own_lock(tmp_path, has_config=False) is None
     locked = 'version = 1\n[[package]]\nname = "scipy"\nsource = {}'
     write_files(tmp_path, {"requirements.txt": "scipy", "setup.py": "", "pyproject.toml": PROJECT, "uv.lock": locked})
-    assert lookup.own_lock(tmp_path, has_config=False).path == tmp_path / "uv.lock"
+    assert project.own_lock(tmp_path, has_config=False).path == tmp_path / "uv.lock"
     (tmp_path / "uv.lock").unlink()
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
     shutil.copytree(CHECKOUT / "requirements", tmp_path / "requirements")
-    assert lookup.own_lock(tmp_path, has_config=False) is None
+    assert project.own_lock(tmp_path, has_config=False) is None
 
 
 @pytest.mark.parametrize("file", ["uv.lock", "pyproject.toml", "requirements.txt"])

@@ -1,6 +1,5 @@
 """Where imgtool's own files are, installed or in a checkout, and where it keeps what it makes."""
 
-import os
 from pathlib import Path
 
 import imgprobe
@@ -20,11 +19,3 @@ def probe_sources() -> dict[str, bytes]:
     # The simulator is compiled where it runs, from C sources and lists of function names.
     paths = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h", ".txt"))
     return {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in paths}
-
-
-def cache_folder(*parts: str) -> Path:
-    """All of it can be deleted: locks of built-in stacks, build logs, and which image each project built last."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "imgtool")
-    folder = Path(os.environ.get("IMGTOOL_CACHE_DIR") or default, *parts).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder

@@ -1,7 +1,9 @@
-"""The package indexes that uv is set up to use, and the secrets that a build needs in order to reach them."""
+"""The package indexes that uv is set up to use, and the logins and certificate authorities that reach them."""
 
+import hashlib
 import os
 import re
+import ssl
 from base64 import b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,18 +11,21 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from imgprobe import masking
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
+
+from imgprobe import files, masking
 from imgprobe.errors import BadInput
-from imgtool.access import authorities, logins, placeholders
+from imgtool import store, uv
+from imgtool.access import logins, placeholders
 from imgtool.access.logins import Login
-from imgtool.access.placeholders import Placeholders
-from imgtool.config import addresses, config_file
-from imgtool.locks.packages import without_credentials
-from imgtool.uv import uv
+from imgtool.access.placeholders import Placeholders, without_credentials
+from imgtool.config import config_file, field_types
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _DEFAULTS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 _IN_URL = "%/:=&?~+!$,;@()*[]"
+
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ def configured(project: Path | None = None) -> list[Index]:
 
 def _checked(url: str, where: str) -> str:
     try:
-        addresses.split(url)
+        field_types.split_address(url)
     except ValueError as error:
         raise BadInput(f"{where} names an index, and {error}.", "Correct that address.") from None
     return url
@@ -132,7 +137,7 @@ def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iter
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The CA bundle {ca_bundle} is not a file.", "Give --ca-bundle a file of PEM certificates.")
     inherited = (Path(os.environ.get(name) or "") for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
-    bundle = authorities.extended(ca_bundle) if ca_bundle else next(filter(Path.is_file, inherited), None)
+    bundle = extended_bundle(ca_bundle) if ca_bundle else next(filter(Path.is_file, inherited), None)
 
     own_files = (
         [project / "pyproject.toml", project / "uv.toml", *sorted(project.glob("pylock*.toml"))] if project else []
@@ -166,3 +171,28 @@ def _config_files() -> list[Path]:
 
 def netrc_path() -> Path:
     return Path(os.environ.get("NETRC") or Path.home() / ".netrc").absolute()
+
+
+def extended_bundle(*bundles: Path) -> Path:
+    """Return a file with both, since uv, curl, git and apt each take one file in place of all that they trust."""
+    if not (added := [each for bundle in bundles for each in _certificates(bundle)]):
+        raise BadInput(
+            f"The CA bundle {bundles[0]} has no PEM certificate.",
+            "Give --ca-bundle a file of PEM certificates. `openssl x509 -inform der -in FILE` converts a binary one.",
+        )
+    system = ssl.get_default_verify_paths().cafile
+    usual = (system, os.environ.get("REQUESTS_CA_BUNDLE"), DEFAULT_CA_BUNDLE_PATH)
+    trusted = [each for path in usual if path for each in _certificates(Path(path))]
+    content = "".join(f"{each}\n" for each in dict.fromkeys([*added, *trusted])).encode()
+    path = store.cache_folder("authorities") / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
+    files.write(path, content)
+    return path
+
+
+def _certificates(path: Path) -> list[str]:
+    """A private key in the same file is passed over."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return []
+    return _CERTIFICATE.findall(config_file.decode(data, "ignore").replace("\r", ""))

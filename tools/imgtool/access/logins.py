@@ -1,14 +1,16 @@
-"""The logins that uv would use, and the netrc file that carries them into a build."""
+"""The secrets that a build is lent: the logins that uv would use, as a netrc file, and the config's own."""
 
 import netrc
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from imgprobe.errors import BadInput
+from imgtool import uv
 from imgtool.config import config_file
-from imgtool.uv import uv
+from imgtool.config.schema import Config, Secret
 
 Login = tuple[str, str]
 """A login is a user name and a password."""
@@ -91,3 +93,33 @@ def _words(login: Login) -> str:
 
 def _word(text: str) -> str:
     return text if re.fullmatch(r'[^\s"\\#]+', text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def secret_file(folder: Path, secret: Secret) -> Path | None:
+    return (folder / os.path.expanduser(secret.file)).absolute() if secret.file else None
+
+
+def secret_sources(folder: Path, config: Config) -> dict[str, str | Path]:
+    """Return where each secret is read from: the name of an environment variable, or a file."""
+    return {name: secret_file(folder, secret) or secret.env or "" for name, secret in config.secrets.items()}
+
+
+def secret_values(folder: Path, config: Config) -> list[str]:
+    """Return the secrets' values, so that logs can be masked. A missing one is an error before the build starts."""
+    found = []
+    for name, source in secret_sources(folder, config).items():
+        if isinstance(source, Path):
+            if not source.is_file():
+                cause = f"The secret {name} comes from {source}, which does not exist."
+                raise BadInput(cause, f"Create that file, or change `secrets.{name}.file` in the config.")
+            found.append(source.read_text(errors="replace"))
+        else:
+            if source not in os.environ:
+                cause = f"The secret {name} comes from {source}, an environment variable that is not set."
+                raise BadInput(cause, f"Export {source}, and build again.")
+            found.append(os.environ[source])
+    if config.ssh and not os.environ.get("SSH_AUTH_SOCK"):
+        raise BadInput(
+            "`ssh` is set, but there is no ssh agent.", "Run `eval $(ssh-agent) && ssh-add`, and build again."
+        )
+    return found

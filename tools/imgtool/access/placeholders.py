@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from imgprobe import masking
 from imgprobe.errors import BadInput
@@ -124,3 +124,9 @@ def _forms(name: str) -> Iterator[tuple[str, str]]:
         yield name, value
         if (quoted := quote(value, safe="")) != value:
             yield f"{name}__QUOTED", quoted
+
+
+def without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    # ssh's user is part of the address, and no secret.
+    return url if parts.scheme == "ssh" else url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)

@@ -1,36 +1,41 @@
 """Runs buildx bake with its progress shown, and runs it again where that can help."""
 
 import contextlib
+import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TextIO
 
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgtool import resources
-from imgtool.access import secrets
-from imgtool.build import build_progress
-from imgtool.build.build_record import Build, by_builder
-from imgtool.ci import github
+from imgprobe.report.summary import printable
+from imgtool import ci, context, store
+from imgtool.access import logins
+from imgtool.build import Build, by_builder
 from imgtool.config import references
-from imgtool.console import note
-from imgtool.context import context
-from imgtool.context.context import Item
+from imgtool.console import doing, note
+from imgtool.context import Item
 from imgtool.engine.bakefile import BakeTarget, Options
-from imgtool.engine.builders import Builder
-from imgtool.engine.buildlog import Progress
-from imgtool.engine.buildx import BuildFailed, Buildx
+from imgtool.engine.buildlog import BuildStep, Progress
+from imgtool.engine.buildx import Builder, BuildFailed, Buildx
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.project.lookup import Project
-from imgtool.registry.retries import Retries
+from imgtool.project import Project
+from imgtool.registry.errors import Retries
 from imgtool.store import history
 
 _LOGS_KEPT = 20
 _OWN_LOG = re.compile(r"\d{8}-\d{6}-\w{8}\.log")
+
+_MOST_SHOWN = 8
+_WIDTH = 100
 
 
 class Bakeable(Protocol):
@@ -107,7 +112,7 @@ def find_built(daemon: Daemon, ids: Sequence[str]) -> Image:
 
 def _redactor(projects: Sequence[Project]) -> Callable[[str], str]:
     accesses = [
-        replace(each.access, other_secrets=tuple(secrets.values(each.folder, each.config))) for each in projects
+        replace(each.access, other_secrets=tuple(logins.secret_values(each.folder, each.config))) for each in projects
     ]
 
     def redact(line: str) -> str:
@@ -136,7 +141,7 @@ def _bake_once(
     progress: Progress,
     log: TextIO,
 ) -> dict[str, list[str]]:
-    with github.fold(f"Build {', '.join(target.name for target in targets)}"), build_progress.watch(progress) as show:
+    with ci.fold(f"Build {', '.join(target.name for target in targets)}"), watch(progress) as show:
 
         def on_line(line: str) -> None:
             print(progress.masked_line(line), file=log)
@@ -179,9 +184,63 @@ def _cache_warnings(progress: Progress, tag: str) -> list[Finding]:
 
 
 def _new_log() -> Path:
-    folder = resources.cache_folder("logs")
+    folder = store.cache_folder("logs")
     for old in sorted(path for path in folder.iterdir() if _OWN_LOG.fullmatch(path.name))[:-_LOGS_KEPT]:
         old.unlink(missing_ok=True)
     prefix = time.strftime("%Y%m%d-%H%M%S-")
     with tempfile.NamedTemporaryFile(dir=folder, prefix=prefix, suffix=".log", delete=False) as file:
         return Path(file.name)
+
+
+@contextlib.contextmanager
+def watch(progress: Progress) -> Iterator[Callable[[BuildStep], None]]:
+    """Yields what to call when a step begins or ends."""
+    console = Console(stderr=True)
+    if not console.is_terminal or console.is_dumb_terminal or os.environ.get("CI"):
+        with doing(lambda: _still_running(progress)):
+            yield lambda step: _plain(progress, step)
+        return
+    started = time.monotonic()
+    live = Live(console=console, transient=True, redirect_stdout=False, get_renderable=lambda: _view(progress, started))
+    with live, doing(lambda: None):
+        yield lambda step: None
+
+
+def _plain(progress: Progress, step: BuildStep) -> None:
+    # Cached steps begin and end at once, and copying layers together is no news.
+    if step.state == "running" or "internal" in step.scope or (step.state == "done" and step.seconds < 1):
+        return
+    if step.state != "cached" and not (step.error and step.is_optional):
+        outcome = f"{step.seconds:.0f} s" if step.state == "done" else step.state
+        note(f"  {outcome:>8}  {progress.shown_title(step)[:_WIDTH]}")
+
+
+def _running(progress: Progress) -> list[BuildStep]:
+    """Those that wait come last."""
+    steps = [step for step in list(progress.steps.values()) if step.state == "running"]
+    return sorted(steps, key=lambda step: step.is_waiting)
+
+
+def _latest(progress: Progress, step: BuildStep) -> str:
+    if step.tail:
+        return progress.redact(step.tail[-1])
+    return "It is waiting for its turn, because of --jobs." if step.is_waiting else ""
+
+
+def _still_running(progress: Progress) -> str:
+    running = _running(progress)
+    lines = [f"building. Steps running: {len(running)}. Done: {len(progress.steps) - len(running)}."]
+    for step in running[:_MOST_SHOWN]:
+        lines.append(f"    {progress.shown_title(step)[:60]}  {_latest(progress, step)[:_WIDTH]}".rstrip())
+    return "\n".join(lines)
+
+
+def _view(progress: Progress, started: float) -> Group:
+    steps = list(progress.steps.values())
+    running = _running(progress)
+    cached = sum(step.state == "cached" for step in steps)
+    head = f"{time.monotonic() - started:.0f} s: {len(steps) - len(running)} steps done ({cached} cached)"
+    lines = [(f"{head}, {len(running)} running", "bold")]
+    for step in running[:_MOST_SHOWN]:
+        lines += [(f"  {progress.shown_title(step)}", ""), (f"    {_latest(progress, step)}", "dim")]
+    return Group(*(Text(printable(text), style, no_wrap=True, overflow="ellipsis") for text, style in lines))

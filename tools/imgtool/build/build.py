@@ -8,17 +8,18 @@ import contextlib
 from collections.abc import Sequence
 
 from imgtool.build import (
+    Build,
+    BuildOptions,
     bake,
-    builder_choice,
+    by_cell,
     gate,
     lock_check,
+    passing,
     planning,
     preflight,
-    rebuild_reasons,
     reuse,
     verification,
 )
-from imgtool.build.build_record import Build, BuildOptions, by_cell, passing
 from imgtool.console import note
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon
@@ -31,7 +32,7 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         builds = lock_check.checked_builds(cells)
         if len(passing(builds)) < len(builds):
             note("A lock that cannot work is not built. A finding can be waived in the config.")
-        builder_choice.assign(passing(builds), options.builders, daemon, buildx, connections)
+        preflight.assign_builders(passing(builds), options.builders, daemon, buildx, connections)
         if options.caches.written:
             preflight.require_cache_export(passing(builds))
         if options.push:
@@ -54,7 +55,7 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         # Build: one bake run for each builder. The images arrive with no tag.
         bake.bake_builds(changed, buildx)
         for build in changed:
-            rebuild_reasons.explain(build)
+            reuse.explain_rebuild(build)
 
         for cell_builds in by_cell(planned):
             # Verify: run the probes in each image that was built.

@@ -8,14 +8,12 @@ from imgprobe import files
 from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
 from imgprobe.system import dpkg
-from imgtool import resources
-from imgtool.build.build_record import Build, BuildOptions
+from imgtool import console, publish, store
+from imgtool.build import Build, BuildOptions
 from imgtool.config import references
-from imgtool.console import heartbeat, note, sizes
+from imgtool.console import note
 from imgtool.engine.daemon import Image
-from imgtool.publish import image_file, push, sbom
-from imgtool.publish.push import Upload
-from imgtool.publish.tag import TagMoves, refusal, tagged
+from imgtool.publish import TagMoves, Upload, image_file, refusal, sbom, tagged
 from imgtool.store import history
 
 _NOT_PROBED = {
@@ -25,7 +23,7 @@ _NOT_PROBED = {
 }
 
 
-@heartbeat.doing("exporting and tagging the image.")
+@console.doing("exporting and tagging the image.")
 def publish_cell(builds: Sequence[Build], options: BuildOptions) -> None:
     images = {build: build.image for build in builds if build.image}
     if not all(build.ok for build in builds):
@@ -107,17 +105,19 @@ def _require_pushable(build: Build, image: Image) -> None:
             f"{build.tag} was not pushed, because no probe ran in the image.",
             "Fix what imports.python reports, so that any user can run Python. A waiver is not enough to push.",
         )
-    push.require_small_layers(build.registry, build.tag, _upload(build, image), build.cell.project.config.max_layer_gb)
+    publish.require_small_layers(
+        build.registry, build.tag, _upload(build, image), build.cell.project.config.max_layer_gb
+    )
 
 
 def _upload(build: Build, image: Image) -> Upload:
     return Upload(build.platform, build.daemon, image, build.pushed_digest)
 
 
-@heartbeat.doing("pushing the image.")
+@console.doing("pushing the image.")
 def _push(images: dict[Build, Image]) -> Finding:
     first = next(iter(images))
-    finding = push.push(first.registry, first.tag, [_upload(build, image) for build, image in images.items()])
+    finding = publish.push(first.registry, first.tag, [_upload(build, image) for build, image in images.items()])
     if finding.status == "fail":
         return finding
     unverified = [f"{each.platform.docker}: {_NOT_PROBED[each.verification]}" for each in images if not each.probed]
@@ -126,7 +126,7 @@ def _push(images: dict[Build, Image]) -> Finding:
 
 def _tagged(build: Build, image: Image, tag: str) -> Finding:
     size = history.remembered(image.id, "size", lambda: build.daemon.unpacked_size(image))
-    remark = f"It is {sizes.readable(size)} unpacked. {_NOT_PROBED.get(build.verification, '')}"
+    remark = f"It is {console.readable_size(size)} unpacked. {_NOT_PROBED.get(build.verification, '')}"
     finding = tagged(image, tag, build.probed, remark)
     more: dict[str, object] = {"reused": build.verification_reused, "verification": build.verification, "bytes": size}
     if build.sbom:
@@ -142,7 +142,7 @@ def _write_sbom(build: Build, image: Image, folder: Path | None) -> Path:
     repository = references.repository(build.cell.tag)
     packages, release = text_of(dpkg.STATUS_PATH), text_of("/usr/lib/os-release")
     try:
-        path = (folder or resources.cache_folder("sboms")).absolute() / f"{name}.cdx.json"
+        path = (folder or store.cache_folder("sboms")).absolute() / f"{name}.cdx.json"
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ToolError(f"The SBOM cannot be written: {error}.", "Give --sbom a writable folder.") from error

@@ -1,7 +1,7 @@
 """Patches an image that someone else built: try it in a container, add one layer, verify, tag."""
 
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,25 +12,25 @@ from imgprobe.findings import Finding
 from imgprobe.harness.protocol import PatchRequest
 from imgprobe.harness.verification import Request
 from imgprobe.report import identity
+from imgprobe.report.progress import Lines
 from imgtool.access import indexes
-from imgtool.build import bake, image_patch
+from imgtool.build import bake
 from imgtool.config import platforms, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
-from imgtool.context.context import Item
+from imgtool.context import Item
 from imgtool.engine.bakefile import Options
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.launchers import unprobed
-from imgtool.launchers.container import Sandbox, verify_image
-from imgtool.locks import stacks
-from imgtool.locks.target import Target
-from imgtool.plan.model import waiver_arguments
-from imgtool.plan.patch_layer import make_patch
+from imgtool.launchers import bootstrap, in_docker
+from imgtool.launchers.in_docker import Sandbox, verify_image
+from imgtool.locks import Target, stacks
+from imgtool.plan import waiver_arguments
+from imgtool.plan.make import make_patch
 from imgtool.project import declarations
-from imgtool.project.project_options import ProjectOptions
-from imgtool.publish.tag import tag_if_passed
+from imgtool.project.cells import ProjectOptions
+from imgtool.publish import tag_if_passed
 from imgtool.render import render_patch
 
 _SPARE = "spare-ptxas"
@@ -64,7 +64,7 @@ def patch_image(options: ProjectOptions, name: str, verify: bool, timeout: int, 
             note("No other ptxas can fix it, so nothing was tagged.")
             return conclude(found, as_json)
 
-        command = image_patch.layer_command(patch_request, waiver_arguments(config.waive))
+        command = layer_command(patch_request, waiver_arguments(config.waive))
         plan = make_patch(image.tags[0], image.user, image.env, wanted, found, command)
         files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
         layer = _PatchLayer(config.tag, files, findings=[])
@@ -76,10 +76,10 @@ def patch_image(options: ProjectOptions, name: str, verify: bool, timeout: int, 
             note("Verifying.")
             request = Request(timeout=timeout, declarations=declarations.of_config(config))
             found += waivers.apply(
-                unprobed.with_skips(verify_image(daemon, patched, request, Sandbox(), note)), config.waive
+                bootstrap.with_skips(verify_image(daemon, patched, request, Sandbox(), note)), config.waive
             )
         found += waivers.unmatched(found, config.waive)
-        verified = verify and unprobed.probes_ran(found)
+        verified = verify and bootstrap.probes_ran(found)
         return conclude([*found, tag_if_passed(daemon, patched, config.tag, found, verified)], as_json)
 
 
@@ -88,13 +88,37 @@ def _trial(
 ) -> tuple[list[Finding], PatchRequest, dict[str, bytes]]:
     """Patches a throwaway container. Returns the findings, and the request and files that gave them."""
     request, spare = PatchRequest(str(wanted), config.ptxas), {}
-    found = image_patch.try_patch(daemon, image, request, note)
+    found = try_patch(daemon, image, request, note)
     if config.ptxas == "auto" and any(f.id == "patch.assembler" and f.status == "fail" for f in found):
         note("The image has no ptxas that suits the targets. Fetching CUDA 12.9's.")
         with tempfile.TemporaryDirectory() as folder:
             target = Target("3.13", platforms.of_machine(image.machine))
             spare = {_SPARE: stacks.fetch_spare(target, indexes.access(ca_bundle), Path(folder)).read_bytes()}
-        request = PatchRequest(request.arch, request.mode, image_patch.path_of(_SPARE))
-        found = image_patch.try_patch(daemon, image, request, note, programs=spare)
+        request = PatchRequest(request.arch, request.mode, path_of(_SPARE))
+        found = try_patch(daemon, image, request, note, programs=spare)
     # In the trial, the image's own environment variables were still in force. The layer replaces them.
     return [f for f in found if f.id != "patch.variable"], request, spare
+
+
+def path_of(program: str) -> str:
+    """Returns where a program that imgtool brings along is found in the container."""
+    return f"{in_docker.FOLDER}/{program}"
+
+
+def try_patch(
+    daemon: Daemon,
+    image: Image,
+    request: PatchRequest,
+    note: Callable[[str], None],
+    programs: Mapping[str, bytes] | None = None,
+) -> list[Finding]:
+    return in_docker.send(daemon, image, request, Lines(note), user="0", programs=programs)
+
+
+def layer_command(request: PatchRequest, waiver_arguments: Sequence[str]) -> list[str]:
+    """Returns the command for a Dockerfile's RUN step. People read its output, so it uses imgprobe's own flags."""
+    arguments = ["patch", "--all", f"--arch={request.arch}", f"--ptxas-mode={request.mode}"]
+    if request.spare:
+        arguments.append(f"--spare={request.spare}")
+    arguments += [*waiver_arguments, "--record"]
+    return bootstrap.in_any_python(in_docker.code_to_run("imgprobe"), arguments, "imgprobe found no Python")

@@ -5,22 +5,19 @@ from dataclasses import replace
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
-from imgtool.access import secrets
-from imgtool.build import reuse
-from imgtool.build.build_record import Build, BuildOptions
+from imgtool import layers
+from imgtool.access import logins
+from imgtool.build import Build, BuildOptions, reuse
 from imgtool.check import base_image, pinning
 from imgtool.config import references
 from imgtool.console import note
-from imgtool.context import index_logins, source, step_files
-from imgtool.context.context import Item
-from imgtool.engine.bakefile import Options
-from imgtool.engine.caches import Caches
+from imgtool.context import Item, project_files, step_files
+from imgtool.engine.bakefile import Caches, Options
 from imgtool.layers import wheel_folder
+from imgtool.plan import Plan
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
-from imgtool.plan.model import Plan
-from imgtool.project import build_inputs, declarations, hints
-from imgtool.project.lookup import Project
+from imgtool.project import Project, build_hints, declarations
 from imgtool.render import render
 
 
@@ -61,7 +58,7 @@ def _render_again(build: Build, options: BuildOptions) -> None:
             elif changes := folder.mismatch(name, inputs):
                 note(f"The wheel of {name} in {folder.path} is not used: {', '.join(changes)}.")
     build.plan = replace(build.plan, builds=tuple(builds), jobs=options.jobs)
-    dockerfile = render(build.plan, source.templates(build.cell.project))["Dockerfile"]
+    dockerfile = render(build.plan, project_files.templates(build.cell.project))["Dockerfile"]
     build.files = {**files, "Dockerfile": dockerfile}
     for each in builds:
         if each.prebuilt:
@@ -77,7 +74,7 @@ def bake_options(build: Build, network: str | None, caches: Caches) -> Options:
         network,
         project.access.ca_bundle,
         project.access.netrc(build.plan.addresses),
-        secrets.sources(project.folder, config),
+        logins.secret_sources(project.folder, config),
         config.ssh,
         build.platform,
         cache_from=caches.sources(key),
@@ -90,9 +87,9 @@ def context_of(
 ) -> tuple[Plan, dict[str, Item], list[str]]:
     """Return the plan, the files of its context, and the local packages that have nothing to build from."""
 
-    files = source.ProjectFiles(project)
-    inputs = build_inputs.completed(hints.inputs(project, resolved, files), project)
-    plan = make_plan(project.config, wanted, inputs, cross)
+    files = project_files.ProjectFiles(project)
+    inputs = build_hints.completed(build_hints.inputs(project, resolved, files.of_package), project)
+    plan = make_plan(project.config, wanted, inputs, layers.cut, cross)
     waived = {waiver.id for waiver in project.config.waive}
     of_base = {each for listed in resolved.base_requirements.values() for each in listed}
     declared = declarations.of_project(project, resolved)
@@ -102,7 +99,7 @@ def context_of(
         base_torch=() if base_image.ID in waived else declarations.venvs_that_need_base_torch(project, resolved),
         base_requirements=() if pinning.ID in waived else tuple(sorted(of_base)),
     )
-    own = index_logins.removed_from({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)
+    own = project_files.without_index_logins({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)
     for left_out in files.about_left_out():
         note(left_out)
-    return plan, {**render(plan, source.templates(project)), **own}, files.absent(plan)
+    return plan, {**render(plan, project_files.templates(project)), **own}, files.absent(plan)

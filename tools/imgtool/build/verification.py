@@ -7,22 +7,20 @@ from typing import Literal
 from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
-from imgtool import __version__, resources
-from imgtool.build import bake
-from imgtool.build.build_record import Build, BuildOptions
-from imgtool.ci import github
+from imgtool import __version__, ci, console, resources
+from imgtool.build import Build, BuildOptions, bake
 from imgtool.config import waivers
-from imgtool.console import heartbeat, note
+from imgtool.console import note
 from imgtool.engine import gpu_access
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.launchers import emulation, own_user, unprobed
-from imgtool.launchers.container import STRICT, verify_image
-from imgtool.launchers.image_audit import audit_image
-from imgtool.registry.registry_errors import RegistryFailed
+from imgtool.launchers import bootstrap, in_docker
+from imgtool.launchers.image_reading import audit_image
+from imgtool.launchers.in_docker import STRICT, verify_image
+from imgtool.registry.errors import RegistryFailed
 from imgtool.store import history
 
 
-@heartbeat.doing("verifying the image.")
+@console.doing("verifying the image.")
 def verify_build(build: Build, options: BuildOptions) -> None:
     if not build.image_ids:
         return
@@ -69,7 +67,7 @@ def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[
     # A run that breaks off, or whose failure is waived, must not leave an earlier pass standing either.
     history.withdraw_passes(image.id)
     found = _patch_report(build.daemon, image)
-    with github.fold("Verify"):
+    with ci.fold("Verify"):
         if route == "native":
             found = _with_probes(build, image, found, options.timeout)
         else:
@@ -96,7 +94,7 @@ def _conditions(build: Build, route: str, timeout: int) -> list[object]:
 def _route(daemon: Daemon, image: Image) -> Literal["native", "emulated", "audited"]:
     if daemon.runs_natively(image):
         return "native"
-    return "emulated" if emulation.is_available(daemon, image) else "audited"
+    return "emulated" if in_docker.can_emulate(daemon, image) else "audited"
 
 
 def _with_probes(build: Build, image: Image, earlier: Sequence[Finding], timeout: int) -> list[Finding]:
@@ -104,22 +102,22 @@ def _with_probes(build: Build, image: Image, earlier: Sequence[Finding], timeout
     venvs = [venv.path for venv in build.plan.venvs]
     request = Request(timeout=timeout, declarations=build.plan.declarations)
     found = [*earlier, *verify_image(build.daemon, image, request, STRICT, note)]
-    build.python_is_broken = not unprobed.probes_ran(found, venvs)
-    found = unprobed.with_skips(found)
+    build.python_is_broken = not bootstrap.probes_ran(found, venvs)
+    found = bootstrap.with_skips(found)
     if not build.python_is_broken and build.plan.user:
-        found.append(own_user.start_as_own_user(build.daemon, image, f"{venvs[0]}/bin/python"))
+        found.append(in_docker.start_as_own_user(build.daemon, image, f"{venvs[0]}/bin/python"))
     return found
 
 
 def _of_other_cpu(build: Build, image: Image, emulated: bool, timeout: int) -> list[Finding]:
     has_triton = any(venv.triton for venv in build.plan.venvs)
-    probes = emulation.probes(has_triton) if emulated else ()
+    probes = in_docker.emulated_probes(has_triton) if emulated else ()
     more = f", and running {' and '.join(probes)} under emulation" if probes else ""
     note(f"Auditing{more}. The other probes need Docker on an {image.machine} machine.")
     found = audit_image(build.daemon, image, build.cell.arch, None, note)
     if probes:
         request = Request(probes=probes, timeout=timeout, declarations=build.plan.declarations)
-        found += emulation.verify(build.daemon, image, request, note)
+        found += in_docker.verify_emulated(build.daemon, image, request, note)
     message = f"The image is for {image.machine}, and Docker here is not. Run `imgtool verify` on such a machine."
     for name in probe_list.NAMES:
         if name not in ("audit", *probes):

@@ -1,15 +1,31 @@
-"""Says what is known of the torch that a venv with none of its own gets from the base image."""
+"""What is known of the base image before a build: its torch, its CUDA, and the driver that it demands."""
 
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from imgprobe import drivers, versions
 from imgprobe.findings import Finding
+from imgprobe.versions import Version, show
 from imgtool.config.schema import Config
+from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import PlannedVenv
 
 ID = "check.base"
 _BARE_SYSTEM = re.compile(r"((docker\.io/)?library/|docker\.io/)?(debian|ubuntu|python)([:@].*)?")
+
+# The second is the copy of the default base that tools/dev bootstraps.
+_WITHOUT_CUDA = (Config().base, "imgtool-dev-base:13")
+_CUDA_IN_APT = re.compile(r"cuda|nvidia|cublas|nvcc")
+
+_COMPARISONS: dict[str, Callable[[Version, Version], bool]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    "=": operator.eq,
+}
 
 
 def is_bare_system(base: str) -> bool:
@@ -59,3 +75,44 @@ def judge(config: Config, resolved: Resolved, needing: Sequence[str]) -> list[Fi
     outcome = "The build fails unless the image has one." if needing else "The build checks any that the image has."
     message = f"torch is unknown. The lock has none, and {why}. {outcome}"
     return [Finding(ID, "skip", None, "read", config.base, message, next_step)]
+
+
+def may_have_cuda(config: Config) -> bool:
+    """Return whether a CUDA toolkit or CUDA libraries may come from somewhere other than the lock."""
+    name = config.base.partition("@")[0].removeprefix("docker.io/").removeprefix("library/")
+    return (
+        name not in _WITHOUT_CUDA
+        or config.toolkit == "base"
+        or config.templates is not None
+        or bool(config.steps.system)
+        or any(step.keep for step in config.steps.build)
+        or any(_CUDA_IN_APT.search(package) for package in config.apt)
+    )
+
+
+def compiles_may_have_cuda(config: Config) -> bool:
+    changes = {"base": config.build_base or config.base, "apt": [*config.apt, *config.build_apt]}
+    return bool(config.steps.build) or may_have_cuda(config.model_copy(update=changes))
+
+
+def judge_driver(base: str, requirement: str, driver: Version) -> Finding:
+    """Spaces separate alternatives, and commas the conditions of one."""
+    evidence = {"requirement": requirement}
+    if any(all(_is_met(each, driver) for each in option.split(",")) for option in requirement.split()):
+        message = f"The base image's NVIDIA_REQUIRE_CUDA allows driver {show(driver)} on a data-centre GPU."
+        return Finding("check.driver", "pass", None, "read", base, message, None, evidence)
+    message = (
+        f"The base image's NVIDIA_REQUIRE_CUDA ({requirement.split()[0]}) does not allow driver {show(driver)}, "
+        "so no container of it would start."
+    )
+    remedy = 'Upgrade the driver, or use a base for an older CUDA. NVIDIA_DISABLE_REQUIRE = "1" in [env] skips this.'
+    return Finding("check.driver", "fail", None, "read", base, message, remedy, evidence)
+
+
+def _is_met(condition: str, driver: Version) -> bool:
+    """A condition on the GPU's brand or architecture is taken to be met."""
+    match = re.fullmatch(r"(cuda|driver)(>=|<=|!=|>|<|=)([\d.]+)", condition)
+    if not match:
+        return True
+    actual, wanted = drivers.cuda_of(driver) if match[1] == "cuda" else driver, versions.parse(match[3])
+    return _COMPARISONS[match[2]](actual[: len(wanted)], wanted[: len(actual)])

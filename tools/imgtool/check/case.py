@@ -9,9 +9,9 @@ from imgprobe.findings import Status
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
 from imgtool.config.schema import Config
-from imgtool.locks.packages import Package
+from imgtool.locks import Package
+from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import PlannedVenv
 
 _LENT = re.compile(r"torch \S+|(triton|nvidia-\S+) [\d.]+")
 

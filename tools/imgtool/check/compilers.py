@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from imgprobe.versions import Version, parse, show
-from imgtool.check import cuda_majors, known_releases, system_cuda
+from imgtool.check import base_image, cuda_majors, known_releases
 from imgtool.check.case import Case, Verdict, listed
-from imgtool.locks.packages import Package
+from imgtool.locks import Package
 from imgtool.plan import toolkits
 from imgtool.plan.inputs import NvccNeed, NvccUse
 
@@ -111,7 +111,7 @@ def nvcc(case: Case) -> Iterator[Verdict]:
         if need == "unknown":
             message = f"The lock does not say whether nvcc is needed to build {named}, and has no whole CUDA toolkit."
             yield Verdict("skip", None, message, remedy, evidence)
-        elif system_cuda.is_possible_in_compiles(case.config):
+        elif base_image.compiles_may_have_cuda(case.config):
             message = f"Building {named} compiles CUDA sources, so it must find nvcc in the base image."
             yield Verdict("skip", None, message, remedy, evidence)
         elif need == "required":
@@ -131,7 +131,7 @@ def run_time_nvcc(case: Case) -> Iterator[Verdict]:
             yield Verdict("pass", None, f"{uses}, and the lock has a whole CUDA toolkit.", None, evidence)
             continue
         remedy, config = _remedy(case, []), case.config
-        if system_cuda.is_possible(config) or config.setup or config.steps.final or "CUDA_HOME" in config.env:
+        if base_image.may_have_cuda(config) or config.setup or config.steps.final or "CUDA_HOME" in config.env:
             yield Verdict("skip", None, f"{uses}, so the base image or a step must provide nvcc.", remedy, evidence)
             continue
         message = f"{uses}. Neither the lock nor the base image has a whole CUDA toolkit of one release."

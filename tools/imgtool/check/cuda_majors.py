@@ -7,9 +7,9 @@ from imgprobe import drivers
 from imgprobe.cuda_libraries import cuda_major
 from imgprobe.findings import Status
 from imgprobe.versions import parse
-from imgtool.check import known_releases, system_cuda
+from imgtool.check import base_image, known_releases
 from imgtool.check.case import Case, Verdict, listed
-from imgtool.plan.model import PlannedVenv
+from imgtool.plan import PlannedVenv
 
 # These match cupy-cuda12x, jax-cuda13-plugin, cudf-cu12 and spconv-cu126, and the versions 1.0+cu128 and 1.0+pt28cu126.
 _IN_NAME = re.compile(r"-cu(?:da)?(1[1-9])[0-9x]?(?=-|$)")
@@ -90,7 +90,7 @@ def cuda(case: Case) -> Iterator[Verdict]:
         if supplied:
             builds = [_for_major(case, name, max(supplied)) for name in names]
             remedy = f"Use {listed(builds)} instead, or add the CUDA {major} libraries as dependencies."
-        if system_cuda.is_possible(case.config) or case.config.setup:
+        if base_image.may_have_cuda(case.config) or case.config.setup:
             message += " If the image gets it elsewhere, `imgtool build` will check it."
             yield Verdict("skip", None, message, remedy, evidence)
         elif any(_is_chosen(case, name) or "+" in case.venv.versions[name] for name in names):

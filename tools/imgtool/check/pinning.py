@@ -7,8 +7,8 @@ from packaging.requirements import Requirement
 from imgprobe.findings import Finding, Status
 from imgprobe.versions import parse, show
 from imgtool.check.case import listed
+from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import PlannedVenv
 
 ID = "check.pinned"
 _MOST_NAMED = 6

@@ -1,16 +1,135 @@
 """The list of `imgtool check`'s rules, and the short ones. Each yields verdicts on one venv's locked packages."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 
+from packaging.specifiers import SpecifierSet
+
+from imgprobe import arch
 from imgprobe.assembler import releases
 from imgprobe.cuda_libraries import cuda_major
 from imgprobe.findings import Status
 from imgprobe.gpus import Gpu, first_torch_with_nvrtc
-from imgprobe.versions import parse, show
-from imgtool.check import advisories, compilers, cuda_majors, known_releases, system_cuda, torch_builds
+from imgprobe.versions import Version, parse, show
+from imgtool.check import base_image, compilers, cuda_majors, known_releases
 from imgtool.check.case import Case, Verdict
+from imgtool.config.advisory_file import Advisory
 from imgtool.config.platforms import ARM64
-from imgtool.plan import pins, toolkits
+from imgtool.locks import Package
+from imgtool.plan import toolkits
+
+# This matches the versions 2.8.3+cu12torch2.8cxx11abitrue, 0.4+torch290cu128 and 2.1.2+pt210cu128.
+_IN_VERSION = re.compile(r"\+.*?(?:torch|pt)\.?(?:([12])\.([0-9]+)|([12])([0-9]+))")
+
+# This advisory is reported as check.pairs, the id that existing waivers and baselines know it by.
+_PAIR = "te-2.21-torch-2.16"
+
+
+def torch_build(case: Case) -> Iterator[Verdict]:
+    torch = case.torch_release
+    if not torch:
+        return
+    verdicts = [verdict for package in case.venv.packages if (verdict := _mismatch(case, package, torch))]
+    yield from verdicts or [Verdict("pass", None, f"No package is known to be built for another torch than {torch}.")]
+
+
+def _mismatch(case: Case, package: Package, torch: str) -> Verdict | None:
+    locked = parse(torch)[:2]
+    named = case.named([package.name])
+    evidence = {"package": package.name, "torch_version": torch}
+    declared = case.resolved.torch_requirements.get((package.name, package.version))
+    unmet = declared is not None and not SpecifierSet(declared).contains(show(parse(torch)))
+
+    # Only the official wheels follow the table. A package that is built from source is built for the locked torch.
+    companion = known_releases.companion_torch(package.name, parse(package.version)) if package.wheels else None
+    if companion and package.index and (locked < companion.torch or (companion.exact and locked > companion.torch)):
+        message = f"{named} is compiled for torch {show(companion.torch)}, and does not load with torch {torch}."
+        remedy = f"Lock the {package.name} release for torch {show(locked)}, and do not override its torch requirement."
+        if release := known_releases.companion_release(package.name, locked):
+            remedy = f'Use "{package.name}=={show(release)}.*", which works with torch {show(locked)}.'
+        return Verdict("fail", None, message, remedy, evidence)
+
+    built_for = _built_for(package, declared if unmet else None, locked)
+    if built_for and built_for != locked:
+        message = f"{named} is compiled for torch {show(built_for)}, but the venv has torch {torch}."
+        remedy = f"Use a build of {package.name} for torch {show(locked)}, or use torch {show(built_for)}."
+        # An extension may work with a later torch, as those on torch's stable ABI do. None promises an earlier one.
+        status: Status = "fail" if built_for > locked else "warn"
+        if status == "warn":
+            message += " Unless it uses only what both releases share, it will not import."
+        return Verdict(status, None, message, remedy, evidence)
+    if unmet:
+        message = f"{named} requires torch{declared}, but an override locks torch {torch}."
+        remedy = f"Use a release of {package.name} that accepts torch {torch}, or remove the override."
+        return Verdict("warn", None, message, remedy, evidence)
+    return None
+
+
+def _built_for(package: Package, requirement: str | None, locked: Version) -> Version | None:
+    """Return the torch that a compiled wheel was built against, from its version's tag or from its exact pin."""
+    if not package.wheels or package.is_pure_python:
+        return None
+    if match := _IN_VERSION.search(package.version):
+        if match[1]:
+            return int(match[1]), int(match[2])
+        major, digits = int(match[3]), match[4]
+        # With no dots, 210 is 2.10 or 2.1.0, and 291 is 2.9.1.
+        readings = [(major, int(digits[:length])) for length in (1, 2)]
+        return min(readings, key=lambda reading: abs(reading[1] - locked[-1]))
+    pins = [each.version for each in SpecifierSet(requirement or "") if each.operator == "=="]
+    release = parse(pins[0])[:2] if pins else ()
+    return release if len(release) == 2 else None
+
+
+def pairs(case: Case) -> Iterator[Verdict]:
+    case = case.with_base
+    verdicts = [v for each in case.resolved.advisories if each.id == _PAIR for v in _verdicts(case, each, None)]
+    yield from verdicts or [
+        Verdict("pass", None, "Transformer Engine and torch are not a pair that is known to be bad.")
+    ]
+
+
+def advisory(case: Case) -> Iterator[Verdict]:
+    case = case.with_base
+    advisories = [each for each in case.resolved.advisories if each.id != _PAIR]
+    verdicts = [v for each in advisories for v in _verdicts(case, each, f"check.advisory.{each.id}")]
+    yield from verdicts or [Verdict("pass", None, f"None of {len(advisories)} advisories applies.")]
+
+
+def _verdicts(case: Case, entry: Advisory, finding_id: str | None) -> Iterator[Verdict]:
+    matches = _matches(case, entry.packages)
+    if not all(matches) or any(_matches(case, entry.unless)):
+        return
+    # The patch release is the base image's to choose, so only the minor release is compared.
+    if not _within(case.venv.python, entry.python):
+        return
+    names = list(dict.fromkeys(name for found in matches for name in found))
+    python = f", for Python {case.venv.python}" if entry.python else ""
+    message = f"The venv has {case.named(names)}{python}. {entry.reason} Source: {entry.source}"
+    evidence = {"advisory": entry.id, "source": entry.source, "packages": names}
+    gpus: list[Gpu | None] = [None]
+    if entry.arch:
+        gpus = [gpu for gpu in arch.parse(entry.arch).gpus if gpu in case.gpus]
+    for gpu in gpus:
+        yield Verdict(entry.severity, gpu, message, entry.remedy, evidence, finding_id)
+
+
+def _matches(case: Case, ranges: Mapping[str, str]) -> list[list[str]]:
+    """Return the locked packages that each name and range matches."""
+    return [
+        [name for name, version in case.venv.versions.items() if fnmatchcase(name, pattern) and _within(version, text)]
+        for pattern, text in ranges.items()
+    ]
+
+
+def _within(version: str, text: str) -> bool:
+    if not text:
+        return True
+    # A local package may work its version out only when it is built.
+    if not parse(version):
+        return False
+    return SpecifierSet(text).contains(version, prereleases=True)
 
 
 def _from_base(case: Case, what: str) -> Iterator[Verdict]:
@@ -52,7 +171,7 @@ def assembler(case: Case) -> Iterator[Verdict]:
                 "skip", gpu, f"{came_with}, and is to use the base image's, which `imgtool build` will check."
             )
             continue
-        choice = pins.predict(case.venv, release, name, case.gpus, case.toolkit, case.config.ptxas)
+        choice = toolkits.predict(case.venv, release, name, case.gpus, case.toolkit, case.config.ptxas)
         evidence = {"bundled_version": show(release.bundled[name]), "ptxas_version": choice and show(choice.version)}
         remedy = 'Use ptxas = "auto", which installs ptxas 12.9 if no other ptxas works.'
         if not choice:
@@ -205,7 +324,7 @@ def meta_package(case: Case) -> Iterator[Verdict]:
         if major := cuda_majors.major_of(case.venv, "torch"):
             extras += f",core-cu{major}"
         remedy = f'Depend on "{package.name}[{extras}]=={package.version}", and run `uv lock`.'
-        if case.venv.system_site_packages and system_cuda.is_possible(case.config):
+        if case.venv.system_site_packages and base_image.may_have_cuda(case.config):
             yield Verdict(
                 "skip", None, f"{named} is an empty meta package, unless the base image has its parts.", remedy
             )
@@ -222,12 +341,12 @@ RULES = (
     compilers.nvcc,
     compilers.run_time_nvcc,
     torch,
-    torch_builds.torch_build,
+    torch_build,
     cuda_majors.cuda,
     cuda_majors.duplicates,
     cuda_majors.driver,
     wheels,
     meta_package,
-    advisories.pairs,
-    advisories.advisory,
+    pairs,
+    advisory,
 )

@@ -1,4 +1,4 @@
-"""The `build` command."""
+"""`imgtool build`: reads the options of a build, whose steps are in build/build.py."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,9 @@ import typer
 
 from imgprobe.errors import BadInput
 from imgprobe.probe_list import DEFAULT_TIMEOUT
+from imgtool import console
+from imgtool.build import BuildOptions, reports
+from imgtool.build.build import build_cells
 from imgtool.commands.options import (
     Arch,
     Base,
@@ -28,6 +31,11 @@ from imgtool.commands.options import (
     caches,
     project_options,
 )
+from imgtool.console.conclusion import conclude_each
+from imgtool.engine import buildx
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import connect
+from imgtool.project import cells
 
 
 def build(
@@ -87,15 +95,6 @@ def build(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-    """Check the lock, build an image, verify it, and then tag or publish it."""
-    from imgtool.build.build import build_cells
-    from imgtool.build.build_record import BuildOptions, reports
-    from imgtool.console import heartbeat
-    from imgtool.console.conclusion import conclude_each
-    from imgtool.engine import builders
-    from imgtool.engine.buildx import Buildx
-    from imgtool.engine.daemon import connect
-    from imgtool.project import cells
 
     if only and every:
         raise BadInput("--only and --all cannot be used together.", "Give one of them.")
@@ -104,7 +103,7 @@ def build(
     options = BuildOptions(
         network=network,
         caches=caches(folder, cache_from, cache_to, branch),
-        builders=builders.parse(builder or ()),
+        builders=buildx.parse_builders(builder or ()),
         min_free_gb=min_free_gb,
         verify=not no_verify,
         reverify=reverify,
@@ -118,7 +117,7 @@ def build(
         wheels=wheels,
     )
     project = project_options(context, folder, ca_bundle)
-    with heartbeat.beating():
+    with console.heartbeat():
         chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
         with connect() as daemon:
             builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, Buildx())

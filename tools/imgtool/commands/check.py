@@ -1,9 +1,16 @@
-"""The `check` command."""
+"""`imgtool check`: judges the lock for each platform."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
+from imgprobe import drivers
+from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.findings import Finding
+from imgprobe.versions import Version
+from imgtool.build.lock_check import judge
+from imgtool.check import base_image
 from imgtool.commands.options import (
     Arch,
     Base,
@@ -17,6 +24,11 @@ from imgtool.commands.options import (
     Verbose,
     project_options,
 )
+from imgtool.config import waivers
+from imgtool.config.schema import Config
+from imgtool.console.conclusion import conclude
+from imgtool.project import cells
+from imgtool.project.resolve import resolve
 
 
 def check(
@@ -32,7 +44,32 @@ def check(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-    """Say from the lock alone what cannot work on the targets."""
-    from imgtool.build import lock_check
 
-    return lock_check.check(project_options(context, folder, ca_bundle), driver, as_json)
+    version = None if driver is None else drivers.parse(driver)
+    project, wanted = cells.load(project_options(context, folder, ca_bundle))
+    platforms = cells.platforms_of(project.config)
+    found: list[Finding] = []
+    for each in platforms:
+        for finding in judge(project, wanted, resolve(project, each), version):
+            if len(platforms) > 1:
+                finding = replace(finding, message=f"On {each.docker}: {finding.message}")
+            found.append(finding)
+    if version:
+        found += _base_requirement(project.config, version)
+    unmatched = waivers.unmatched(found, project.config.waive, lock_checked=True)
+    return conclude([project.finding, *unmatched, *waivers.apply(found, project.config.waive)], as_json)
+
+
+def _base_requirement(config: Config, driver: Version) -> list[Finding]:
+    if base_image.is_bare_system(config.base) or config.env.get("NVIDIA_DISABLE_REQUIRE"):
+        return []
+    from imgtool.engine.daemon import connect
+
+    try:
+        with connect() as daemon:
+            env = {**daemon.find_image(config.base).env, **config.env}
+    except (BadInput, MachineLacks):
+        message = f"Docker does not have {config.base}, so its own demand for a driver was not read."
+        return [Finding("check.driver", "skip", None, "read", config.base, message, "Pull it, and check again.")]
+    requirement = env.get("NVIDIA_REQUIRE_CUDA", "").strip()
+    return [base_image.judge_driver(config.base, requirement, driver)] if requirement else []

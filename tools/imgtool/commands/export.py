@@ -1,11 +1,18 @@
-"""The `export` command."""
+"""`imgtool export`: writes an image that Docker already has to one file."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from imgprobe.report import identity
+from imgtool import registry
 from imgtool.commands.options import Folder, ImageOrLast, Json, Verbose
+from imgtool.console import note
+from imgtool.console.conclusion import conclude
+from imgtool.engine.daemon import connect
+from imgtool.publish import image_file
+from imgtool.store import history
 
 
 def export(
@@ -15,7 +22,9 @@ def export(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-    """Write an image as one file, for enroot, pyxis or Apptainer."""
-    from imgtool.commands import image_export
 
-    return image_export.export(image, folder, output, as_json)
+    image_file.require_writable(output)
+    image = history.image_or_last_built(image, folder)
+    with connect() as daemon:
+        finding = image_file.export(daemon, registry.find_or_pull(daemon, image, note), output)
+    return conclude([identity.checked_image(image), finding], as_json)

@@ -1,12 +1,47 @@
-"""The `init` command."""
+"""`imgtool init`: writes a first imgtool.toml, from the project's packages and its Dockerfile."""
 
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from imgprobe.errors import BadInput
+from imgprobe import arch, files
+from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.gpus import Gpu
+from imgprobe.versions import Version, parse
+from imgtool import migration
+from imgtool.check import base_image
+from imgtool.check import check as check_lock
 from imgtool.commands.options import Arch, Folder, Stack, Verbose, project_options
+from imgtool.config import config_file
+from imgtool.config.schema import Config
+from imgtool.console import note
+from imgtool.context import dockerignore
+from imgtool.locks import stacks
+from imgtool.migration import dockerfile, training_command
+from imgtool.migration.draft import Draft, config_text
+from imgtool.plan import PlannedVenv
+from imgtool.project import cells, declarations, default_venvs, dependency_files, load_project, resolve
+from imgtool.project.cells import ProjectOptions
+
+_HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
+_IDEAS = """# tag = "team/train:latest"
+# apt = ["git"]
+# setup = ["docker/setup.sh"]
+"""
+
+BASE_WITH_TORCH = "nvcr.io/nvidia/pytorch:26.06-py3"
+PYTHON_WITH_TORCH = "3.12"
+_WITH_NVCC: dict[Version, str] = {
+    (12, 6): "nvidia/cuda:12.6.3-devel-ubuntu24.04",
+    (12, 8): "nvidia/cuda:12.8.1-devel-ubuntu24.04",
+    (12, 9): "nvidia/cuda:12.9.1-devel-ubuntu24.04",
+    (13, 0): "nvidia/cuda:13.0.1-devel-ubuntu24.04",
+    (13, 2): "nvcr.io/nvidia/cuda-dl-base:26.05-cuda13.2-devel-ubuntu24.04",
+}
 
 
 def init(
@@ -27,13 +62,149 @@ def init(
     ] = None,
     verbose: Verbose = False,
 ) -> int:
-    """Write an imgtool.toml, from the folder's project and Dockerfile or for a built-in stack."""
-    from imgtool.commands import starter_config
 
     if wrong := [each for each in build_arg or () if "=" not in each]:
         raise BadInput(f"--build-arg {wrong[0]} has no value.", "Write it as NAME=VALUE.")
     if dockerfile and no_dockerfile:
         raise BadInput("--dockerfile and --no-dockerfile contradict each other.", "Leave one out.")
     values = dict(each.split("=", 1) for each in build_arg or ())
-    old = starter_config.DockerfileOptions(dockerfile, no_dockerfile, target, values)
-    return starter_config.init(project_options(context, folder), old)
+    old = DockerfileOptions(dockerfile, no_dockerfile, target, values)
+    return _write_config(project_options(context, folder), old)
+
+
+@dataclass(frozen=True)
+class DockerfileOptions:
+    path: Path | None = None
+    ignored: bool = False
+    target: str | None = None
+    build_args: Mapping[str, str] = field(default_factory=dict)
+
+
+def _write_config(options: ProjectOptions, old: DockerfileOptions | None = None) -> int:
+    folder, path = options.folder, options.folder / config_file.NAME
+    _, origin = config_file.find(folder)
+    if origin:
+        raise BadInput(f"{origin} already contains a config.", "Edit it, or move it away first.")
+    flags = config_file.with_flags(Config(), options.settings)
+    read, draft = _read_dockerfile(folder, old or DockerfileOptions(), flags.stack is not None)
+
+    keys: dict[str, Any] = {"arch": ["9.0", "10.0", "10.3"], "base": flags.base, **draft.keys}
+    if flags.arch:
+        # An H200 keeps its name, since its number would stand for an H100.
+        keeps_names = not set(flags.systems) <= set(arch.systems(flags.arch))
+        keys["arch"] = arch.words(str(options.settings["arch"])) if keeps_names else flags.arch.split(",")
+    if options.settings.get("base"):
+        keys["base"] = flags.base
+    if flags.implied_platforms:
+        keys["platforms"] = [each.docker for each in flags.implied_platforms]
+    if flags.stack is not None or not (_has_project(folder) or read):
+        keys["stack"] = stacks.find(flags.stack or stacks.DEFAULT).name
+        keys.pop("venvs", None)
+    else:
+        try:
+            _complete(keys, folder, base_is_free=not options.settings.get("base") and "base" not in draft.keys)
+        except (BadInput, MachineLacks) as error:
+            # What was read from the Dockerfile is still worth having.
+            if not read:
+                raise
+            note(f"The packages could not be read yet, and `imgtool check` will say the same: {error}")
+
+    todo = [f"{read} {each}" for each in draft.leftovers]
+    comments = "".join(f"# TODO: {each}\n" for each in todo)
+    text = config_text(keys, "" if read else _IDEAS)
+    job = None if "stack" in keys else training_command.proposal(folder, keys)
+    files.write(path, _HEADER + text + (job[1] if job else "") + (f"\n{comments}" if comments else ""), overwrite=False)
+    if job:
+        note(f"The training job seems to be `{job[0]}`. Builds will simulate it. See `commands.train` in the config.")
+    if todo:
+        note(f"These parts of {read} are not in the config yet. They are also listed at its end.")
+        note("\n".join(f"  {each}" for each in draft.leftovers))
+    note(f"Wrote {path}. Next: imgtool check")
+    return 0
+
+
+def _read_dockerfile(folder: Path, old: DockerfileOptions, for_stack: bool) -> tuple[str | None, Draft]:
+    """Return the name of the Dockerfile that was read, if any, and what it says."""
+    found = [old.path] if old.path else [] if old.ignored or for_stack else dockerfile.find(folder)
+    if not found:
+        if old.target or old.build_args:
+            raise BadInput("--target and --build-arg are about a Dockerfile, and none is read.", "Pass --dockerfile.")
+        return None, Draft()
+    name, *others = (os.path.relpath(each, folder) for each in found)
+    pyproject = config_file.read_toml(folder / "pyproject.toml")
+    stages = dockerfile.stages(found[0], old.build_args, public=" ".join([str(pyproject), *os.listdir(folder)]))
+    stage = dockerfile.target(stages, old.target) if old.target else migration.default_target(stages)
+    note(f"Reading {name}" + (f", up to its stage {stage.name} (see --target)." if len(stages) > 1 else "."))
+    if others:
+        note(f"--dockerfile chooses another, such as {', '.join(others[:3])}.")
+    draft = migration.Placement(folder, found[0], stages, default_venvs.default_groups(pyproject)).draft(stage)
+    if (folder / f"{name}{dockerignore.NAME}").is_file():
+        draft.keys["dockerignore"] = f"{name}{dockerignore.NAME}"
+    return name, draft
+
+
+def _complete(keys: dict[str, Any], folder: Path, base_is_free: bool) -> None:
+    """Add what the packages decide: the Python, the venvs, and a base that has what they need."""
+    config = Config.model_validate(keys)
+    project = load_project(folder, config, config_file.NAME, None)
+    resolved = resolve.resolve(project, cells.platforms_of(config)[0])
+    if declarations.venvs_that_need_base_torch(project, resolved) and base_image.has_no_torch(config):
+        if not base_is_free:
+            raise BadInput(
+                f"The project removes torch from its lock, and the base image {config.base} has no torch.",
+                "Name a base that has torch, such as NVIDIA's PyTorch image: `imgtool init --base IMAGE`.",
+            )
+        keys.update(base=BASE_WITH_TORCH, python=PYTHON_WITH_TORCH)
+        note(f"The project removes torch from its lock, so the base is {BASE_WITH_TORCH}.")
+        return _complete(keys, folder, base_is_free=False)
+
+    keys.setdefault("python", resolved.target.python)
+    kept = list(resolved.venvs)
+    if not config.venvs:
+        configs = dict(zip(resolved.venvs, resolve.venv_configs(project).items(), strict=True))
+        kept = _for_one_cuda(kept)
+        keys["venvs"] = {configs[v][0]: configs[v][1].model_dump(exclude_defaults=True, by_alias=True) for v in kept}
+
+    gpus = arch.parse(config.arch).gpus
+    lacking = [each for each in check_lock(config, gpus, resolved) if each.id == "check.nvcc" and each.status != "skip"]
+    if base_is_free and any(each.subject == venv.path for each in lacking for venv in kept):
+        keys["base"] = base_with_nvcc(kept, gpus)
+        note(f"Some packages compile CUDA code and the lock has no nvcc, so the base is {keys['base']}.")
+    return None
+
+
+def _for_one_cuda(venvs: list[PlannedVenv]) -> list[PlannedVenv]:
+    """An image has one toolkit. Keep the first venv, and those for its CUDA major, or else for the newest."""
+    majors = {venv: cuda_of(venv)[:1] for venv in venvs}
+    major = majors[venvs[0]] or max(majors.values())
+    kept = venvs[:1]
+    for venv in venvs[1:]:
+        build = venv.versions.get("torch", "").partition("+")[2]
+        if build.startswith(("cpu", "rocm", "xpu")) or "libtpu" in venv.versions:
+            note(f"The venv {venv.name} is left out, because it is not for NVIDIA's GPUs.")
+        elif majors[venv] not in ((), major):
+            note(f"The venv {venv.name} is left out, because it is for CUDA {majors[venv][0]} and not {major[0]}.")
+        else:
+            kept.append(venv)
+    return kept
+
+
+def _has_project(folder: Path) -> bool:
+    if dependency_files.is_imgtool(config_file.read_toml(folder / "pyproject.toml")):
+        return False
+    return (folder / "pyproject.toml").exists() or dependency_files.find_manifest(folder) is not None
+
+
+def cuda_of(venv: PlannedVenv) -> Version:
+    """Return the release of the venv's CUDA runtime, or nothing if it has none."""
+    names = ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
+    of_torch = [name for name in names if name in venv.requires.get("torch", ())]
+    return next((parse(venv.versions[name])[:2] for name in of_torch or names if name in venv.versions), ())
+
+
+def base_with_nvcc(venvs: Sequence[PlannedVenv], gpus: Sequence[Gpu]) -> str:
+    """torch compiles extensions only with an nvcc of its own major. Within that, nvcc must know every target."""
+    runtime = next(filter(None, map(cuda_of, venvs)), (13, 0))
+    needed = max([runtime, *(gpu.first_cuda for gpu in gpus)])
+    releases = [each for each in _WITH_NVCC if each[0] == runtime[0]] or list(_WITH_NVCC)
+    return _WITH_NVCC[next((each for each in releases if each >= needed), releases[-1])]

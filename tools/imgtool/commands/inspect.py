@@ -1,11 +1,17 @@
-"""The `inspect` command."""
+"""`imgtool inspect`: describes an image that Docker has."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from imgtool import inspection, registry
 from imgtool.commands.options import Arch, Folder, ImageOrLast, Verbose, joined
+from imgtool.console import note
+from imgtool.engine.daemon import connect
+from imgtool.inspection import describe, presentation, validate_targets
+from imgtool.store import history
 
 
 def inspect(
@@ -16,7 +22,14 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
     verbose: Verbose = False,
 ) -> int:
-    """Show an image's size by package and by layer, its GPU code, and its CUDA versions."""
-    from imgtool.inspection import image_inspection
 
-    return image_inspection.inspect(image, folder, joined(arch), everything, as_json)
+    targets = joined(arch)
+    validate_targets(targets)
+    with connect() as daemon:
+        described = describe(daemon, registry.find_or_pull(daemon, history.image_or_last_built(image, folder), note))
+    if as_json:
+        print(json.dumps(described.as_json(), indent=2))
+    else:
+        gpus = inspection.targets(targets, described)
+        print(presentation.plain(presentation.of_description(described, gpus, everything)))
+    return 0

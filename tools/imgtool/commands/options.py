@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from imgtool.engine.caches import Caches
-    from imgtool.project.project_options import ProjectOptions
+    from imgtool.engine.bakefile import Caches
+    from imgtool.project.cells import ProjectOptions
 
 Folder = Annotated[
     Path, typer.Option("-C", "--directory", exists=True, file_okay=False, metavar="DIR", help="The project's folder.")
@@ -106,17 +106,17 @@ def joined(lists: list[str] | None) -> str | None:
 
 
 def caches(folder: Path, read: list[str] | None, written: list[str] | None, branch: str | None) -> "Caches":
-    from imgtool.ci import branches
-    from imgtool.engine.caches import Caches
+    from imgtool import ci
+    from imgtool.engine.bakefile import Caches
 
     if not read and not written:
         return Caches()
-    return Caches(read or (), written or (), branch or branches.current(folder), branches.main())
+    return Caches(read or (), written or (), branch or ci.current_branch(folder), ci.main_branch())
 
 
 def project_options(context: typer.Context, folder: Path, ca_bundle: Path | None = None) -> "ProjectOptions":
     """Collect those of the running command's options that override a key of the config."""
-    from imgtool.project.project_options import ProjectOptions
+    from imgtool.project.cells import ProjectOptions
 
     settings, from_environment = {}, set()
     for parameter, key in _CONFIG_KEYS.items():

@@ -1,12 +1,15 @@
-"""The `patch` command."""
+"""`imgtool patch`: patches venvs of this machine, or adds a layer to an image."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from imgprobe import arch
+from imgprobe.assembler.patch import patch as patch_tritons
 from imgprobe.errors import BadInput
 from imgprobe.probe_list import DEFAULT_TIMEOUT
+from imgprobe.report import identity
 from imgtool.commands.options import (
     Arch,
     CaBundle,
@@ -20,6 +23,9 @@ from imgtool.commands.options import (
     Verbose,
     project_options,
 )
+from imgtool.config import waivers
+from imgtool.console.conclusion import conclude
+from imgtool.project.cells import ProjectOptions
 
 
 def patch(
@@ -39,14 +45,18 @@ def patch(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-    """Give each Triton of an image or a venv a ptxas that supports the targets."""
     project = project_options(context, folder, ca_bundle)
     if venv and image is None:
-        from imgtool.commands.venv_patch import patch_venvs
-
         return patch_venvs(project, venv, ptxas, as_json)
     if image is None or venv or ptxas:
         raise BadInput("Patch either an image or venvs.", "Give IMAGE --tag NAME, or --venv DIR [--ptxas FILE].")
     from imgtool.build.patched_image import patch_image
 
     return patch_image(project, image, not no_verify, timeout, as_json)
+
+
+def patch_venvs(options: ProjectOptions, folders: list[str], ptxas: str | None, as_json: bool) -> int:
+    config, origin = options.config()
+    found = patch_tritons(folders, arch.parse(config.arch).gpus, config.ptxas, ptxas)
+    checked = identity.checked_paths("venv", folders, origin)
+    return conclude([checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)], as_json)

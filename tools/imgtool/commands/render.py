@@ -1,10 +1,14 @@
-"""The `render` command."""
+"""`imgtool render`: writes a context that plain `docker buildx build` builds."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from imgprobe.report.grouping import abridged
+from imgtool.access import logins
+from imgtool.build import planning
 from imgtool.commands.options import (
     Arch,
     Base,
@@ -17,6 +21,11 @@ from imgtool.commands.options import (
     Verbose,
     project_options,
 )
+from imgtool.console import note
+from imgtool.context import dockerignore
+from imgtool.engine import bakefile
+from imgtool.project import cells
+from imgtool.project.resolve import resolve
 
 
 def render(
@@ -32,7 +41,31 @@ def render(
     network: Network = None,
     verbose: Verbose = False,
 ) -> int:
-    """Write a context that plain `docker buildx build` builds."""
-    from imgtool.commands import context_export
 
-    return context_export.render(project_options(context, folder, ca_bundle), output, network)
+    project, wanted = cells.load(project_options(context, folder, ca_bundle))
+    chosen = cells.platforms_of(project.config)[0]
+    cross = cells.is_foreign(chosen)
+    plan, files, absent = planning.context_of(project, wanted, resolve(project, chosen), cross)
+    for finding in context.check_size(project.folder, files):
+        note(f"{finding.message} {finding.remedy}")
+    if (output / dockerignore.NAME).exists():
+        # Docker prefers this file. The folder's own is for the user's files, and would hide parts of the context.
+        files[f"Dockerfile{dockerignore.NAME}"] = (b"", False)
+    context.write(files, output)
+    if absent:
+        note(f"The context cannot be built yet. Check out these packages, and render it again: {abridged(absent, 8)}.")
+
+    options = bakefile.Options(
+        compression=project.config.compression,
+        network=network,
+        ca_bundle=project.access.ca_bundle,
+        secrets=logins.secret_sources(project.folder, project.config),
+        ssh=project.config.ssh,
+        platform=chosen if cross or project.config.platforms else None,
+    )
+    arguments = bakefile.arguments(bakefile.BakeTarget("image", output, options))
+    if project.access.netrc(plan.addresses):
+        arguments.append("--secret=id=netrc,src=YOUR_NETRC")
+    note(f"Wrote {output / 'Dockerfile'}, for {chosen.docker}. Build it with:")
+    print(shlex.join(["docker", "buildx", "build", *arguments, str(output)]))
+    return 0

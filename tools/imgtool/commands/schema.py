@@ -1,13 +1,12 @@
-"""The `schema` command."""
+"""`imgtool schema`: prints the config's JSON schema."""
 
 import json
 
 from imgtool.commands.options import Verbose
+from imgtool.config.schema import Config
 
 
 def schema(verbose: Verbose = False) -> int:
-    """Print the config's JSON schema."""
-    from imgtool.config.schema import Config
 
     print(json.dumps(Config.model_json_schema(), indent=2))
     return 0

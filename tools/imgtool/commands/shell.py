@@ -1,7 +1,8 @@
-"""The `shell` command."""
+"""`imgtool shell`: is `run` with a shell as its command."""
 
 from pathlib import Path
 
+from imgtool.commands import run
 from imgtool.commands.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
 
 
@@ -13,9 +14,5 @@ def shell(
     network: ContainerNetwork = None,
     verbose: Verbose = False,
 ) -> int:
-    """Open a shell in the project's image, with your working tree."""
-    from imgtool.commands import user_command
 
-    return user_command.run(
-        user_command.Place(image, None, folder, env or (), volume or (), network), user_command.SHELL
-    )
+    return run.run_command(run.Place(image, None, folder, env or (), volume or (), network), run.SHELL)

@@ -1,13 +1,32 @@
-"""The `verify` command."""
+"""`imgtool verify`: verifies an existing image or venv, here or through a launcher."""
 
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from imgprobe import recipes
+from imgprobe import arch, masking, recipes, stored_commands
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgprobe.harness import verification as probing
+from imgprobe.harness.verification import Request
 from imgprobe.probe_list import DEFAULT_TIMEOUT, NAMES
+from imgprobe.report import identity
+from imgprobe.report.destination import Reporting
+from imgprobe.report.progress import Watcher
+from imgtool import ci, store
 from imgtool.commands.options import Arch, Folder, Json, Timeout, Venvs, Verbose, joined
+from imgtool.config import config_file, waivers
+from imgtool.config.schema import Config
+from imgtool.console import note
+from imgtool.launchers import JobToSubmit, Launcher, LocalLauncher, bootstrap
+from imgtool.plan.make import commands_json
+from imgtool.project import declarations
+from imgtool.store import history
+
+_LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
 
 
 def verify(
@@ -59,9 +78,6 @@ def verify(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-    """Test an image or a venv for each target, on its GPU if one is here."""
-    from imgprobe.harness.verification import Request
-    from imgtool.commands import verify_body
 
     request = Request(
         tuple(venv or ()),
@@ -74,7 +90,138 @@ def verify(
         nodes=nodes,
     )
     arguments = tuple(launcher_arg or ())
-    where = verify_body.LaunchOptions(
-        image, user, read_only, launcher and launcher.lower(), arguments, gpus, runtime_class
+    where = LaunchOptions(image, user, read_only, launcher and launcher.lower(), arguments, gpus, runtime_class)
+    return _verify(where, folder, request, report, baseline, as_json)
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    image: str | None
+    user: str | None
+    read_only: bool
+    launcher: str | None
+    launcher_arguments: tuple[str, ...]
+    gpus: int | None
+    runtime_class: str | None = None
+
+
+def _verify(
+    where: LaunchOptions, folder: Path, request: Request, report: Path | None, baseline: Path | None, as_json: bool
+) -> int:
+    _refuse_conflicts(where, request, report or baseline)
+    config, origin = config_file.find(folder)
+    request = _completed(request, where, folder, config)
+
+    # A Kubernetes Job runs later, so it leaves no report here.
+    kept = report
+    if kept is None and where.launcher != "kubernetes":
+        kept = store.new_report_folder(baseline)
+    reporting = Reporting(kept, baseline)
+    with reporting.watcher as watcher:
+        if where.launcher in ("srun", "apptainer", "kubernetes"):
+            found = _cluster_launcher(where, request, as_json).launch(request, watcher)
+        elif request.venvs:
+            found = LocalLauncher().launch(request, watcher)
+        else:
+            found = _in_image(where, folder, request, config, watcher)
+    if isinstance(found, JobToSubmit):
+        print(found.text, end="")
+        return 0
+    if where.image and where.launcher in ("srun", "apptainer"):
+        from imgtool.publish import image_file
+
+        found = [image_file.tied_if_unchanged(finding, Path(where.image)) for finding in found]
+    found = bootstrap.with_skips(found, request.probes)
+    checked = _checked(where, folder, request, origin)
+    found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]
+    history.withdraw_if_failed(found)
+    ci.publish("", found)
+    status = reporting.conclude(found, as_json)
+    if kept:
+        note(f"The report and the logs are in {kept}")
+    return status
+
+
+def _checked(where: LaunchOptions, folder: Path, request: Request, origin: str | None) -> Finding:
+    if request.venvs:
+        return identity.checked_paths("venv", request.venvs, origin)
+    if where.image:
+        return identity.checked_image(where.image, origin)
+    description = f"the image that was last built in {folder.resolve()}"
+    return identity.checked("image", history.last_built(folder) or "", description, origin)
+
+
+def _refuse_conflicts(where: LaunchOptions, request: Request, files: Path | None) -> None:
+    launcher = where.launcher or "docker"
+    if launcher not in _LAUNCHERS:
+        raise BadInput(f"Unknown launcher {launcher!r}.", f"Give --launcher one of: {', '.join(_LAUNCHERS)}.")
+    if request.venvs and (where.image is not None or where.user or where.read_only):
+        raise BadInput("--venv verifies with no container.", "Leave out IMAGE, --user and --read-only.")
+    given = {
+        "--venv": (request.venvs and where.launcher, ("srun",)),
+        "--user": (where.user, ("docker",)),
+        "--read-only": (where.read_only, ("docker",)),
+        "--launcher-arg": (where.launcher_arguments, ("srun", "apptainer")),
+        "--gpus": (where.gpus, ("srun", "kubernetes")),
+        "--nodes": (request.nodes > 1, ("srun",)),
+        "--runtime-class": (where.runtime_class, ("kubernetes",)),
+        "--report or --baseline": (files, ("docker", "srun", "apptainer")),
+    }
+    for flag, (value, suited) in given.items():
+        if value and launcher not in suited:
+            raise BadInput(f"{flag} does not apply to {launcher}.", f"Leave it out, or use {' or '.join(suited)}.")
+    if launcher != "docker" and not request.venvs and not where.image:
+        raise BadInput(f"{launcher} cannot use Docker's local images.", "Name an image in a registry.")
+
+
+def _completed(request: Request, where: LaunchOptions, folder: Path, config: Config) -> Request:
+    """Add what the config and the other flags imply."""
+    targets = None if request.arch is None else str(arch.parse(request.arch))
+    own = tuple(stored_commands.parse(commands_json(config)))
+    systems = arch.systems(request.arch)
+    request = replace(request, arch=targets, commands=own, folder=str(folder.resolve()))
+    if request.venvs:
+        request = replace(request, arch=targets or config.arch, venvs=tuple(map(os.path.abspath, request.venvs)))
+        declared = replace(declarations.of_venvs(folder, config, request.venvs), systems=systems or config.systems)
+    else:
+        # Unless --arch names others, an image is verified for the GPUs that it records.
+        declared = replace(declarations.of_config(config), systems=systems)
+    request = replace(request, declarations=declared)
+    if where.gpus or where.launcher == "kubernetes":
+        request = replace(request, require_gpu=True, ranks=request.ranks or where.gpus)
+    probing.validate(request)
+    if names := [secret.env for secret in config.secrets.values() if secret.env]:
+        os.environ[masking.EXTRA] = ",".join([*names, os.environ.get(masking.EXTRA, "")])
+    return request
+
+
+def _in_image(where: LaunchOptions, folder: Path, request: Request, config: Config, watcher: Watcher) -> list[Finding]:
+    from imgtool import registry
+    from imgtool.engine.daemon import connect
+    from imgtool.launchers.in_docker import DockerLauncher, Sandbox
+    from imgtool.plan import labels
+
+    with connect() as daemon:
+        name = history.image_or_last_built(where.image, folder)
+        image = registry.find_or_pull(daemon, name, note)
+        note(f"Verifying {name}.")
+        request = replace(request, arch=request.arch or image.labels.get(labels.ARCH) or config.arch)
+        found = DockerLauncher(daemon, image, Sandbox(where.user, where.read_only)).launch(request, watcher)
+    history.add_findings(image.id, waivers.apply(found, config.waive))
+    return found
+
+
+def _cluster_launcher(where: LaunchOptions, request: Request, as_json: bool) -> Launcher:
+    from imgtool.launchers import clusters
+    from imgtool.launchers.clusters import ApptainerLauncher, KubernetesLauncher, SrunLauncher
+
+    if where.launcher == "kubernetes":
+        gpus = where.gpus or request.ranks or 1
+        return KubernetesLauncher(clusters.checked_name(where.image or ""), gpus, as_json, where.runtime_class)
+    image = (
+        where.image if not where.image or clusters.is_image_file(where.image) else clusters.checked_name(where.image)
     )
-    return verify_body.verify(where, folder, request, report, baseline, as_json)
+    note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
+    if image and where.launcher == "apptainer":
+        return ApptainerLauncher(image, where.launcher_arguments)
+    return SrunLauncher(image, where.gpus, where.launcher_arguments)

@@ -1,10 +1,18 @@
-"""The `wheels` command."""
+"""`imgtool wheels`: runs only a project's source builds, and writes their wheels to a folder."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
+from imgtool import console
+from imgtool.build import Build, BuildOptions, bake, lock_check, passing, planning, preflight, reports, reuse
 from imgtool.commands.options import (
     Arch,
     Base,
@@ -17,6 +25,12 @@ from imgtool.commands.options import (
     Verbose,
     project_options,
 )
+from imgtool.console.conclusion import conclude_each
+from imgtool.engine.buildx import Buildx
+from imgtool.engine.daemon import connect
+from imgtool.layers import wheel_folder
+from imgtool.plan import SourceBuild
+from imgtool.project import cells
 
 
 def wheels(
@@ -34,7 +48,49 @@ def wheels(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-    """Write the packages that are built from source as wheels, for uv or for `build --wheels`."""
-    from imgtool.commands import wheel_export
 
-    return wheel_export.export(project_options(context, folder, ca_bundle), output, network, as_json)
+    project = project_options(context, folder, ca_bundle)
+    wheel_folder.read_or_empty(output)
+    with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
+        buildx, scratch = Buildx(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
+        builds = lock_check.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
+        preflight.assign_builders(passing(builds), {}, daemon, buildx, cleanup)
+        for build in passing(builds):
+            planning.plan_build(build, BuildOptions(network=network))
+            _ask_for_wheels(build, scratch / build.name)
+        inputs = {build: reuse.compile_inputs(build) for build in passing(builds)}
+        bake.bake_builds(passing(builds), buildx)
+        for build in passing(builds):
+            build.findings += _added(build, inputs[build], scratch / build.name, output)
+    return conclude_each(reports(builds), as_json)
+
+
+def _exported(build: Build) -> list[SourceBuild]:
+    """An editable package's wheel only points to its folder."""
+    return [each for each in build.plan.builds if not each.package.editable]
+
+
+def _ask_for_wheels(build: Build, folder: Path) -> None:
+    if not _exported(build):
+        raise BadInput(
+            "Nothing in this project is built from source, apart from editable packages.",
+            "There are no wheels to export. uv can install every package from its index.",
+        )
+    dockerfile = build.files["Dockerfile"]
+    assert isinstance(dockerfile, tuple)
+    copies = "".join(f"COPY --from=compile-{each.name} /wheel/ /{each.name}/\n" for each in _exported(build))
+    build.files = {**build.files, "Dockerfile": (dockerfile[0] + f"\nFROM scratch\n{copies}".encode(), False)}
+    build.bake_options = replace(build.bake_options, folder=folder)
+
+
+def _added(
+    build: Build, compiled: list[tuple[SourceBuild, dict[str, str]]], built: Path, output: Path
+) -> Iterator[Finding]:
+    if compiled != reuse.compile_inputs(build):
+        raise BadInput("A source or the base changed while the wheels were compiled.", "Run `imgtool wheels` again.")
+    for each, inputs in compiled:
+        if each.package.editable:
+            continue
+        path = wheel_folder.add(output, each.package.name, inputs, built / each.name)
+        evidence = {"file": str(path.resolve()), "inputs": inputs}
+        yield Finding("check.wheel-export", "pass", None, "read", each.package.name, f"Wrote {path}.", None, evidence)

@@ -4,6 +4,7 @@ import posixpath
 import re
 import shlex
 from typing import Annotated
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -97,3 +98,16 @@ _LabelName = Annotated[
     str, like(r"(?!imgtool\.)[A-Za-z0-9][A-Za-z0-9._/-]*", "a label's name such as com.example.team, outside imgtool.*")
 ]
 Labels = Annotated[dict[_LabelName, Value], BeforeValidator(_dotted_names)]
+
+
+def split_address(address: str) -> SplitResult:
+    """Raises ValueError if it is malformed. A path, such as that of a folder of wheels, is an address too."""
+    try:
+        parts = urlsplit(address)
+        if parts.scheme in ("http", "https") and (not parts.hostname or parts.port == 0):
+            raise ValueError
+    except ValueError:
+        raise ValueError(
+            "it is not an address such as https://HOST:PORT/simple, with any / ? # [ ] in its login percent-encoded"
+        ) from None
+    return parts

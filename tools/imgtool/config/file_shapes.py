@@ -8,11 +8,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from imgtool.config import addresses
+from imgtool.config import field_types
 
 
 def _address(text: str) -> str:
-    addresses.split(text)
+    field_types.split_address(text)
     return text
 
 

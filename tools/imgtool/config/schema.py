@@ -19,6 +19,7 @@ from imgtool.config.field_types import (
     ImagePath,
     Labels,
     Line,
+    PlainImagePath,
     ProjectPath,
     Table,
     Tag,
@@ -32,9 +33,41 @@ from imgtool.config.field_types import REFERENCE as REFERENCE
 from imgtool.config.field_types import Base as Base
 from imgtool.config.field_types import Name as Name
 from imgtool.config.platforms import Platform
-from imgtool.config.step_tables import Steps
 
 _PYTHON = r"3\.1[0-9](\.[0-9]{1,2})?"
+
+
+class StepTable(Table):
+    run: Annotated[Value, like(r"(?s).*\S.*", "a command")] | None = Field(
+        default=None, description="A command for bash, or the path of a script in the project."
+    )
+    script: ProjectPath | None = Field(default=None, description="The path of a script in the project.")
+    files: list[ProjectPath] = Field(default=[], description="The project's files, folders or patterns that it reads.")
+    env: dict[Variable, Value] = Field(default={}, description="Environment variables for this step alone.")
+
+    @model_validator(mode="after")
+    def _one_action(self) -> Self:
+        if (self.run is None) == (self.script is None):
+            raise ValueError("it needs either `run` or `script`")
+        return self
+
+
+class BuildStepTable(StepTable):
+    keep: list[PlainImagePath] = Field(default=[], description="Files or folders that it makes, to copy to the image.")
+
+
+def _as_table(value: object) -> object:
+    return {"run": value} if isinstance(value, str) else value
+
+
+_StepTable = Annotated[StepTable, BeforeValidator(_as_table, json_schema_input_type=StepTable | str)]
+_BuildStepTable = Annotated[BuildStepTable, BeforeValidator(_as_table, json_schema_input_type=BuildStepTable | str)]
+
+
+class Steps(Table):
+    system: list[_StepTable] = Field(default=[], description="These run before any compile, below every package layer.")
+    build: list[_BuildStepTable] = Field(default=[], description="These run after `system`, only where compiles do.")
+    final: list[_StepTable] = Field(default=[], description="These run last, in the project's folder.")
 
 
 def _canonical(parse: Callable[[Any], object]) -> Callable[[Any], object]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from imgprobe.findings import Finding, masked
 from imgprobe.report import output
-from imgtool.ci import github
+from imgtool import ci
 
 
 def conclude(findings: Sequence[Finding], as_json: bool) -> int:
@@ -14,7 +14,7 @@ def conclude(findings: Sequence[Finding], as_json: bool) -> int:
 def conclude_each(sections: Mapping[str, Sequence[Finding]], as_json: bool) -> int:
     """People get a grid for each section, and programs one report."""
     for title, findings in sections.items():
-        github.publish(title if len(sections) > 1 else "", masked(findings))
+        ci.publish(title if len(sections) > 1 else "", masked(findings))
     if as_json or len(sections) == 1:
         return output.conclude([finding for findings in sections.values() for finding in findings], as_json)
     statuses = {}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from imgprobe import masking
 from imgprobe.errors import BadInput
+from imgtool import context
 from imgtool.config import config_file
-from imgtool.context import context
 
 NAME = ".dockerignore"
 OF_DOCKERFILE = f"Dockerfile{NAME}"

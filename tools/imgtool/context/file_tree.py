@@ -1,21 +1,34 @@
-"""Lists the files of a folder that go into an image."""
+"""Lists the files of a folder that go into an image, without ignored files, secrets and imgtool's own output."""
 
+import contextlib
 import fnmatch
+import json
 import os
 import posixpath
 import re
+import subprocess
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from imgprobe import masking
+from imgprobe import files, manifest, masking
 from imgprobe.errors import BadInput
-from imgtool.context import context, dockerignore, mount_points, own_output
+from imgprobe.report import destination
+from imgtool import context
+from imgtool.context import dockerignore, mount_points
 from imgtool.context.dockerignore import IgnoreResult, Pattern
-from imgtool.project import git_checkout
+from imgtool.project import git
 
 MOST_FILES = 200_000
 DEEPEST = 100
+
+WHEEL_LISTING = "imgtool-wheels.json"
+_OCI_LAYOUT = {"blobs", "ingest", "index.json", "index.json.lock", "oci-layout"}
+_UNFINISHED = re.compile(re.escape(files.UNFINISHED_PREFIX) + r"[a-z0-9_]{8}")
+# An older export is often kept under a name such as train.sqsh.old.
+_MAY_BE_WRITTEN = re.compile(r"\.(sqsh|squashfs|sif|cdx\.json)\b")
+_HEAD = 2**22
+_CHECKSUM_BLOCK = 4096
 
 
 def _any_of(*names: str) -> re.Pattern[str]:
@@ -80,10 +93,10 @@ class FileTree:
         """Add the folder's own entries, and return the folders to visit next."""
         found = self._entries(folder)
         prefix = f"{folder.path}/" if folder.path else ""
-        output = {prefix + name for name in own_output.inside(self._top / folder.path, {x.name for x in found})}
+        output = {prefix + name for name in own_output(self._top / folder.path, {x.name for x in found})}
         self._written |= output
         if not folder.path or folder.path in self._packages or any(each.name == ".git" for each in found):
-            tracked = {prefix + name for name in git_checkout.tracked(self._top / folder.path)}
+            tracked = {prefix + name for name in git.tracked(self._top / folder.path)}
             self._tracked |= tracked | context.folders_of(tracked)
         real = os.path.realpath(self._top / folder.path)
         if self._leads_only_to_packages(folder.path, real):
@@ -160,3 +173,52 @@ class FileTree:
         if not is_awaited and not folder.is_tracked:
             return False
         return not folder.verdict.ignored or self._ignore.looks_inside(folder.path)
+
+
+def own_output(folder: Path, entries: Set[str]) -> set[str]:
+    """Return the paths, from this folder, of the contexts, reports, caches, wheels, exports and SBOMs that it holds."""
+    if "blobs" in entries and entries <= _OCI_LAYOUT and ("ingest" in entries or _names_a_build_cache(folder)):
+        return set(entries)
+    found = {name for name in entries if _UNFINISHED.fullmatch(name) and (folder / name).is_dir()}
+    found |= {name for name in entries if _MAY_BE_WRITTEN.search(name) and _is_export_or_sbom(folder / name)}
+    if WHEEL_LISTING in entries:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            wheels = json.loads((folder / WHEEL_LISTING).read_bytes())["wheels"]
+            found |= {WHEEL_LISTING, *(str(wheel["file"]) for wheel in wheels)}
+    if context.LISTING in entries:
+        found |= {context.LISTING, *context.listed(folder)}
+    if "logs" in entries:
+        # A folder that cannot be read is reported if it is to be copied.
+        with contextlib.suppress(OSError):
+            found |= destination.own_files(folder)
+    return found
+
+
+def _is_export_or_sbom(path: Path) -> bool:
+    """The file itself says so, wherever and whenever it was written. A data set with such a name is the user's."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(_HEAD)
+            file.seek(max(0, path.stat().st_size - _CHECKSUM_BLOCK))
+            if file.read().startswith(b"imgtool-checksum "):
+                return True
+        # An export that has been changed, or that an earlier release wrote, does not end with its checksum.
+        if head.startswith(b"hsqs"):
+            command = ["unsquashfs", "-cat", str(path.absolute()), manifest.SOURCE_PATH]
+            return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+    except OSError:
+        return False
+    if b"SIF_MAGIC" in head[:64]:
+        return b'"imgtool.source"' in head
+    return re.search(rb'"type": "application",\s*"name": "imgtool"', head[:4096]) is not None
+
+
+def _names_a_build_cache(folder: Path) -> bool:
+    """BuildKit leaves an empty folder `ingest`, but a cache that CI restored may have lost it."""
+    try:
+        digest = json.loads((folder / "index.json").read_bytes())["manifests"][0]["digest"]
+        return b"application/vnd.buildkit.cacheconfig" in folder.joinpath("blobs", *digest.split(":")).read_bytes()
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False

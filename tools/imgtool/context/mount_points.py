@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from imgprobe.errors import BadInput, MachineLacks
-from imgtool import resources
+from imgtool import store
 
 # To this machine's Python, a module with this text is as absent as it was before. A folder's mark is its sticky bit.
 _TEXT = b'raise ModuleNotFoundError("Only the image has this file. imgtool removes it when the container ends.")\n'
@@ -33,7 +33,7 @@ def is_marked(path: Path) -> bool:
 @contextlib.contextmanager
 def turn(subject: str = "mount-points") -> Iterator[None]:
     """Runs take turns to prepare what they mount."""
-    with (resources.cache_folder("turns") / subject).open("w") as lock:
+    with (store.cache_folder("turns") / subject).open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -11,11 +11,11 @@ from pathlib import Path, PurePosixPath
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool.config import config_file
-from imgtool.context.context import Item
-from imgtool.context.source import ProjectFiles
-from imgtool.plan.model import Plan, PlannedStep, SourceBuild
+from imgtool.context import Item
+from imgtool.context.project_files import ProjectFiles
+from imgtool.plan import Plan, PlannedStep, SourceBuild
 from imgtool.plan.project_home import in_image
-from imgtool.project.lookup import Project
+from imgtool.project import Project
 
 _MOUNT = "/step"
 _SHELL = "/bin/bash -e"

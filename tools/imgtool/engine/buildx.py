@@ -1,4 +1,4 @@
-"""Runs buildx. Images arrive with no tag; naming them is the caller's last step."""
+"""Finds buildx's builders, and runs a build on one. Images arrive with no tag, which the caller gives them last."""
 
 import json
 import os
@@ -7,7 +7,8 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from imgprobe.errors import BadInput, MachineLacks
@@ -15,7 +16,6 @@ from imgtool.config import platforms
 from imgtool.config.platforms import Platform
 from imgtool.engine import bakefile, compatibility, docker_command
 from imgtool.engine.bakefile import BakeTarget
-from imgtool.engine.builders import Builder
 from imgtool.engine.buildlog import BuildStep, Progress
 
 # A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
@@ -75,6 +75,31 @@ _HINTS = (
     (r"Unable to locate package", "Check the names in `apt`."),
     (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more memory."),
 )
+
+
+@dataclass(frozen=True)
+class Builder:
+    name: str
+    native: tuple[Platform, ...]
+    """These are the platforms that its nodes run without emulation."""
+    in_engine: bool = True
+    """It is built into a Docker daemon, so it sees that daemon's images and leaves its results there."""
+    context: str | None = None
+    """This Docker context reaches that daemon, if it is not the current one."""
+
+
+def parse_builders(flags: Iterable[str]) -> dict[Platform | None, str]:
+    """Read NAME and PLATFORM=NAME. A bare NAME, under the key None, serves every platform that has no other."""
+    names: dict[Platform | None, str] = {}
+    for word in (each for flag in flags for each in re.split(r"[\s,]+", flag) if each):
+        platform, _, name = word.rpartition("=")
+        key = platforms.parse(platform)[0] if platform else None
+        if not re.fullmatch(r"\w[\w.+-]*", name) or names.setdefault(key, name) != name:
+            raise BadInput(
+                f"--builder {word} is not a builder's name, or is a second builder for the same platform.",
+                "Give at most one NAME, and one PLATFORM=NAME for each platform.",
+            )
+    return names
 
 
 def _stage_of(step: BuildStep | None) -> str:

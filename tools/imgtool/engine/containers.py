@@ -1,9 +1,14 @@
-"""Short-lived containers. None outlives its block, even after Ctrl-C, and none goes on running after `kill -KILL`."""
+"""Short-lived containers, and the files that pass in and out of them.
+
+None outlives its block, even after Ctrl-C, and none goes on running after `kill -KILL`.
+"""
 
 import contextlib
 import io
 import json
+import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -148,3 +153,50 @@ class Container:
         if pending:
             on_line(pending.decode(errors="replace"))
         return status, bytes(stdout)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def read_tar(chunks: Iterable[bytes]) -> tarfile.TarFile:
+    return tarfile.open(fileobj=_Stream(iter(chunks)), mode="r|", bufsize=2**16)
+
+
+def unpack(chunks: Iterable[bytes], folder: str) -> None:
+    """Links keep their text, so the folder may be read only by code that resolves them inside it."""
+    top = os.path.realpath(folder)
+    with read_tar(chunks) as archive:
+        for member in archive:
+            if path := _inside(top, member.name):
+                _write(archive, member, path, top)
+
+
+def _inside(top: str, name: str) -> str | None:
+    """tarfile's own filters refuse absolute links, of which every image has many."""
+    path = os.path.normpath(os.path.join(top, name.lstrip("/")))
+    parent = os.path.dirname(path)
+    return path if path.startswith(f"{top}/") and os.path.realpath(parent) == parent else None
+
+
+def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, top: str) -> None:
+    if os.path.lexists(path):
+        return
+    if member.issym():
+        os.symlink(member.linkname, path)
+    elif member.islnk():
+        if (source := _inside(top, member.linkname)) and os.path.lexists(source):
+            os.link(source, path, follow_symlinks=False)
+    elif member.isdir():
+        os.mkdir(path)
+        os.chmod(path, member.mode & 0o755 | 0o700)
+    elif member.isfile() and (content := archive.extractfile(member)):
+        with open(path, "xb") as file:
+            shutil.copyfileobj(content, file, 2**20)

@@ -21,8 +21,8 @@ from docker.types import DeviceRequest
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.config import references
-from imgtool.engine import buildcache, compatibility, containers, docker_command, extraction
-from imgtool.engine.streams import read_tar
+from imgtool.engine import buildcache, compatibility, containers, docker_command
+from imgtool.engine.containers import read_tar
 
 # Creating the first container of a large image can mean unpacking it.
 _TIMEOUT = 1800
@@ -309,7 +309,7 @@ class Daemon:
     def unpack(self, image: Image, folder: str) -> None:
         """Links keep their text, so the folder may be read only by code that resolves them inside it."""
         with self.exported(image) as chunks:
-            extraction.unpack(chunks, folder)
+            containers.unpack(chunks, folder)
 
     @contextlib.contextmanager
     def exported(self, image: Image) -> Iterator[Iterable[bytes]]:

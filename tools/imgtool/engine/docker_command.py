@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Mapping
@@ -52,3 +53,7 @@ def _absent() -> MachineLacks:
 def error_line(done: subprocess.CompletedProcess[str]) -> str:
     lines = (done.stderr.strip() or done.stdout.strip() or f"exit status {done.returncode}").splitlines()
     return lines[-1].removeprefix("ERROR: ")
+
+
+def csv_field(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\n]', text) else text

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from imgprobe.audit.contents import InstalledPackage
 from imgprobe.gpus import Gpu
-from imgtool.inspection.description import Description
+from imgtool.inspection import Description
 
 
 @dataclass(frozen=True)

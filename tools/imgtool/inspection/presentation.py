@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from imgprobe.gpus import Gpu
 from imgprobe.report import formats
 from imgprobe.report.summary import printable
-from imgtool.console.sizes import readable
+from imgtool.console import readable_size
 from imgtool.engine.buildlog import short_title
-from imgtool.inspection.description import Description
+from imgtool.inspection import Description
 from imgtool.inspection.differences import Change, Comparison
 
 _LARGEST_SHOWN = 15
@@ -44,9 +44,8 @@ def markdown(sections: Sequence[TextSection]) -> str:
 def of_description(described: Description, gpus: Sequence[Gpu], everything: bool) -> list[TextSection]:
     image, most = described.image, None if everything else _LARGEST_SHOWN
     versions = [f"{name} {' and '.join(found)}" for name, found in described.contents.versions.items() if found]
-    lines = [
-        f"{image.title} is {readable(described.size)} in {len(described.layers)} layers, for linux/{image.machine}."
-    ]
+    size = readable_size(described.size)
+    lines = [f"{image.title} is {size} in {len(described.layers)} layers, for linux/{image.machine}."]
     lines.append(f"It has {', '.join(versions)}." if versions else "It has no CUDA runtime, cuDNN or NCCL.")
     if described.oldest_driver:
         lines.append(f"That CUDA needs driver {described.oldest_driver} or later.")
@@ -61,12 +60,15 @@ def of_description(described: Description, gpus: Sequence[Gpu], everything: bool
         TextSection(
             _largest("packages", len(packages), most) + ", without bytecode",
             ("size", "package", "version", "in"),
-            [(readable(each.bytes), each.name, each.version, each.place) for each in packages[:most]],
+            [(readable_size(each.bytes), each.name, each.version, each.place) for each in packages[:most]],
         ),
         TextSection(
             _largest("layers", len(layers), most),
             ("size", "made by"),
-            [(readable(each.bytes), _maker(described.masked(each.created_by), everything)) for each in layers[:most]],
+            [
+                (readable_size(each.bytes), _maker(described.masked(each.created_by), everything))
+                for each in layers[:most]
+            ],
         ),
         TextSection(
             "GPU code. This is the best that any of a package's libraries has; `imgtool audit` judges each",
@@ -93,17 +95,17 @@ def _maker(created_by: str, whole: bool) -> str:
 
 
 def of_comparison(found: Comparison) -> list[TextSection]:
-    lines = [f"{found.old} is {readable(found.old_bytes)}, and {found.new} is {readable(found.new_bytes)}."]
+    lines = [f"{found.old} is {readable_size(found.old_bytes)}, and {found.new} is {readable_size(found.new_bytes)}."]
     if found.pull_layers:
         layers = "1 layer" if found.pull_layers == 1 else f"{found.pull_layers} layers"
-        lines.append(f"A node that has the first must pull {readable(found.pull_bytes)}, in {layers}.")
+        lines.append(f"A node that has the first must pull {readable_size(found.pull_bytes)}, in {layers}.")
     else:
         lines.append("A node that has the first has every layer of the second.")
     tables = [
         TextSection(
             "Packages",
             ("package", "in", "old", "new", "size"),
-            [(each.name, each.place, *_sides(each), readable(each.bytes, signed=True)) for each in found.packages],
+            [(each.name, each.place, *_sides(each), readable_size(each.bytes, signed=True)) for each in found.packages],
         ),
         TextSection("GPU code", ("target", "package", "in", "old", "new", "change"), list(_code_rows(found))),
         TextSection("Environment variables", ("name", "old", "new"), [(x.name, *_sides(x)) for x in found.environment]),

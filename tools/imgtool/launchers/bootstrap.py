@@ -1,9 +1,10 @@
-"""The shell command that starts imgtool's own copy of imgprobe in any image that has a Python."""
+"""Starts imgtool's own copy of imgprobe in any image that has a Python, and says what did not run if none starts."""
 
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
+from imgprobe import probe_list
 from imgprobe.findings import Finding
 from imgprobe.harness import protocol
 from imgprobe.harness.verification import Request
@@ -12,6 +13,8 @@ RESPONDER = "imgprobe.harness.responder"
 _PYTHONS = (
     "/opt/imgtool/python python3 python /usr/bin/python3 /opt/*/bin/python /opt/*/*/bin/python /*/.venv/bin/python"
 )
+
+_NO_PYTHON = "imports.python"
 
 
 def in_any_python(code: str, arguments: Sequence[str], otherwise: str, first: Sequence[str] = ()) -> list[str]:
@@ -48,3 +51,26 @@ def findings_of(events: protocol.EventReader, subject: str, stdout: bytes) -> li
 def no_python(subject: str, message: str) -> Finding:
     remedy = "The probes need /bin/sh, and Python 3.10 or later on PATH."
     return Finding("imports.python", "fail", None, "read", subject, message, remedy)
+
+
+def probes_ran(found: Sequence[Finding], venvs: Sequence[str] = ()) -> bool:
+    """Return whether anything was probed. `venvs` are the image's own, and a probe of another Python does not count."""
+    broken = {finding.subject for finding in found if finding.id == _NO_PYTHON}
+    if not broken:
+        return True
+    if venvs and broken >= set(venvs):
+        return False
+    return any(finding.level != "read" and finding.probe != probe_list.COMMANDS.name for finding in found)
+
+
+def with_skips(found: Sequence[Finding], chosen: Sequence[str] = ()) -> list[Finding]:
+    """Add a skip for each probe that did not run in a Python that is broken."""
+    skips = []
+    for broken in (finding for finding in found if finding.id == _NO_PYTHON):
+        for probe in probe_list.select(chosen):
+            needs_no_venv = probe in (probe_list.AUDIT, probe_list.COMMANDS)
+            if needs_no_venv and any(finding.probe == probe.name for finding in found):
+                continue
+            message = f"The probe {probe.name} did not run, because Python does not start."
+            skips.append(Finding(f"{probe.name}.start", "skip", None, "read", broken.subject, message))
+    return [*found, *skips]

@@ -11,12 +11,13 @@ import tempfile
 import zipfile
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO
 
 from imgprobe.audit.tree import SCRATCH_PREFIX
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
+from imgprobe.harness.protocol import EventReader
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
@@ -24,7 +25,7 @@ from imgprobe.report.summary import printable
 from imgprobe.system import child
 from imgtool import resources
 from imgtool.engine import containers
-from imgtool.launchers import bootstrap, node_events
+from imgtool.launchers import bootstrap
 
 _UNPACK = f"""
 import io, os, runpy, sys, tempfile, zipfile
@@ -40,6 +41,9 @@ _ZSTD_REMEDY = (
     "enroot before 4.0 and Apptainer before 1.4 cannot import zstd layers. Build with --compression gzip, or give this "
     "command a file from `imgtool export`. For enroot, ENROOT_GZIP_PROGRAM=zstd also works."
 )
+
+# `srun --label` begins each line like this.
+_LABEL = re.compile(r" *(\d+): ")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
     if not shutil.which(program):
         raise MachineLacks(f"There is no `{program}` here.", "Run this where the cluster has it, or load its module.")
     inner = bootstrap.request_command(_UNPACK, request, [f"{venv}/bin/python" for venv in request.venvs])
-    events = node_events.NodeEvents(watcher, request.nodes)
+    events = NodeEvents(watcher, request.nodes)
     said: deque[str] = deque(maxlen=50)
     with _archive() as source, tempfile.TemporaryFile() as stdout, contextlib.ExitStack() as stack:
         process = subprocess.Popen(
@@ -94,7 +98,7 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
         remedy = _ZSTD_REMEDY if any(map(_ZSTD_REFUSED.search, said)) else prefix.remedy
         lacking = f"reports from only {len(reports)} nodes" if reports else "no report"
         raise MachineLacks(f"{program} ended with {child.ending(status)} and {lacking}: {_cause(said)}", remedy)
-    return node_events.joined(reports)
+    return joined_reports(reports)
 
 
 def _cause(said: Sequence[str]) -> str:
@@ -119,3 +123,42 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.communicate(timeout=_GRACE)
     process.kill()
     process.wait()
+
+
+class _OtherNode(Watcher):
+    def __init__(self, watcher: Watcher, index: int) -> None:
+        self._watcher, self._index = watcher, index
+
+    def log(self, name: str, text: str) -> None:
+        self._watcher.log(_log_name(name, self._index), text)
+
+
+class NodeEvents:
+    def __init__(self, watcher: Watcher, count: int) -> None:
+        others = (_OtherNode(watcher, index) for index in range(1, count))
+        self.readers = [EventReader(each) for each in (watcher, *others)]
+
+    def receive(self, line: str) -> bool:
+        label = _LABEL.match(line)
+        index = int(label[1]) if label else 0
+        return self.readers[index if index < len(self.readers) else 0].receive(line)
+
+
+def joined_reports(reports: Sequence[Sequence[Finding]]) -> list[Finding]:
+    """The first node's report is whole. Each other adds its own GPUs, and whatever went otherwise there."""
+    first, *others = reports
+    known = {(each.id, each.arch, each.subject, each.status) for each in first}
+    found = list(first)
+    for index, report in enumerate(others, 1):
+        for each in report:
+            is_new = (each.id, each.arch, each.subject, each.status) not in known
+            if is_new or each.status == "fail" or each.id in ("node.gpus", "node.compute"):
+                evidence = {**each.evidence, "node": index}
+                if each.details.log_name:
+                    evidence["log_name"] = _log_name(each.details.log_name, index)
+                found.append(replace(each, subject=f"{each.subject} on node {index}", evidence=evidence))
+    return found
+
+
+def _log_name(name: str, index: int) -> str:
+    return f"node{index}-{name}"

@@ -14,7 +14,7 @@ from imgprobe.simulation.execution import SimulationRequest
 from imgtool import resources
 from imgtool.engine import containers
 from imgtool.engine.daemon import ContainerRefused, Daemon, Image
-from imgtool.launchers import bootstrap, container_requests
+from imgtool.launchers import bootstrap, in_docker
 from imgtool.launchers.user_container import SHARED_MEMORY, STACK_BYTES, ContainerSettings
 
 _MARK = b"imgprobe-event "
@@ -78,12 +78,12 @@ def run_in_container(
     try:
         with daemon.container(
             image,
-            bootstrap.request_command(container_requests.code_to_run(bootstrap.RESPONDER), request),
+            bootstrap.request_command(in_docker.code_to_run(bootstrap.RESPONDER), request),
             environment={**settings.env, "NVIDIA_VISIBLE_DEVICES": "void"},
             user=settings.user,
             workdir=settings.workdir,
             host=host,
-            volumes={container_requests.FOLDER: resources.probe_sources()},
+            volumes={in_docker.FOLDER: resources.probe_sources()},
             hostname=settings.hostname,
             name=settings.name,
         ) as container:
@@ -92,7 +92,7 @@ def run_in_container(
                 status = container.follow(on_stdout, stderr.feed)
     except ContainerRefused as error:
         remedy = "Check --network and --volume, and that the image has /bin/sh and is for this machine's CPU."
-        raise ToolError(container_requests.NotStarted.of(image, error).cause, remedy) from error
+        raise ToolError(in_docker.NotStarted.of(image, error).cause, remedy) from error
     stderr.close()
     found = bootstrap.findings_of(events, image.name, b"")
     if found is None and signals:

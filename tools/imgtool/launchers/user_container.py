@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.context import mount_points
 from imgtool.engine import containers, docker_command, gpu_access
-from imgtool.engine.caches import csv_field
 from imgtool.engine.daemon import Daemon, Image, remove_abandoned
+from imgtool.engine.docker_command import csv_field
 
 # Data loaders and NCCL use shared memory. Only what is used is taken.
 SHARED_MEMORY = "16g"

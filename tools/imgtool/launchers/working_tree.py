@@ -16,11 +16,11 @@ from pathlib import Path
 from imgprobe import files
 from imgprobe.errors import ToolError
 from imgprobe.system import generated_files
-from imgtool import resources
+from imgtool import resources, store
 from imgtool.console import note
 from imgtool.context import mount_points
 from imgtool.engine.daemon import VENV_VOLUME, Daemon, Image
-from imgtool.launchers import bootstrap, container_requests
+from imgtool.launchers import bootstrap, in_docker
 from imgtool.launchers.user_container import Mount
 from imgtool.store import history
 from imgtool.store.image_inputs import ImageInputs
@@ -99,9 +99,9 @@ def _copied_out(daemon: Daemon, image: Image, inputs: ImageInputs) -> Path:
 
 def _copy_out(daemon: Daemon, image: Image, inputs: ImageInputs, folder: Path) -> None:
     asked = json.dumps({"folders": list(inputs.folders), "copied": list(inputs.project_files)}).encode()
-    volumes = {container_requests.FOLDER: {**resources.probe_sources(), "asked.json": asked}}
-    code = container_requests.code_to_run(generated_files.__name__)
-    command = bootstrap.in_any_python(code, [f"{container_requests.FOLDER}/asked.json"], "It has no Python.")
+    volumes = {in_docker.FOLDER: {**resources.probe_sources(), "asked.json": asked}}
+    code = in_docker.code_to_run(generated_files.__name__)
+    command = bootstrap.in_any_python(code, [f"{in_docker.FOLDER}/asked.json"], "It has no Python.")
     said = bytearray()
     with tempfile.TemporaryFile(dir=folder.parent) as packed:
         with daemon.container(image, command, environment=_NO_GPU, user="0", volumes=volumes) as container:
@@ -129,7 +129,7 @@ def _venv_volumes(daemon: Daemon, image: Image, digests: Mapping[str, str], proj
         return []
     prefix = f"{VENV_VOLUME}{history.key(project)}-"
     mounts = {prefix + digest[:16]: path for path, digest in digests.items()}
-    records = resources.cache_folder("venv-volumes")
+    records = store.cache_folder("venv-volumes")
     with mount_points.turn(prefix):
         for name, created in daemon.volumes(prefix).items():
             # One with no record may be a copy that was cut short. Docker keeps one that a container uses.

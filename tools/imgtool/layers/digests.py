@@ -9,10 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from imgtool.config import config_file
-from imgtool.context import source
-from imgtool.context.context import Item
-from imgtool.plan.model import Plan, PlannedStep, SourceBuild
-from imgtool.project.lookup import Project
+from imgtool.context import Item, project_files
+from imgtool.plan import Plan, PlannedStep, SourceBuild
+from imgtool.project import Project
 from imgtool.store.image_inputs import ImageInputs, file_digest
 
 SYSTEM = "system"
@@ -22,7 +21,7 @@ _COMPILE_SCRIPTS = ("build_wheel.py", "link_cuda.py", "apply-patches", "fetch-gi
 _LATER_TEMPLATES = ("image.j2", "spare.j2", "patch.j2")
 
 
-def digests(files: Mapping[str, Item]) -> dict[str, str]:
+def of_files(files: Mapping[str, Item]) -> dict[str, str]:
     """Return what the context would have under each name: its kind, its content, and whether it is executable."""
     return {name: _digest(item) for name, item in files.items()}
 
@@ -111,7 +110,9 @@ def of_source_build(
         "steps.system": _of_steps(plan.system_steps, context),
         "steps.build": _of_steps(plan.build_steps, context),
         "env-prepend": plan.env_prepend,
-        "templates": {name: text for name, text in source.templates(project).items() if name not in _LATER_TEMPLATES},
+        "templates": {
+            name: text for name, text in project_files.templates(project).items() if name not in _LATER_TEMPLATES
+        },
         "imgtool's scripts": [context[f"tools/{name}"] for name in scripts],
     }
     return found | {name: combined(value) for name, value in digested.items()}

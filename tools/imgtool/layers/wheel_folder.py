@@ -13,7 +13,7 @@ import pydantic
 from imgprobe import files
 from imgprobe.audit.survey import BUILT_MARKER
 from imgprobe.errors import BadInput, MachineLacks
-from imgtool.context.context import Item
+from imgtool.context import Item
 from imgtool.layers import digests
 
 LISTING = "imgtool-wheels.json"

@@ -23,11 +23,11 @@ from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.masking import mask
 from imgprobe.report.grouping import abridged
-from imgtool import resources
+from imgtool import store, uv
 from imgtool.config import config_file
 from imgtool.locks import local_packages
 from imgtool.locks.uv_lock import Lockfile
-from imgtool.uv import uv, working_copy
+from imgtool.uv import working_copy
 
 # When uv rejects a lock it resolves again, which often fails offline. Its log then has the only sign of the verdict.
 # Fork markers are left out, since uv doubts some that it then writes again unchanged.
@@ -105,7 +105,7 @@ def _judge(lock: Lockfile, trust: Mapping[str, str]) -> str | None:
 
     # A backend takes seconds and may need the network, so it is not asked again until its files change.
     inputs = lock.sha256 + local_packages.digest([lock.folder, *(folders[name] for name in sorted(dynamic))])
-    confirmed = resources.cache_folder("fresh") / hashlib.sha256(inputs.encode()).hexdigest()
+    confirmed = store.cache_folder("fresh") / hashlib.sha256(inputs.encode()).hexdigest()
     _ask_uv(lock, absent | dynamic, trust, [_QUICKLY, _FROM_CACHE, _ONLINE])
     if dynamic and not confirmed.exists():
         try:
@@ -184,7 +184,7 @@ def _python_for(lock: Lockfile) -> Iterator[str]:
     pairs = ((real, version), (real.rpartition(".")[0], version.rpartition(".")[0]))
     edits = ";".join(f's/"{old}"/"{new}"/g' for old, new in pairs)
     # A temporary folder may be mounted without the right to run programs.
-    with tempfile.TemporaryDirectory(dir=resources.cache_folder("fresh")) as folder:
+    with tempfile.TemporaryDirectory(dir=store.cache_folder("fresh")) as folder:
         script = Path(folder, "python")
         script.write_text(f'#!/bin/sh\n{shlex.quote(sys.executable)} "$@" | command -p sed {shlex.quote(edits)}\n')
         script.chmod(0o755)

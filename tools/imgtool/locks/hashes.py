@@ -9,10 +9,10 @@ import requests
 
 from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
-from imgtool import resources
+from imgtool import store
 from imgtool.access import placeholders
 from imgtool.access.indexes import Access
-from imgtool.locks.packages import CHECKED_IN_BUILD, File, Package
+from imgtool.locks import CHECKED_IN_BUILD, File, Package
 
 Hash = tuple[str, str]
 """A hash is an algorithm and a digest."""
@@ -79,7 +79,7 @@ def _measured(file: File, algorithms: Collection[str], access: Access) -> dict[s
     """One hash of a file fixes all its others, so those are kept, and it is downloaded once."""
     if not file.sha256 or not (file.sha256 + "".join(algorithms)).replace("_", "").isalnum():
         return _computed(file, algorithms, access)
-    kept = {algorithm: resources.cache_folder("hashes") / f"{file.sha256}.{algorithm}" for algorithm in algorithms}
+    kept = {algorithm: store.cache_folder("hashes") / f"{file.sha256}.{algorithm}" for algorithm in algorithms}
     if not all(path.is_file() for path in kept.values()):
         measured = _computed(file, {"sha256", *algorithms}, access)
         _require(file, measured)

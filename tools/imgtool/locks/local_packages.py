@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from imgtool import uv
 from imgtool.access import placeholders
 from imgtool.config import config_file
-from imgtool.uv import uv
 
 _SCRIPTS = ("setup.py", "setup.cfg", "hatch.toml", "hatch_build.py", "pdm_build.py")
 _ABOUT_REQUIREMENTS = re.compile(r"(?i)(req|dep|constraint).*\.(txt|in|pip)$")

@@ -15,8 +15,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from imgprobe.errors import BadInput
-from imgtool.locks.packages import File, Git, Package, without_credentials
-from imgtool.locks.target import Target
+from imgtool.access.placeholders import without_credentials
+from imgtool.locks import File, Git, Package, Target
 
 Table = Mapping[str, Any]
 Graph = dict[str, frozenset[str]]

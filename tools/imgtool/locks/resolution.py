@@ -13,14 +13,13 @@ import tomlkit
 from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
+from imgtool import uv
 from imgtool.access.indexes import Access
 from imgtool.config import config_file
-from imgtool.locks import hashes, pylock_file, requirements_files, stacks, uv_lock
-from imgtool.locks.packages import Package
+from imgtool.locks import Package, Target, hashes, pip_inputs, pylock_file, stacks, uv_lock
 from imgtool.locks.pip_inputs import PipInputs
 from imgtool.locks.pylock_file import Graph
-from imgtool.locks.target import Target
-from imgtool.uv import uv, working_copy
+from imgtool.uv import working_copy
 
 # This is the newest glibc that uv has a name for. The build picks among the wheels by the image's own.
 _MANYLINUX = "manylinux_2_40"
@@ -165,7 +164,7 @@ def _comments(listing: str) -> Iterator[tuple[str, list[str]]]:
 
 def _unpinned(packages: Sequence[Package], inputs: PipInputs) -> tuple[str, ...]:
     texts = [*inputs.in_files.lines, *inputs.lines, *_strings(inputs.declared)]
-    pinned = requirements_files.pinned_names(texts)
+    pinned = pip_inputs.pinned_names(texts)
     moving = [each for each in packages if each.index is not None and each.name not in pinned]
     moving += [each for each in packages if each.git and not any(each.git.commit in text for text in texts)]
     return tuple(sorted(each.name for each in moving))

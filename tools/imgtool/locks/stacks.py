@@ -13,15 +13,13 @@ import tomlkit
 from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.suggestions import did_you_mean
-from imgtool import resources
+from imgtool import resources, store, uv
 from imgtool.access import indexes, placeholders
 from imgtool.access.indexes import Access
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
-from imgtool.locks.packages import File, Package, pylock
-from imgtool.locks.target import Target
+from imgtool.locks import File, Package, Target, pylock
 from imgtool.locks.uv_lock import Lockfile
-from imgtool.uv import uv
 
 DEFAULT = "megatron"
 _CHECK_NETWORK = "Check the network. To use a mirror, set UV_DEFAULT_INDEX, and give its CA certificate to --ca-bundle."
@@ -99,7 +97,7 @@ def _locked(stack: Path, pins: list[str], access: Access) -> Path:
     project.setdefault("tool", {}).setdefault("uv", {})["constraint-dependencies"] = pins
     text = tomlkit.dumps(project)
     key = hashlib.sha256(f"{text}{indexes.fingerprint()}".encode()).hexdigest()[:16]
-    folder = resources.cache_folder("locks", f"{stack.name}-{key}")
+    folder = store.cache_folder("locks", f"{stack.name}-{key}")
     if not _is_intact(folder):
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             Path(scratch, "pyproject.toml").write_text(text)

@@ -12,18 +12,16 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.report.grouping import abridged
+from imgtool import uv
 from imgtool.access import indexes
 from imgtool.access.indexes import Access
 from imgtool.config import config_file
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import hashes, pip_inputs, pylock_file, requirements_files, resolution
-from imgtool.locks.packages import Package
+from imgtool.locks import Package, Target, hashes, pip_inputs, pylock_file, resolution
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
 from imgtool.locks.pylock_file import Graph
 from imgtool.locks.resolution import Resolution
-from imgtool.locks.target import Target
 from imgtool.locks.uv_lock import Entry, Lockfile
-from imgtool.uv import uv
 
 _ABOUT_PYTHON = re.compile(r"matching Python|(ABI|implementation|version) tag|Python ?[<>=]")
 _ABOUT_NETWORK = re.compile(r"Failed to fetch|error sending request|Request failed")
@@ -208,7 +206,7 @@ class UnlockedProject(Lockfile):
     def _require_met(self, path: Path, locked: list[Package], config: VenvConfig, target: Target) -> None:
         """Another tool's lock does not record its inputs, but it must give the project what that asks for."""
         named = [each for each in self._sources if each != PROJECT and not pylock_file.is_named(each)]
-        in_files = requirements_files.read(self.folder / each for each in named)
+        in_files = pip_inputs.read_requirements(self.folder / each for each in named)
         declared = self._pyproject.get("project", {}).get("dependencies", ())
         # A constraint asks for no package.
         needed = {*declared, *(() if in_files.has_option("(-c|--constraints?)") else in_files.lines)}
@@ -216,7 +214,7 @@ class UnlockedProject(Lockfile):
         changed = str([settings.get(key) for key in ("override-dependencies", "exclude-dependencies")])
         excused = {*re.findall(r"\w[\w.-]*", changed), *self._from_base(config), *config.exclude_packages, self._root}
         for line in (*declared, *in_files.lines):
-            if (wanted := requirements_files.parse(line)) and target.matches(str(wanted.marker or "")):
+            if (wanted := pip_inputs.parse_requirement(line)) and target.matches(str(wanted.marker or "")):
                 version = versions.get(name := canonicalize_name(wanted.name))
                 is_unmet = version and not wanted.specifier.contains(version, prereleases=True)
                 if (is_unmet or (version is None and line in needed)) and name not in map(canonicalize_name, excused):

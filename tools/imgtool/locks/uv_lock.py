@@ -11,12 +11,11 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from imgprobe.errors import BadInput
+from imgtool import uv
 from imgtool.access import placeholders
+from imgtool.access.placeholders import without_credentials
 from imgtool.config import config_file
-from imgtool.locks import hashes
-from imgtool.locks.packages import File, Git, Package, without_credentials
-from imgtool.locks.target import Target
-from imgtool.uv import uv
+from imgtool.locks import File, Git, Package, Target, hashes
 
 Entry = Mapping[str, Any]
 _LOCAL = ("editable", "directory", "path")

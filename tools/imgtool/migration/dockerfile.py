@@ -1,9 +1,9 @@
-"""Finds a project's Dockerfile, and splits it into stages with the variables that each instruction sees."""
+"""Finds a project's Dockerfile, and reads its stages, with the variables and the files that each instruction sees."""
 
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -159,3 +159,71 @@ def target(found: list[Stage], name: str) -> Stage:
         return stage
     names = [each.name for each in found]
     raise BadInput(f"The Dockerfile has no stage {name}.", f"{did_you_mean(name, names)}It has {', '.join(names)}.")
+
+
+@dataclass(frozen=True)
+class Copy:
+    line: Line
+    source: str
+    """This is a path from the project's folder."""
+    place: str
+    """This is its path in the image."""
+    is_folder: bool
+
+
+def copies_of_line(line: Line, folder: Path, dockerfile: Path) -> list[Copy] | None:
+    """Return what a COPY or an ADD takes from the project, or None if it takes something that is not there."""
+    words = [line.expand(word) for word in line.instruction.args]
+    if len(words) < 2 or None in words or line.instruction.heredocs:
+        return None
+    *sources, destination = map(str, words)
+    place, found = posixpath.join(line.workdir, destination), []
+    for source in sources:
+        paths = _matches(source, folder, dockerfile)
+        if not paths:
+            return None
+        for path in paths:
+            into = destination.endswith(("/", ".")) or len(sources) > 1 or len(paths) > 1
+            inside = posixpath.join(place, path.name) if into and not path.is_dir() else place
+            found.append(Copy(line, path.relative_to(folder).as_posix(), posixpath.normpath(inside), path.is_dir()))
+    return found
+
+
+def copies_of_mounts(line: Line, folder: Path, dockerfile: Path) -> Iterator[Copy]:
+    for mount in map(mount_options, line.flag("mount")):
+        place = mount.get("target") or mount.get("dst") or mount.get("destination")
+        if mount.get("type", "bind") == "bind" and "from" not in mount and place:
+            for path in _matches(mount.get("source") or mount.get("src") or ".", folder, dockerfile):
+                inside = posixpath.normpath(posixpath.join(line.workdir, place))
+                yield Copy(line, path.relative_to(folder).as_posix(), inside, path.is_dir())
+
+
+def mount_options(text: str) -> dict[str, str]:
+    return {name: value for name, _, value in (each.partition("=") for each in text.split(","))}
+
+
+def source_of(word: str, line: Line, copies: Sequence[Copy], folder: Path) -> str | None:
+    """Return the project's own path for a path that a command names."""
+    path = posixpath.normpath(posixpath.join(line.workdir, word))
+    for copy in reversed(copies):
+        if path == copy.place:
+            return copy.source
+        if copy.is_folder and path.startswith(f"{copy.place.rstrip('/')}/"):
+            source = posixpath.normpath(posixpath.join(copy.source, posixpath.relpath(path, copy.place)))
+            if (folder / source).exists():
+                return source
+    return None
+
+
+def _matches(source: str, folder: Path, dockerfile: Path) -> list[Path]:
+    """A Dockerfile does not say what its context is, so the project is tried, and then the folders above the file."""
+    pattern = posixpath.normpath(source.lstrip("/") or ".")
+    if pattern.startswith("..") or "://" in source:
+        return []
+    if pattern == ".":
+        return [folder]
+    contexts = [parent for parent in dockerfile.parents if parent.is_relative_to(folder)]
+    for context in [folder, *contexts]:
+        if paths := sorted(context.glob(pattern.replace("**", "*"))):
+            return paths
+    return []

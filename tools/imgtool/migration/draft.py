@@ -1,8 +1,10 @@
-"""A config in the making, with the lines of the Dockerfile that it does not express yet."""
+"""A config in the making, with the lines of the Dockerfile that it does not express yet, and its text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import tomlkit
 from pydantic import ValidationError
 
 from imgprobe import masking
@@ -10,6 +12,9 @@ from imgtool.config.schema import Config
 from imgtool.migration.dockerfile import WITHHELD, Line
 
 _WIDTH = 70
+
+_FIRST = ("stack", "arch", "platforms", "base", "build-base", "python", "source", "user", "entrypoint", "cmd")
+_LINE_WIDTH = 116
 
 
 @dataclass(frozen=True, order=True)
@@ -74,3 +79,38 @@ def _has_secret(name: str, value: object) -> bool:
         words = [each for each in value if isinstance(each, str)]
         return any(_has_secret("", each) for each in (*value, " ".join(words)))
     return isinstance(value, str) and (WITHHELD in value or masking.is_secret(name, value))
+
+
+def config_text(keys: Mapping[str, Any], below_the_top: str) -> str:
+    order = [*(key for key in _FIRST if key in keys), *(key for key in keys if key not in _FIRST)]
+    text = toml_pairs({key: keys[key] for key in order if not isinstance(keys[key], dict)}) + below_the_top
+    for key in order:
+        if isinstance(keys[key], dict) and keys[key] and key != "venvs":
+            text += f"\n[{key}]\n{toml_pairs(keys[key])}"
+    for number, (name, table) in enumerate(keys.get("venvs", {}).items()):
+        remark = "" if number else "# The first venv is on PATH.\n"
+        text += f"\n{remark}[venvs.{tomlkit.key(name).as_string()}]\n{toml_pairs(table)}"
+    return text
+
+
+def toml_pairs(table: Mapping[str, Any]) -> str:
+    text = ""
+    for key, value in table.items():
+        line = f"{tomlkit.key(key).as_string()} = {_inline(value)}"
+        if len(line) > _LINE_WIDTH and isinstance(value, list):
+            rows = [""]
+            for item in map(_inline, value):
+                if rows[-1] and (len(rows[-1]) + len(item) > _LINE_WIDTH or " " in item):
+                    rows.append("")
+                rows[-1] += f" {item},"
+            line = f"{tomlkit.key(key).as_string()} = [\n" + "".join(f" {row}\n" for row in rows) + "]"
+        text += f"{line}\n"
+    return text
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{tomlkit.key(k).as_string()} = {_inline(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    return str(tomlkit.item(value).as_string())

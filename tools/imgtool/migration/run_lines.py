@@ -9,12 +9,10 @@ from typing import Any
 
 from imgprobe.masking import has_secret, is_secret_name
 from imgtool.config import config_file
-from imgtool.migration import copies, environment_lines, installs, shell_script
-from imgtool.migration.copies import Copy
-from imgtool.migration.dockerfile import INHERITED, WITHHELD, Line
+from imgtool.migration import dockerfile, environment_lines, shell_script
+from imgtool.migration.dockerfile import INHERITED, WITHHELD, Copy, Line
 from imgtool.migration.draft import Draft
-from imgtool.migration.installs import Arguments
-from imgtool.migration.shell_script import ShellCommand
+from imgtool.migration.shell_script import Arguments, ShellCommand
 
 # A longer step reads better as a script, which only the user should add to the project.
 _LONGEST_STEP = 240
@@ -42,7 +40,7 @@ class RunLines:
 
     def place(self, line: Line, only_compiles: bool) -> None:
         commands = shell_script.commands(line)
-        installing = any(map(installs.installs_packages, commands))
+        installing = any(map(shell_script.installs_packages, commands))
         rest, here = [], line
         for command in commands:
             if not self._placed(here, command, only_compiles, installing):
@@ -56,7 +54,7 @@ class RunLines:
         key = "final" if self.has_installed or installing else "system"
         if rest:
             self._place_rest(line, rest, "build" if only_compiles else key, installing)
-        for mount in map(copies.mount_options, line.flag("mount")):
+        for mount in map(dockerfile.mount_options, line.flag("mount")):
             if mount.get("type") == "ssh":
                 self.draft.leave(line, "Set `ssh = true` if a source or a step needs the agent.", "--mount=type=ssh")
             elif mount.get("type") == "secret":
@@ -70,27 +68,27 @@ class RunLines:
         return self.has_user and bool(_ABOUT_USERS.match(command.text))
 
     def _placed(self, line: Line, command: ShellCommand, only_compiles: bool, installing: bool) -> bool:
-        if installing and command.assigned and (not command.words or installs.installs_packages(command)):
+        if installing and command.assigned and (not command.words or shell_script.installs_packages(command)):
             if not command.words and not command.text.startswith("export"):
                 return False
             for name, value in command.assigned.items():
                 environment_lines.place(self.draft, line, name, value, "build-env")
             if not command.words:
                 return True
-        if installs.is_not_needed(command):
+        if shell_script.is_not_needed(command):
             return True
-        if (apt := installs.apt(command)) and apt.complete and not any("/" in name for name in apt.names):
+        if (apt := shell_script.apt(command)) and apt.complete and not any("/" in name for name in apt.names):
             for name in apt.names:
                 self.draft.add(line, ("build-apt" if only_compiles else "apt",), name)
             return True
         for inner in command.inner:
-            if sync := installs.uv_sync(inner):
-                self.syncs.insert(0, (line, installs.venv_of(sync, self.default_groups)))
-        if (run := installs.uv_run(command)) and not self.syncs:
-            self.syncs.append((line, installs.venv_of(run, self.default_groups)))
-        if sync := installs.uv_sync(command):
+            if sync := shell_script.uv_sync(inner):
+                self.syncs.insert(0, (line, shell_script.venv_of(sync, self.default_groups)))
+        if (run := shell_script.uv_run(command)) and not self.syncs:
+            self.syncs.append((line, shell_script.venv_of(run, self.default_groups)))
+        if sync := shell_script.uv_sync(command):
             return self._place_sync(line, sync)
-        if pip := installs.pip(command):
+        if pip := shell_script.pip(command):
             self._place_pip(line, command, pip)
             return True
         return False
@@ -99,7 +97,7 @@ class RunLines:
         if groups := sync.of("--only-group"):
             self.draft.put(line, ("build-group",), groups[0])
             return len(groups) == 1
-        self.syncs.append((line, installs.venv_of(sync, self.default_groups)))
+        self.syncs.append((line, shell_script.venv_of(sync, self.default_groups)))
         if not sync.complete or sync.of("--project", "--directory") or len(sync.of("--package")) > 1:
             self.draft.leave(line, "Some of its flags could not be read, so compare them with `[venvs]`.", "uv sync")
         return True
@@ -111,11 +109,11 @@ class RunLines:
         for word in [*files, *pip.of("-e", "--editable"), *(name for name in pip.names if name not in files)]:
             path, _, extras = word.removesuffix("]").partition("[")
             is_path = word in files or path.startswith((".", "/"))
-            source = copies.source_of(path, line, self.copied, self.folder) if is_path else None
+            source = dockerfile.source_of(path, line, self.copied, self.folder) if is_path else None
             if source == "." or (source and word in files and not is_locked):
                 self.requirements += [] if source in self.requirements else [source]
                 self.extras += filter(None, extras.split(","))
-            elif re.split(r"[^\w.-]", word)[0] not in installs.INSTALLERS:
+            elif re.split(r"[^\w.-]", word)[0] not in shell_script.INSTALLERS:
                 unplaced = True
         where = "Add it to the project with `uv add`" if is_locked else "Add it to a file in the venv's `requirements`"
         if unplaced:
@@ -125,7 +123,7 @@ class RunLines:
             self.draft.leave(line, "Put its index options into the requirements file.", command.text)
 
     def _place_rest(self, line: Line, rest: list[ShellCommand], key: str, installing: bool) -> None:
-        mounts = [copies.mount_options(each) for each in line.flag("mount")]
+        mounts = [dockerfile.mount_options(each) for each in line.flag("mount")]
         is_plain = not installing and all(each.get("type") != "secret" and "from" not in each for each in mounts)
         step = self._script_step(line, rest) or self._command_step(line, rest, key) if is_plain else None
         if step and key != "build":
@@ -154,7 +152,7 @@ class RunLines:
             return None
         words = list(map(str, running[0].words))
         shell = words.pop(0) if words[0] in ("bash", "sh") and len(words) > 1 else None
-        source = copies.source_of(words[0], line, self.copied, self.folder)
+        source = dockerfile.source_of(words[0], line, self.copied, self.folder)
         if not source or not source.endswith(".sh") or has_secret(shlex.join(words)):
             return None
         text = config_file.read_text(self.folder / source)

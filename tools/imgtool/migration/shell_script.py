@@ -1,9 +1,10 @@
-"""Splits the script of a RUN instruction into commands."""
+"""Reads the script of a RUN instruction: its commands, and what those install with apt, `uv sync` and pip."""
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -12,6 +13,20 @@ from imgtool.migration.dockerfile import Line
 
 _RUNS_A_HEREDOC = re.compile(r"((/\S+/)?(ba)?sh( +-\w+| +pipefail)*)? *<<-?\S+ *((/\S+/)?(ba)?sh( +-\w+| +pipefail)*)?")
 _SILENCES = re.compile(r"(\s*[12&]?>\s*(/dev/null|&[12]))+")
+
+_TAKE_A_VALUE = re.compile(
+    r"-[rcefiopPCt]|--(requirements?|constraints?|editable|extra|no-extra|group|no-group|only-group|package|python"
+    r"|no-install-package|link-mode|cache-dir|(extra-)?index(-url)?|default-index|find-links|config-settings?|target"
+    r"|trusted-host|index-strategy|torch-backend|project|directory|timeout|retries|no-binary|only-binary|prefix)"
+)
+_HOUSEKEEPING = re.compile(
+    r"(apt|apt-get) (-\S+ )*(update|clean|autoclean|autoremove).*|rm (-\w+ )+(/(var/(lib/apt|cache|tmp)|tmp/\*"
+    r"|root/\.cache)\S* ?)+|set [-+].*|true|(uv cache|pip3? cache) .*|uv (venv|lock --check|python (install|pin)).*"
+    r"|python[\d.]* -m (venv|ensurepip).*|(\.|source) \S+/bin/activate|ln -\w+ \S*/python[\d.]* \S*/python3?"
+    r"|update-alternatives .*python.*"
+)
+_INSTALLS_UV = re.compile(r"astral\.sh/uv|uv-installer|get-pip\.py")
+INSTALLERS = frozenset({"pip", "uv", "setuptools", "wheel"})
 
 
 @dataclass(frozen=True)
@@ -96,3 +111,98 @@ def _commands_within(node: Node) -> Iterator[Node]:
 
 def _value(word: str, line: Line) -> str | None:
     return None if "$(" in word or "`" in word else replace(line, escape="\\").expand(word)
+
+
+@dataclass
+class Arguments:
+    options: dict[str, list[str]] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
+    complete: bool = True
+    """This is false if some word has a value that only running the script gives."""
+
+    def of(self, *options: str) -> list[str]:
+        return [value for option in options for value in self.options.get(option, ())]
+
+
+def _arguments(words: Sequence[str | None]) -> Arguments:
+    found, pending = Arguments(complete=None not in words), iter(words)
+    for word in filter(None, pending):
+        if word.startswith("-"):
+            option, has_value, value = word.partition("=")
+            if not has_value and _TAKE_A_VALUE.fullmatch(option):
+                value = next(pending, None) or ""
+            found.options.setdefault(option, []).extend([value] if value else [])
+        else:
+            found.names.append(word)
+    return found
+
+
+def _after(command: ShellCommand, pattern: str) -> Arguments | None:
+    """Return the arguments of the command if its first words match."""
+    for count in range(2, 6):
+        if re.fullmatch(rf"(\S*/)?({pattern})", " ".join(word or "?" for word in command.words[:count])):
+            return _arguments(command.words[count:])
+    return None
+
+
+def apt(command: ShellCommand) -> Arguments | None:
+    if command.words[:1] not in (("apt",), ("apt-get",)) or "install" not in command.words:
+        return None
+    found = _arguments([word for word in command.words[1:] if word not in ("install", "-f")])
+    return None if {"--only-upgrade", "--reinstall", "-t"} & found.options.keys() else found
+
+
+def uv_sync(command: ShellCommand) -> Arguments | None:
+    return _after(command, "uv sync")
+
+
+def uv_run(command: ShellCommand) -> Arguments | None:
+    """Return the flags of a `uv run`, which first installs what `uv sync` would with them."""
+    if command.words[:2] != ("uv", "run") or "--no-sync" in command.words:
+        return None
+    words = command.words[2:]
+    end = next((count for count in range(1, len(words) + 1) if _arguments(words[:count]).names), len(words))
+    return _arguments(words[:end])
+
+
+def pip(command: ShellCommand) -> Arguments | None:
+    return _after(command, r"(python[\d.]* -m )?(uv )?pip[\d.]* (-\S+ )?(install|sync)")
+
+
+def installs_packages(command: ShellCommand) -> bool:
+    if arguments := pip(command):
+        names = {re.split(r"[^\w.-]", name)[0] for name in arguments.names}
+        return bool(names - INSTALLERS or arguments.of("-r", "--requirement", "-e", "--editable"))
+    return bool(uv_sync(command) or uv_run(command)) or any(map(installs_packages, command.inner))
+
+
+def is_not_needed(command: ShellCommand) -> bool:
+    """Return whether it only cleans up, or provides uv, Python or a venv, as imgtool does itself."""
+    if pip(command):
+        return None not in command.words and not installs_packages(command)
+    text = " ".join(word or "?" for word in command.words)
+    return bool(_HOUSEKEEPING.fullmatch(text) or _INSTALLS_UV.search(command.text.partition("\n")[0]))
+
+
+def flattened(commands: Sequence[ShellCommand]) -> Iterator[ShellCommand]:
+    for command in commands:
+        yield from command.inner or [command]
+
+
+def venv_of(sync: Arguments, default_groups: Sequence[str]) -> dict[str, Any]:
+    """Return the [venvs.NAME] table that installs what this `uv sync` does."""
+    table: dict[str, Any] = {key: True for key in ("all-packages", "all-extras") if f"--{key}" in sync.options}
+    if packages := sync.of("--package"):
+        table["package"] = packages[0]
+    left_out = [*sync.of("--no-group"), *(["dev"] if "--no-dev" in sync.options else [])]
+    lists = {"extras": sync.of("--extra"), "exclude-extras": sync.of("--no-extra")}
+    if "--all-groups" in sync.options:
+        table["all-groups"] = True
+        lists["exclude-groups"] = left_out
+    else:
+        defaults = [] if "--no-default-groups" in sync.options else default_groups
+        groups = [each for each in dict.fromkeys([*defaults, *sync.of("--group")]) if each not in left_out]
+        if groups != list(default_groups):
+            table["groups"] = groups
+    lists["exclude-packages"] = sync.of("--no-install-package")
+    return table | {key: names for key, names in lists.items() if names}

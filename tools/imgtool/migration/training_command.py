@@ -9,7 +9,7 @@ from typing import Any
 
 from imgprobe import masking
 from imgtool.config import config_file
-from imgtool.migration import config_text
+from imgtool.migration import draft
 
 _TRAINS = re.compile(r"(^|[/._-])((pre|post)?train(ing|er)?|fine_?tune|sft)($|[/._-])", re.IGNORECASE)
 _ONLY_PREPARES = re.compile(r"tok(en)?|data|prepare|download|convert|eval|test|util", re.IGNORECASE)
@@ -35,9 +35,9 @@ def proposal(folder: Path, keys: Mapping[str, Any]) -> tuple[str, str] | None:
     for origin, words in _candidates(folder, keys):
         if not masking.has_secret(shlex.join(words)) and all(map(str.isprintable, words)):
             table = {"run": words, "gpu": True, "steps": 3, "env": {"WANDB_MODE": "disabled"}}
-            text = f"{_ABOUT.format(origin=ascii(origin)[1:-1])}[commands.train]\n{config_text.pairs(table)}"
+            text = f"{_ABOUT.format(origin=ascii(origin)[1:-1])}[commands.train]\n{draft.toml_pairs(table)}"
             for id in ("simulate.commands.train", "commands.train"):
-                text += f"\n[[waive]]\n{config_text.pairs({'id': id, 'reason': _REASON})}"
+                text += f"\n[[waive]]\n{draft.toml_pairs({'id': id, 'reason': _REASON})}"
             return shlex.join(words), text
     return None
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from imgtool.config.advisory import Advisory
+from imgtool.config.advisory_file import Advisory
 from imgtool.config.platforms import Platform
-from imgtool.locks.packages import File, Package
-from imgtool.locks.target import Target
-from imgtool.plan.model import PlannedVenv
+from imgtool.locks import File, Package, Target
+from imgtool.plan import PlannedVenv
 
 # The image's copy of each local package is told to count as changed only when this variable does. uv would otherwise
 # go by file times, which differ wherever an image is unpacked, and compile the package again on every `uv sync`.

@@ -1,30 +1,47 @@
-"""Puts a Plan together."""
+"""Puts a plan together: that of a whole image, or of the one layer that `patch` adds to someone else's."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from imgprobe.arch import ArchSet
+from imgprobe.assembler import releases
 from imgprobe.errors import BadInput
+from imgprobe.findings import Finding
 from imgprobe.system.toolkit import DEFAULT_HOME
 from imgtool.config.schema import Config
-from imgtool.layers import layers
-from imgtool.plan import labels, pins, project_home, sources, toolkits, variables
+from imgtool.plan import (
+    LAUNCHERS,
+    Layer,
+    Pairs,
+    Plan,
+    PlannedStep,
+    PlannedVenv,
+    labels,
+    project_home,
+    sources,
+    toolkits,
+    variables,
+)
 from imgtool.plan.inputs import Inputs
-from imgtool.plan.model import LAUNCHERS, Pairs, Plan, PlannedStep, PlannedVenv
+
+# This cuts the venvs into layers, for a base image.
+Cutter = Callable[[Sequence[PlannedVenv], str], tuple[Layer, ...]]
 
 
-def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cross: bool = False) -> Plan:
+def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cut_layers: Cutter, cross: bool = False) -> Plan:
     resolved = inputs.resolved
     source = project_home.choose(config, resolved.venvs, inputs.folder)
     workdir = source if _has_source(config) else None
     venvs = tuple(_installable(venv, bool(workdir)) for venv in resolved.venvs)
-    cut = layers.cut(venvs, config.base)
+    cut = cut_layers(venvs, config.base)
     home = toolkits.provider(venvs, config.toolkit)
-    spare = any(pins.may_need_spare(venv, arch.gpus, home, config.ptxas) for venv in venvs)
+    spare = any(toolkits.may_need_spare(venv, arch.gpus, home, config.ptxas) for venv in venvs)
     needs_base_toolkit = config.toolkit == "base"
 
-    env = dict([*variables.for_arch(arch), *pins.for_triton(venvs, arch.gpus, home, config.ptxas), *variables.DRIVER])
+    env = dict(
+        [*variables.for_arch(arch), *toolkits.for_triton(venvs, arch.gpus, home, config.ptxas), *variables.DRIVER]
+    )
     if home or needs_base_toolkit:
         env["CUDA_HOME"] = DEFAULT_HOME
     env["VIRTUAL_ENV"] = venvs[0].path
@@ -144,3 +161,37 @@ def _for_uv(config: Config, first: PlannedVenv, has_uv_lock: bool) -> Pairs:
     if own_groups:
         env += (("UV_NO_DEFAULT_GROUPS", "1"),)
     return env
+
+
+@dataclass(frozen=True)
+class PatchPlan:
+    image: str
+    arch: ArchSet
+    user: str
+    env: Pairs
+    command: tuple[str, ...]
+    labels: Pairs
+
+
+def make_patch(
+    image: str, user: str, env: Mapping[str, str], arch: ArchSet, trial: Sequence[Finding], command: Sequence[str]
+) -> PatchPlan:
+    """`trial` is what the same patch did in a container of the image, and `env` is the image's environment."""
+    pins = []
+    for name, variable in releases.VARIABLES.items():
+        decisions = [finding for finding in trial if finding.details.entry.endswith(f"/{name}")]
+        chosen = {finding.details.ptxas for finding in decisions}
+        # A Triton or a fork that uses this entry for no target made no decision, and a pin could downgrade it.
+        undecided = {f.subject for f in trial if f.id == "patch.assembler"} - {f.subject for f in decisions}
+        if len(chosen) == 1 and not undecided:
+            pins.append((variable, chosen.pop()))
+        elif variable in env and chosen:
+            pins.append((variable, releases.PER_VENV))
+    return PatchPlan(
+        image=image,
+        arch=arch,
+        user=user,
+        env=(*variables.for_arch(arch), *pins, *(pair for pair in variables.DRIVER if not env.get(pair[0]))),
+        command=tuple(command),
+        labels=((labels.SCHEMA, labels.SCHEMA_VERSION), (labels.ARCH, str(arch))),
+    )

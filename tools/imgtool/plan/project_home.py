@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from imgprobe.errors import BadInput
 from imgtool.config.schema import Config
-from imgtool.plan.model import PlannedVenv
+from imgtool.plan import PlannedVenv
 
 DEFAULT = "/opt/project"
 # Copying into these would replace the links that /bin and /lib are, or mix with what a build keeps there.

@@ -8,8 +8,8 @@ wheel is ever taken from it.
 import hashlib
 import posixpath
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
@@ -18,17 +18,54 @@ from packaging.utils import canonicalize_name
 from imgprobe import versions
 from imgprobe.arch import ArchSet
 from imgtool.config.schema import Config, PackageConfig
-from imgtool.layers.layers import stage_name
-from imgtool.locks.packages import File, Package
-from imgtool.plan import toolkits, variables
-from imgtool.plan.build_settings import RECIPES, Recipe
-from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccUse
-from imgtool.plan.model import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet
+from imgtool.locks import File, Package
+from imgtool.plan import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet, stage_name, toolkits, variables
+from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccNeed, NvccUse
 from imgtool.plan.project_home import in_image as in_image
 
 PRETEND_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
 # What a compile sees: locked packages, and whether the base image's too.
 _Needs = tuple[tuple[Package, ...], bool]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    env: Mapping[str, str] = field(default_factory=dict)
+    threads: int = 1
+    """The package always gives each nvcc this many threads."""
+    host_only: bool = False
+    """It contains no device code, so it is given no architecture and one build serves every set."""
+    prepare: Mapping[str, str] = field(default_factory=dict)
+    """This maps a version to the script in docker/runtime that edits its source."""
+
+
+# Each FORCE_BUILD stops the download of a ready-made wheel, which no hash covers and which ignores the targets.
+RECIPES = {
+    "causal-conv1d": Recipe({"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}, threads=4),
+    "flash-attn": Recipe({"FLASH_ATTENTION_FORCE_BUILD": "TRUE"}),
+    "mamba-ssm": Recipe({"MAMBA_FORCE_BUILD": "TRUE"}, threads=4),
+    "transformer-engine": Recipe({"NVTE_FRAMEWORK": "pytorch"}),
+    "transformer-engine-torch": Recipe(
+        {
+            "NVTE_PYTORCH_FORCE_BUILD": "TRUE",
+            "NVTE_BUILD_USE_NVIDIA_WHEELS": "1",
+            "NVTE_NO_LOCAL_VERSION": "1",
+            "NVTE_FRAMEWORK": "pytorch",
+        },
+        host_only=True,
+        prepare={"2.21.0": "te-single-file"},
+    ),
+}
+
+# Whether a source build runs nvcc, for packages whose source may not be at hand when `check` runs.
+CUDA_BUILDS: dict[str, NvccNeed] = {
+    "causal-conv1d": "required",
+    # DeepSpeed compiles its kernels at run time.
+    "deepspeed": "none",
+    "flash-attn": "required",
+    "mamba-ssm": "required",
+    "transformer-engine": "required",
+}
 
 
 def own_config(config: Config, name: str) -> PackageConfig:

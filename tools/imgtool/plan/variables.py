@@ -2,7 +2,7 @@
 
 from imgprobe.arch import ArchSet
 from imgtool.config.schema import ArchVariable
-from imgtool.plan.model import Pairs
+from imgtool.plan import Pairs
 
 # NVIDIA's container runtime and enroot inject no driver without these.
 DRIVER: Pairs = (("NVIDIA_VISIBLE_DEVICES", "all"), ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"))

@@ -15,9 +15,8 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgtool.check import base_image
 from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
-from imgtool.locks import pylock_file, requirements_files
+from imgtool.locks import Target, pip_inputs, pylock_file
 from imgtool.locks.pip_inputs import PROJECT
-from imgtool.locks.target import Target
 from imgtool.plan.inputs import BaseContents
 from imgtool.store import history
 
@@ -102,7 +101,7 @@ def required_of(
     pyproject = config_file.read_toml(folder / "pyproject.toml")
     settings = pyproject.get("tool", {}).get("uv", {})
     files = [folder / name for name in sources if name != PROJECT and not pylock_file.is_named(name)]
-    lines = [*requirements_files.read(files).lines, *settings.get("constraint-dependencies", ())]
+    lines = [*pip_inputs.read_requirements(files).lines, *settings.get("constraint-dependencies", ())]
     if PROJECT in sources:
         project = pyproject.get("project", {})
         lines += project.get("dependencies", ())
@@ -110,7 +109,7 @@ def required_of(
     lines += _chosen(pyproject.get("dependency-groups", {}), venv.groups or (), venv.all_groups, venv.exclude_groups)
 
     def on(name: str, texts: Iterable[object]) -> list[Requirement]:
-        parsed = filter(None, (requirements_files.parse(text) for text in texts if isinstance(text, str)))
+        parsed = filter(None, (pip_inputs.parse_requirement(text) for text in texts if isinstance(text, str)))
         return [each for each in parsed if canonicalize_name(each.name) == name]
 
     found = set()

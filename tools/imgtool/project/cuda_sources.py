@@ -12,15 +12,13 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
+from imgtool import uv
 from imgtool.config.schema import PackageConfig
-from imgtool.locks.packages import Package
-from imgtool.locks.target import Target
-from imgtool.plan.build_settings import CUDA_BUILDS
+from imgtool.locks import Package, Target
+from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import NvccNeed, NvccUse
-from imgtool.plan.model import PlannedVenv
-from imgtool.project import hints
-from imgtool.project.lookup import Project
-from imgtool.uv import uv
+from imgtool.plan.sources import CUDA_BUILDS
+from imgtool.project import Project, build_hints
 
 _SCRIPTS = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
 _CUDA_LANGUAGE = re.compile(
@@ -34,7 +32,7 @@ def find(project: Project, venvs: Sequence[PlannedVenv], target: Target) -> dict
     built = {package.name: package for venv in venvs for package in venv.packages if not package.wheels}
     shared = _shared_group(project, target)
     return {
-        name: NvccUse(_need(project, package), hints.build_group(project, package, target), shared)
+        name: NvccUse(_need(project, package), build_hints.build_group(project, package, target), shared)
         for name, package in built.items()
     }
 
@@ -60,7 +58,7 @@ def _need(project: Project, package: Package) -> NvccNeed:
     scripts = _scripts(project, package)
     need = CUDA_BUILDS.get(package.name) or _need_of_scripts(scripts)
 
-    variables = {**(hints.uv_setting(project, "extra-build-variables", package) or {}), **config.env}
+    variables = {**(build_hints.uv_setting(project, "extra-build-variables", package) or {}), **config.env}
     if need == "required" and any(
         re.search(r"(SKIP|NO)_CUDA", name) for name in {*variables, *project.config.build_env}
     ):
@@ -71,7 +69,7 @@ def _need(project: Project, package: Package) -> NvccNeed:
         need = "optional"
 
     # A build may bring an nvcc of its own, as a build requirement.
-    requirements = [config.requires, hints.uv_setting(project, "extra-build-dependencies", package)]
+    requirements = [config.requires, build_hints.uv_setting(project, "extra-build-dependencies", package)]
     if build_system := re.search(r"(?ms)^\[build-system\].*?(?=^\[|\Z)", scripts.get("pyproject.toml", "")):
         requirements.append(build_system[0])
     if need != "none" and _NVCC_WHEEL.search(str(requirements)):

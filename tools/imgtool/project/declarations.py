@@ -11,15 +11,14 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.declarations import Compiler, Declarations
 from imgprobe.system import venvs
+from imgtool import uv
 from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
 from imgtool.locks import local_packages
+from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import Resolved
-from imgtool.plan.model import PlannedVenv
-from imgtool.project import manifests
-from imgtool.project.lookup import Project
+from imgtool.project import Project, dependency_files
 from imgtool.project.resolve import resolutions, venv_configs
-from imgtool.uv import uv
 
 
 def of_config(config: Config) -> Declarations:
@@ -52,7 +51,7 @@ def of_venvs(folder: Path, config: Config, venv_folders: Sequence[str]) -> Decla
 def _uses(folder: Path, config: Config, venv_folders: Sequence[str]) -> bool:
     """Return whether the code in the folder is meant for these venvs, though it is not installed in them."""
     pyproject = config_file.read_toml(folder / "pyproject.toml")
-    if manifests.is_imgtool(pyproject):
+    if dependency_files.is_imgtool(pyproject):
         return False
     roots = [Path(root).resolve() for root in venvs.find(venv_folders)]
     if config.model_fields_set or any(root.parent == folder.resolve() for root in roots):
@@ -111,14 +110,14 @@ def _direct_in(venv: PlannedVenv, config: VenvConfig, project: Project) -> set[s
 
 def _direct_in_venvs(folder: Path, roots: Sequence[Path]) -> tuple[str, ...] | None:
     pyproject = config_file.read_toml(folder / "pyproject.toml")
-    if manifests.is_imgtool(pyproject):
+    if dependency_files.is_imgtool(pyproject):
         return None
     members = [pyproject, *(config_file.read_toml(x / "pyproject.toml") for x in local_packages.members(folder))]
     projects = [member["project"] for member in members if "project" in member]
     if any("dependencies" in project.get("dynamic", ()) for project in projects):
         return None
     own = {canonicalize_name(project.get("name", "")) for project in projects}
-    declared = {_name(each) for member in members for each in _requirements(manifests.requirements(member))}
+    declared = {_name(each) for member in members for each in _requirements(dependency_files.requirements(member))}
 
     direct: set[str] = set()
     for root in roots:

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from imgprobe.errors import BadInput
+from imgtool import uv
 from imgtool.config import config_file
-from imgtool.uv import uv
 
 # The default base's Python comes first.
 _PREFERRED = ("3.13", "3.12", "3.14", "3.11", "3.10")

@@ -11,17 +11,18 @@ from packaging.utils import canonicalize_name
 from imgprobe import versions
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
+from imgtool import uv
 from imgtool.check import base_image
-from imgtool.config import advisory_files, limits
+from imgtool.config import advisory_file, limits
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import pylock_file
+from imgtool.locks import Target, pylock_file
 from imgtool.locks.resolution import Resolution
-from imgtool.locks.target import Target
 from imgtool.locks.unlocked import UnlockedProject, WrongPython
+from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import BaseContents, Resolved
-from imgtool.plan.model import PlannedVenv
 from imgtool.project import (
+    Project,
     base_packages,
     cuda_sources,
     default_venvs,
@@ -29,8 +30,6 @@ from imgtool.project import (
     python_version,
     torch_requirements,
 )
-from imgtool.project.lookup import Project
-from imgtool.uv import uv
 
 DEFAULT_VENV = "/opt/venv"
 # The default base's Python comes first.
@@ -97,7 +96,7 @@ def resolve(project: Project, platform: Platform) -> Resolved:
         overridden=project.lock.overridden,
         torch_requirements=torch_requirements.find(project.lock, venvs, target),
         nvcc_uses=cuda_sources.find(project, venvs, target),
-        advisories=advisory_files.load(project),
+        advisories=advisory_file.load_advisories(project.folder, project.config.advisories),
         has_uv_lock=not unlocked,
         records=records,
         base=_base_contents(project, venvs, platform),

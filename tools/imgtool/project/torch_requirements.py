@@ -12,11 +12,10 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from imgtool.locks.packages import Package
-from imgtool.locks.target import Target
+from imgtool import uv
+from imgtool.locks import Package, Target
 from imgtool.locks.uv_lock import Lockfile
-from imgtool.plan.model import PlannedVenv
-from imgtool.uv import uv
+from imgtool.plan import PlannedVenv
 
 # uv has no structured form of a conflict. It says, for instance, "torchvision==0.25.0 depends on torch==2.10.0 and".
 _CONFLICT = re.compile(r"([\w.-]+)(?:\{[^}]*\})?(?:[<>=]\S*)? depends? on torch(?:\{[^}]*\})?([<>=!~]\S*?),? ")

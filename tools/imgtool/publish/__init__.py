@@ -1,1 +1,157 @@
-"""Gives verified images their names: in the Docker daemon (tag) and in a registry (push, promote)."""
+"""Gives verified images their tag, in the Docker daemon and then in a registry, where it moves last."""
+
+import contextlib
+import fcntl
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+from imgprobe import findings
+from imgprobe.errors import BadInput, ToolError
+from imgprobe.findings import Finding
+from imgtool import store
+from imgtool.config import references
+from imgtool.config.platforms import Platform
+from imgtool.console import note
+from imgtool.engine.daemon import Daemon, Image
+from imgtool.registry import Registry
+from imgtool.store import history
+
+GB = 10**9
+LARGE_LAYER_REMEDY = "Split what goes into that layer, or raise `max-layer-gb` if the registry allows."
+
+
+class TagMoves:
+    """Moves local tags, and moves them back at the end of its block unless `keep` was called."""
+
+    def __init__(self) -> None:
+        self._undoing = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undoing.close()
+
+    def move(self, daemon: Daemon, image: Image, tag: str) -> None:
+        with tag_lock(tag):
+            before = _named_by(daemon, tag)
+            daemon.tag(image, tag)
+        self._undoing.callback(_move_back, daemon, image, tag, before)
+
+    def keep(self) -> None:
+        self._undoing.pop_all()
+
+
+def _named_by(daemon: Daemon, tag: str) -> Image | None:
+    try:
+        return daemon.find_image(tag)
+    except BadInput:
+        return None
+
+
+def _move_back(daemon: Daemon, image: Image, tag: str, before: Image | None) -> None:
+    with tag_lock(tag):
+        now = _named_by(daemon, tag)
+        # Another build may have moved it since.
+        if now is None or now.id != image.id:
+            return
+        if before:
+            daemon.tag(before, tag)
+        else:
+            daemon.untag(tag)
+
+
+def tag_if_passed(daemon: Daemon, image: Image, tag: str, found: Sequence[Finding], verified: bool) -> Finding:
+    if not findings.ok(found):
+        return refusal(image, tag)
+    with tag_lock(tag):
+        daemon.tag(image, tag)
+    return tagged(image, tag, verified, "" if verified else "No probe ran in it.")
+
+
+def refusal(image: Image, tag: str) -> Finding:
+    short = _short_id(image)
+    message = f"Image {short} failed, so {tag} was not moved."
+    remedy = f"Fix the failures and try again. `docker run --rm -it {short}` opens it; `docker rmi {short}` removes it."
+    evidence = {"image": image.id, "tag": None, "verified": False}
+    return Finding("check.build", "fail", None, "read", tag, message, remedy, evidence)
+
+
+def tagged(image: Image, tag: str, verified: bool, remark: str) -> Finding:
+    """Record that imgtool gave the tag, and return the finding that says so."""
+    history.record(image.id, tag)
+    message = f"Image {_short_id(image)} is tagged {tag}. {remark}".rstrip()
+    evidence = {"image": image.id, "tag": tag, "verified": verified}
+    return Finding("check.build", "pass", None, "read", tag, message, None, evidence)
+
+
+def _short_id(image: Image) -> str:
+    return image.id.removeprefix("sha256:")[:12]
+
+
+@contextlib.contextmanager
+def tag_lock(tag: str) -> Iterator[None]:
+    """Keep another build from moving the daemon's tag while this one pushes it."""
+    with (store.cache_folder("tags") / hashlib.sha256(tag.encode()).hexdigest()[:16]).open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+class Upload(NamedTuple):
+    platform: Platform
+    daemon: Daemon
+    image: Image
+    pushed_digest: str | None
+    """It is set if the builder has already pushed the image by digest."""
+
+
+def push(remote: Registry, tag: str, uploads: Sequence[Upload]) -> Finding:
+    repository = references.repository(tag)
+    note(f"Publishing {tag}.")
+    try:
+        if len(uploads) == 1 and not uploads[0].pushed_digest:
+            digest = _push_as(remote, uploads[0], tag)
+            digests = [digest]
+        else:
+            digests = [upload.pushed_digest or _push_for_index(remote, upload, repository) for upload in uploads]
+            digest = remote.name(tag, [f"{repository}@{each}" for each in digests])
+    except ToolError as error:
+        message = f"{tag} was not published. {error.cause}"
+        return Finding("check.push", "fail", None, "read", tag, message, error.next_step)
+    evidence = {
+        "tag": tag,
+        "digest": digest,
+        "reference": f"{repository}@{digest}",
+        "platforms": {upload.platform.docker: each for upload, each in zip(uploads, digests, strict=True)},
+    }
+    return Finding("check.push", "pass", None, "read", tag, f"It is published as {digest}.", None, evidence)
+
+
+def require_small_layers(remote: Registry, tag: str, upload: Upload, limit_gb: float) -> None:
+    if upload.pushed_digest:
+        largest = max(remote.layer_sizes(f"{references.repository(tag)}@{upload.pushed_digest}"))
+    else:
+        largest = upload.daemon.largest_layer(upload.image, int(limit_gb * GB))
+    if largest > limit_gb * GB:
+        cause = f"{tag} was not published. It has a layer of {largest / GB:.3g} GB, and the limit is {limit_gb:g} GB."
+        raise ToolError(cause, LARGE_LAYER_REMEDY)
+
+
+def _push_for_index(remote: Registry, upload: Upload, repository: str) -> str:
+    """Docker pushes only what has a tag, so each image of an index gets one that can name nothing else."""
+    tag = f"{repository}:imgtool-{upload.image.id.removeprefix('sha256:')[:12]}"
+    try:
+        return _push_as(remote, upload, tag)
+    finally:
+        upload.daemon.untag(tag)
+
+
+def _push_as(remote: Registry, upload: Upload, tag: str) -> str:
+    daemon = upload.daemon
+    with tag_lock(tag):
+        daemon.tag(upload.image, tag)
+        digest = remote.push(tag, daemon.context)
+    if digest not in daemon.find_image(upload.image.id).digests:
+        raise ToolError(f"The local tag {tag} was moved to {digest} during the push.", "Build and push again.")
+    return digest

@@ -9,8 +9,8 @@ from packageurl import PackageURL
 
 from imgprobe import __version__
 from imgprobe.system import dpkg
-from imgtool.locks.packages import Package
-from imgtool.plan.model import Plan
+from imgtool.locks import Package
+from imgtool.plan import Plan
 
 
 def cyclonedx(plan: Plan, name: str, digest: str, dpkg_status: str, os_release: str) -> str:

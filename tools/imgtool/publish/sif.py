@@ -15,7 +15,7 @@ from typing import Any
 
 from imgprobe import manifest
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.publish import programs, root_archive, squashfs
+from imgtool.publish import programs, squashfs
 
 _RECORD_LABEL = "imgtool.source"
 _OCI = "application/vnd.oci.image"
@@ -48,8 +48,8 @@ def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Ca
 
     # Of its other files, such as /etc/hosts, the image has its own.
     wanted = (each for each in empty.rglob("*") if each.is_symlink() or each.is_dir() or ".singularity.d" in each.parts)
-    additions = [root_archive.copy_of(each, each.relative_to(empty).as_posix()) for each in wanted]
-    additions.append(root_archive.file(manifest.SOURCE_PATH, record))
+    additions = [squashfs.copy_of(each, each.relative_to(empty).as_posix()) for each in wanted]
+    additions.append(squashfs.added_file(manifest.SOURCE_PATH, record))
     squashfs.pack(daemon, image, additions, _OPTIONS, root, on_progress)
 
     for number in re.findall(r"^(\d+) .*Squashfs", programs.run("apptainer", "sif", "list", path), re.MULTILINE):
@@ -67,7 +67,7 @@ def _write_empty_image(image: Image, record: str, layout: Path) -> None:
 
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.addfile(root_archive.folder("etc")[0])
+        tar.addfile(squashfs.added_folder("etc")[0])
     layer = blob("layer.v1.tar", archive.getvalue())
     settings = {
         "Env": [f"{name}={value}" for name, value in image.env.items()],

@@ -1,23 +1,34 @@
-"""Writes an image as the squashfs file that enroot and pyxis run."""
+"""Writes an image as the squashfs file that enroot and pyxis run, with the files that their runtime needs added."""
 
 import contextlib
+import io
 import os
+import posixpath
 import re
 import shlex
 import subprocess
+import tarfile
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO
 
 from imgprobe import manifest
-from imgprobe.errors import MachineLacks
+from imgprobe.errors import BadInput, MachineLacks
+from imgtool.engine.containers import read_tar
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.publish import programs, root_archive
-from imgtool.publish.root_archive import Addition
+from imgtool.publish import programs
 
 # Like enroot, this leaves large files uncompressed, so that they load fast. Every kernel can read gzip.
 _OPTIONS = "-comp gzip -Xcompression-level 1 -noD"
 _OPTIONS_VARIABLE = "ENROOT_SQUASH_OPTIONS"
+
+Addition = tuple[tarfile.TarInfo, bytes]
+
+_SECONDS_BETWEEN_NOTES = 15
+_BUFFER = 2**16
+_MOST_LINKS = 40
 
 
 def require_programs() -> None:
@@ -36,7 +47,7 @@ def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Ca
     chosen = os.environ.get(_OPTIONS_VARIABLE)
     # enroot splits this variable at spaces, and reads no quotes in it.
     options = (chosen or _OPTIONS).split()
-    additions = [*_for_enroot(image), root_archive.file(manifest.SOURCE_PATH, record)]
+    additions = [*_for_enroot(image), added_file(manifest.SOURCE_PATH, record)]
     pack(daemon, image, additions, options, path, on_progress, _OPTIONS_VARIABLE if chosen else None)
 
 
@@ -58,7 +69,7 @@ def pack(
         try:
             # If mksquashfs stops reading, its own message says why.
             with contextlib.suppress(BrokenPipeError), process.stdin:
-                root_archive.write(chunks, additions, process.stdin, on_progress)
+                write_archive(chunks, additions, process.stdin, on_progress)
             if process.wait():
                 log.seek(0)
                 raise programs.failure("mksquashfs", process.returncode, log.read(), suspect)
@@ -69,13 +80,13 @@ def pack(
 
 def _for_enroot(image: Image) -> Iterator[Addition]:
     """enroot reads no image config. It takes the environment, the volumes and the command from these files."""
-    yield root_archive.file("/etc/environment", "".join(_environment(image)))
+    yield added_file("/etc/environment", "".join(_environment(image)))
     paths = (_unexpanded(re.sub(r"[ \t\n\\]", lambda found: f"\\{ord(found[0]):03o}", each)) for each in image.volumes)
     mounts = (f"${{ENROOT_ROOTFS}}{path} {path} none x-create=dir,bind,rw,nosuid,nodev\n" for path in paths)
-    yield root_archive.file("/etc/fstab", "".join(mounts))
-    yield root_archive.file("/etc/rc", _start_script(image))
-    yield root_archive.file("/etc/rc.local", "# /etc/rc reads this file before it starts the command.\n")
-    yield root_archive.folder(image.workdir)
+    yield added_file("/etc/fstab", "".join(mounts))
+    yield added_file("/etc/rc", _start_script(image))
+    yield added_file("/etc/rc.local", "# /etc/rc reads this file before it starts the command.\n")
+    yield added_folder(image.workdir)
 
 
 def _environment(image: Image) -> Iterator[str]:
@@ -103,3 +114,83 @@ def _start_script(image: Image) -> str:
         f'exec {shlex.join(image.entrypoint)} "$@"',
     ]
     return "".join(f"{line}\n" for line in lines)
+
+
+def added_file(name: str, content: str, mode: int = 0o644) -> Addition:
+    member, data = tarfile.TarInfo(name.lstrip("/")), content.encode()
+    member.size, member.mode = len(data), mode
+    return member, data
+
+
+def added_folder(name: str) -> Addition:
+    member = tarfile.TarInfo(name.lstrip("/"))
+    member.type, member.mode = tarfile.DIRTYPE, 0o755
+    return member, b""
+
+
+def copy_of(path: Path, name: str) -> Addition:
+    if path.is_symlink():
+        member = tarfile.TarInfo(name)
+        member.type, member.linkname, member.mode = tarfile.SYMTYPE, str(path.readlink()), 0o777
+        return member, b""
+    return (
+        added_folder(name) if path.is_dir() else added_file(name, path.read_text("utf-8"), path.stat().st_mode & 0o755)
+    )
+
+
+def write_archive(
+    chunks: Iterable[bytes], additions: Iterable[Addition], output: IO[bytes], on_progress: Callable[[int], None]
+) -> None:
+    """An added file replaces the image's. An added folder or link is made only if the image has nothing there."""
+    added = {member.name: (member, content) for member, content in additions if member.name}
+    seen: dict[str, tarfile.TarInfo] = {}
+    written, last_note = 0, time.monotonic()
+    with read_tar(chunks) as source, tarfile.open(fileobj=output, mode="w|", bufsize=_BUFFER) as target:
+        for member in source:
+            name = member.name
+            is_replaced = name in added and added[name][0].isfile() and not member.isdir()
+            # Docker puts these into each container. They are no part of the image.
+            if is_replaced or name == ".dockerenv" or name.startswith("dev/"):
+                continue
+            seen[name] = member
+            target.addfile(member, source.extractfile(member) if member.isfile() else None)
+            written += member.size
+            if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
+                on_progress(written)
+                last_note = time.monotonic()
+        for member, content in _missing(added.values(), seen):
+            target.addfile(member, io.BytesIO(content))
+
+
+def _missing(additions: Iterable[Addition], seen: dict[str, tarfile.TarInfo]) -> Iterator[Addition]:
+    """Yield what the image lacks, after the folders above it. mksquashfs takes no path that leads through a link."""
+    for member, content in sorted(additions, key=lambda each: each[0].name):
+        parent, name = posixpath.split(member.name)
+        path = _real(member.name, seen) if member.isdir() else posixpath.join(_real(parent, seen), name)
+        above = [str(each) for each in reversed(PurePosixPath(path).parents[:-1])]
+        obstacles = [each for each in above if each in seen and not seen[each].isdir()] + [path] * (path in seen)
+        if obstacles and member.isfile():
+            raise BadInput(
+                f"The exported file needs its own /{member.name}, and the image's /{obstacles[0]} is in the way.",
+                f"Build the image with another name for /{obstacles[0]}.",
+            )
+        if path and not obstacles:
+            for each, data in [
+                *(added_folder(x) for x in above if x not in seen),
+                (member.replace(name=path), content),
+            ]:
+                seen[each.name] = each
+                yield each, data
+
+
+def _real(path: str, seen: Mapping[str, tarfile.TarInfo]) -> str:
+    """Follow the image's links, as a process inside it would."""
+    real, pending, links = "", path.split("/"), 0
+    while pending:
+        step = posixpath.normpath(posixpath.join("/", real, pending.pop(0))).lstrip("/")
+        if step in seen and seen[step].issym() and (links := links + 1) <= _MOST_LINKS:
+            pending[:0] = seen[step].linkname.split("/")
+            real = "" if seen[step].linkname.startswith("/") else real
+        else:
+            real = step
+    return real

@@ -1,20 +1,23 @@
 """From a Plan to the generated files of a build context. The same Plan always gives the same bytes."""
 
+import io
 import re
+import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
+import pyproject_hooks
 
 from imgprobe import declarations, manifest, waivers
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
-from imgtool import resources
-from imgtool.locks import packages
-from imgtool.locks.packages import File
-from imgtool.plan.model import LAUNCHERS, Plan, PlannedVenv
-from imgtool.plan.patch_layer import PatchPlan
-from imgtool.render import build_frontend, quoting
+from imgtool import locks, resources
+from imgtool.locks import File
+from imgtool.plan import LAUNCHERS, Plan, PlannedVenv
+from imgtool.plan.make import PatchPlan
+from imgtool.render import quoting
 
 _LIBRARY = "/opt/imgtool/lib"
 _IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRARY}/imgtool_home.py"}
@@ -23,6 +26,8 @@ _IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRA
 _TORCHRUN = b'#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n'
 # A venv has none, and Megatron-LM's Makefile asks it how this Python's extensions are named.
 _PYTHON_CONFIG = b'#!/bin/sh\nexec "$(readlink -f "$(dirname "$0")/python")-config" "$@"\n'
+
+BUILD_FRONTEND = "build_wheel.py"
 
 
 class ContextFile(NamedTuple):
@@ -39,9 +44,9 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     for path in filter(lambda each: each.is_file(), resources.RUNTIME.iterdir()):
         name = f"root{_IN_IMAGE[path.name]}" if path.name in _IN_IMAGE else f"tools/{path.name}"
         files[name] = ContextFile(path.read_bytes(), executable=not path.suffix)
-    files[f"tools/{build_frontend.NAME}"] = ContextFile(build_frontend.zip_application())
+    files[f"tools/{BUILD_FRONTEND}"] = ContextFile(zipped_build_frontend())
     for stage, part in plan.locks:
-        for suffix, text in packages.install_lists(part.packages).items():
+        for suffix, text in locks.install_lists(part.packages).items():
             files[f"locks/{stage}/{part.lock_name}{suffix}"] = ContextFile(text.encode())
 
     in_image = {f"{_LIBRARY}/{path}": source for path, source in resources.probe_sources().items()}
@@ -176,3 +181,16 @@ def _own_mounts(plan: Plan) -> str:
     if plan.ssh:
         mounts.append("--mount=type=ssh")
     return "".join(f" \\\n    {mount}" for mount in mounts)
+
+
+def zipped_build_frontend() -> bytes:
+    """Return the archive. Its bytes are in the cache key of every compile, so it has no file times."""
+    library = Path(pyproject_hooks.__file__).parent
+    members = {"__main__.py": resources.RUNTIME / BUILD_FRONTEND}
+    for path in sorted(library.rglob("*.py")):
+        members[path.relative_to(library.parent).as_posix()] = path
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, path in members.items():
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
+    return content.getvalue()

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 
 from imgprobe.errors import BadInput
-from imgtool.plan.model import NEWLINE, Pairs
+from imgtool.plan import NEWLINE, Pairs
 
 _WIDTH = 80
 

@@ -13,7 +13,7 @@ from typing import Any
 from imgprobe import files, findings
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
-from imgtool import resources
+from imgtool import store
 
 
 def key(folder: Path) -> str:
@@ -21,22 +21,22 @@ def key(folder: Path) -> str:
 
 
 def remember(folder: Path, image: str) -> None:
-    files.write(resources.cache_folder("last-built") / key(folder), image)
-    files.write(resources.cache_folder("folders") / key(folder), os.fsencode(folder.resolve()))
+    files.write(store.cache_folder("last-built") / key(folder), image)
+    files.write(store.cache_folder("folders") / key(folder), os.fsencode(folder.resolve()))
 
 
 def last_built_anywhere() -> set[str]:
     """Return the image that `run` would take in each folder, unless that folder is known to be gone."""
     images = set()
-    for path in resources.cache_folder("last-built").iterdir():
-        folder = resources.cache_folder("folders") / path.name
+    for path in store.cache_folder("last-built").iterdir():
+        folder = store.cache_folder("folders") / path.name
         if path.is_file() and (not folder.is_file() or os.path.isdir(folder.read_bytes())):
             images.add(path.read_text(errors="replace").strip())
     return images
 
 
 def last_built(folder: Path) -> str | None:
-    path = resources.cache_folder("last-built") / key(folder)
+    path = store.cache_folder("last-built") / key(folder)
     if not path.is_file():
         return None
     name = path.read_text(errors="replace").strip()
@@ -52,12 +52,12 @@ def image_or_last_built(name: str | None, folder: Path) -> str:
 
 def attempted(folder: Path) -> set[str]:
     """Return the wheels that the folder's builds have set out to install, whether or not an image came of it."""
-    path = resources.cache_folder("attempted") / key(folder)
+    path = store.cache_folder("attempted") / key(folder)
     return set(path.read_text(errors="replace").split()) if path.is_file() else set()
 
 
 def add_attempted(folder: Path, wheels: set[str]) -> None:
-    files.write(resources.cache_folder("attempted") / key(folder), "\n".join(sorted(attempted(folder) | wheels)))
+    files.write(store.cache_folder("attempted") / key(folder), "\n".join(sorted(attempted(folder) | wheels)))
 
 
 def record(image: str, tag: str | None = None) -> None:
@@ -81,13 +81,13 @@ def forget(image: str) -> None:
 
 def withdraw_passes(image: str) -> None:
     """Have the next build verify the image again, under whichever conditions it passed before."""
-    for path in resources.cache_folder("verified").glob(f"{_record_of(image).name}-*"):
+    for path in store.cache_folder("verified").glob(f"{_record_of(image).name}-*"):
         path.unlink(missing_ok=True)
 
 
 def folder_of(image: str) -> Path:
     """An image's id fixes its content, so what is learnt of it here stays true."""
-    return resources.cache_folder("images", image.removeprefix("sha256:"))
+    return store.cache_folder("images", image.removeprefix("sha256:"))
 
 
 def remembered(image: str, name: str, find_out: Callable[[], object]) -> Any:
@@ -139,9 +139,9 @@ def kept_findings(image: str, conditions: object) -> list[Finding] | None:
 
 
 def _record_of(image: str) -> Path:
-    return resources.cache_folder("built") / image.removeprefix("sha256:")
+    return store.cache_folder("built") / image.removeprefix("sha256:")
 
 
 def _findings_of(image: str, conditions: object) -> Path:
     digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
-    return resources.cache_folder("verified") / f"{_record_of(image).name}-{digest}.json"
+    return store.cache_folder("verified") / f"{_record_of(image).name}-{digest}.json"

@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from imgprobe import files
-from imgtool import resources
-from imgtool.store import history
+from imgtool.store import cache_folder, history
 
 _KEPT = 100
 _UNKNOWN = "unknown"
@@ -83,7 +82,7 @@ def _newest_first(folder: Path, pattern: str) -> list[Path]:
 
 
 def _folder(folder: Path) -> Path:
-    return resources.cache_folder("inputs", history.key(folder))
+    return cache_folder("inputs", history.key(folder))
 
 
 def _digits(image: str) -> str:

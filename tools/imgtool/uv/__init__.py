@@ -1,1 +1,140 @@
-"""Runs uv."""
+"""Runs the uv that imgtool depends on. A lock's graph is resolved and walked by uv, never by hand."""
+
+import contextlib
+import logging
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from uv import find_uv_bin
+
+from imgprobe import masking
+from imgprobe.errors import BadInput
+from imgtool.config import config_file
+from imgtool.uv import working_copy
+from imgtool.uv.working_copy import WorkingCopy
+
+_COMMANDS = logging.getLogger("imgtool.commands")
+
+# These would change what a command means, where indexes and certificates only change where it looks.
+_IGNORED = (
+    "UV_FROZEN",
+    "UV_LOCKED",
+    "UV_PYTHON",
+    "UV_PROJECT",
+    "UV_WORKING_DIR",
+    "UV_ONLY_",
+    "UV_NO_BUILD",
+    "UV_NO_DEV",
+    "UV_NO_GROUP",
+    "UV_NO_DEFAULT_GROUPS",
+    "UV_NO_EDITABLE",
+    "UV_NO_INSTALL",
+    "UV_NO_EMIT",
+)
+
+# Only a project's own pyproject.toml can have these.
+_OF_THE_PROJECT = (
+    "workspace",
+    "sources",
+    "managed",
+    "package",
+    "conflicts",
+    "environments",
+    "required-environments",
+    "default-groups",
+    "dependency-groups",
+    "dev-dependencies",
+    "build-backend",
+)
+# `uv lock` reads these from pyproject.toml even beside a uv.toml.
+_OF_THE_LOCK = ("override-dependencies", "exclude-dependencies", "constraint-dependencies")
+
+
+def in_pyproject(folder: Path) -> dict[str, Any]:
+    table: dict[str, Any] = config_file.read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {})
+    return table
+
+
+def settings_folder(folder: Path) -> Path:
+    """Return the nearest folder, from this one upwards, that has a uv.toml or a [tool.uv] table, as uv looks for it."""
+    for each in (folder.resolve(), *folder.resolve().parents):
+        with contextlib.suppress(BadInput, PermissionError):  # uv passes over what it cannot read.
+            if (each / "uv.toml").is_file() or in_pyproject(each):
+                return each
+    return folder
+
+
+def settings(folder: Path) -> dict[str, Any]:
+    """Return the project's settings for uv. A uv.toml takes the place of [tool.uv], and is not merged with it."""
+    own, source = in_pyproject(folder), settings_folder(folder)
+    found = config_file.read_toml(source / "uv.toml") if (source / "uv.toml").is_file() else in_pyproject(source)
+    if source != folder.resolve():
+        found = {key: value for key, value in found.items() if key not in _OF_THE_PROJECT}
+    return {**{key: own[key] for key in (*_OF_THE_PROJECT, *_OF_THE_LOCK) if key in own}, **found}
+
+
+class UvFailed(Exception):
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+        """This is all that uv wrote to standard error."""
+
+
+def run(folder: Path, *arguments: str, env: Mapping[str, str | None] | None = None) -> str:
+    try:
+        return _run(folder, arguments, env)
+    except UvFailed as error:
+        if not str(error).startswith("Required uv version"):
+            raise
+    with working_copy.of(folder) as copy:
+        return run_in_copy(copy, *arguments, env=env)
+
+
+def run_in_copy(copy: WorkingCopy, *arguments: str, env: Mapping[str, str | None] | None) -> str:
+    """What uv says has the project's own paths."""
+    try:
+        return copy.with_original_paths(_run(copy.folder, arguments, env))
+    except UvFailed as error:
+        raise UvFailed(copy.with_original_paths(str(error)), copy.with_original_paths(error.log)) from None
+
+
+def _run(folder: Path, arguments: Sequence[str], env: Mapping[str, str | None] | None) -> str:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED)}
+    wanted = {**inherited, "UV_PYTHON_DOWNLOADS": "never", **(env or {})}
+    environment = {name: value for name, value in wanted.items() if value is not None}
+    command = [find_uv_bin(), "--color=never", "--no-progress", *arguments]
+    # Each word is masked before it is quoted, since quoting could split a secret.
+    masked = [masking.mask(word, environment) for word in command]
+    _COMMANDS.info("cd %s && %s", shlex.quote(str(folder)), shlex.join(masked))
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode:
+        raise UvFailed(done.stderr[max(done.stderr.find("error:"), 0) :].strip().removeprefix("error: "), done.stderr)
+    # uv would go on without any of the project's settings, such as its private index.
+    if arguments[0] == "pip" and (
+        ignored := re.search(r"(?s)Failed to parse .* settings discovery.*?(\n\n|$)", done.stderr)
+    ):
+        raise UvFailed(ignored[0].strip(), done.stderr)
+    return done.stdout
+
+
+def lock(folder: Path, env: Mapping[str, str]) -> None:
+    run(folder, "lock", "--python", sys.executable, env=env)
+
+
+def export(folder: Path, *selection: str) -> str:
+    """Return part of a lock as requirements. The pylock format is avoided, since uv downloads files to hash them."""
+    return run(folder, "export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)

@@ -1,9 +1,10 @@
-"""Which of a project's files go into a build, and gathering them with whatever else it takes from this machine."""
+"""Gathers what a build takes from this machine, with no login left in an index's address."""
 
+import functools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,21 +13,24 @@ import tomlkit
 from imgprobe import masking
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
-from imgtool import resources
-from imgtool.access import indexes, secrets
+from imgtool import context, store
+from imgtool.access import indexes, logins, placeholders
+from imgtool.access.placeholders import Placeholders
 from imgtool.config import config_file
-from imgtool.context import context, dockerignore, index_logins, size_limit
-from imgtool.context.context import Item
+from imgtool.context import Item, dockerignore
 from imgtool.context.file_tree import FileTree
+from imgtool.plan import Plan, SourceBuild
 from imgtool.plan.inputs import REBUILD_VARIABLE
-from imgtool.plan.model import Plan, SourceBuild
 from imgtool.plan.sources import in_image
-from imgtool.project import git_checkout
-from imgtool.project.lookup import Project
+from imgtool.project import Project, git
 
 _PLAIN_BACKENDS = ("hatchling.build", "setuptools.build_meta", "uv_build", "flit_core.buildapi")
 # Their settings that run a package's own code, or put its files into an editable wheel.
 _RUNS_OR_COPIES = r"backend-path|hooks|cmdclass|ext-modules|force-include|shared-|script-files|data|config-settings"
+
+_NAMES_INDEXES = re.compile(
+    r"pyproject\.toml|uv\.(toml|lock)|pylock.*\.toml|pip\.conf|Pipfile(\.lock)?|.*(requirements|constraints).*\.(txt|in)"
+)
 
 
 class ProjectFiles:
@@ -45,7 +49,7 @@ class ProjectFiles:
         """The project's files, links and folders, and those of local packages outside it."""
         outside = {folder for folder in self._packages if folder.startswith("..")}
         withheld = self._withheld()
-        is_cleaned = partial(index_logins.is_cleaned, project=self._project)
+        is_cleaned = partial(may_name_indexes, project=self._project)
         trees = {"": FileTree(self._root, withheld, self._packages - outside, self._ignore_file, is_cleaned)}
         trees |= {f"{top}/": FileTree(self._root / top, withheld, is_cleaned=is_cleaned) for top in outside}
         self._left_out = {
@@ -69,10 +73,10 @@ class ProjectFiles:
     def _withheld(self) -> set[str]:
         """Return the paths that no .dockerignore can take back."""
         paths = [
-            *(secrets.file_of(self._project.folder, each) for each in self._project.config.secrets.values()),
+            *(logins.secret_file(self._project.folder, each) for each in self._project.config.secrets.values()),
             *map(os.environ.get, masking.CREDENTIAL_PATHS),
             indexes.netrc_path(),
-            resources.cache_folder(),
+            store.cache_folder(),
         ]
         return {os.path.realpath(path) for path in paths if path}
 
@@ -115,7 +119,7 @@ class ProjectFiles:
             for name, item in self._copies(names, top, plan):
                 yield name, (b"", False) if names_alone and _is_module_or_large(name, item) else item
         elif package.git and build.archive and build.archive.local:
-            yield f"{top}/source", (git_checkout.archive(package.git.url, package.git.commit), False)
+            yield f"{top}/source", (git.archive(package.git.url, package.git.commit), False)
         elif build.archive and build.archive.local:
             yield f"{top}/source", _existing(build.archive.local)
 
@@ -147,7 +151,7 @@ def _reads_only_file_names(folder: Path, names: Sequence[str]) -> bool:
 
 
 def _is_module_or_large(name: str, item: Item) -> bool:
-    return isinstance(item, Path) and (name.endswith(".py") or item.lstat().st_size > size_limit.LARGE_FILE)
+    return isinstance(item, Path) and (name.endswith(".py") or item.lstat().st_size > context.LARGE_FILE)
 
 
 def _with_cache_key(pyproject: Path) -> bytes:
@@ -176,3 +180,35 @@ def templates(project: Project) -> dict[str, str]:
             "Create that folder, or remove `templates` from the config.",
         )
     return {path.name: config_file.read_text(path) for path in sorted(folder.glob("*.j2"))}
+
+
+def may_name_indexes(path: Path, project: Project) -> bool:
+    """Return whether a file may name indexes. A requirements file may have any name."""
+    in_folder = path.parent.name == "requirements" and path.suffix in (".txt", ".in")
+    if in_folder or _NAMES_INDEXES.fullmatch(path.name):
+        return True
+    return any(path.name == each.name and path.resolve() == each.resolve() for each in _read(project.lock.files))
+
+
+@functools.cache
+def _read(files: tuple[Path, ...]) -> set[Path]:
+    return {*files, *(path.resolve() for path in files)}
+
+
+def without_index_logins(files: Mapping[str, Item], project: Project) -> dict[str, Item]:
+    return {
+        name: _without_logins(item, project)
+        if may_name_indexes(item if isinstance(item, Path) else Path(name), project)
+        else item
+        for name, item in files.items()
+    }
+
+
+def _without_logins(item: Item, project: Project) -> Item:
+    if item is None or (isinstance(item, Path) and (item.is_symlink() or not item.is_file())):
+        return item
+    content = item.read_bytes() if isinstance(item, Path) else item[0]
+    # The file may have tokens of its own, and a uv.lock has the values of the variables that pyproject.toml names.
+    own = placeholders.of([config_file.decode(content, "replace")])
+    cleaned = indexes.without_logins(content, Placeholders({**project.access.placeholders.values, **own.values}))
+    return item if cleaned == content else (cleaned, False)

@@ -1,25 +1,81 @@
-"""Reads imgtool's own advisory file and those that a project names."""
+"""Reads advisory files. They are a stored format: add to it, and never change a key's meaning."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import ValidationError
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import closest
 from imgtool.config import config_file
-from imgtool.config.advisory import Advisory
-from imgtool.project.lookup import Project
+from imgtool.config.schema import Name
 
 BUILT_IN = Path(__file__).parents[1] / "check" / "advisories.toml"
-_KEYS = list(Advisory.model_fields)
 _FORMAT = (
     "Each [[advisory]] has id, packages, severity, reason, remedy and source, and may have arch, python and unless."
 )
 
 
-def load(project: Project) -> tuple[Advisory, ...]:
-    paths = [BUILT_IN, *(project.folder / name for name in project.config.advisories)]
+def _package_pattern(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9*._-]+", text):
+        raise ValueError(f"{text!r} is not a package's name, in which * may match anything")
+    return canonicalize_name(text)
+
+
+def _version_range(text: str) -> str:
+    if text.strip() == "*":
+        return ""
+    try:
+        return str(SpecifierSet(text))
+    except InvalidSpecifier:
+        raise ValueError(f'{text!r} is not a version range such as ">=2.9,<2.10", "==2.9.*" or "*"') from None
+
+
+def _architectures(value: object) -> str:
+    try:
+        return str(arch.parse(" ".join(map(str, value)) if isinstance(value, list) else str(value)))
+    except BadInput as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+
+
+def _one_line(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty")
+    return " ".join(text.split())
+
+
+_Ranges = dict[Annotated[str, AfterValidator(_package_pattern)], Annotated[str, AfterValidator(_version_range)]]
+_Text = Annotated[str, AfterValidator(_one_line)]
+
+
+class Advisory(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    id: Name
+    packages: _Ranges = Field(min_length=1)
+    """The advisory applies to a venv that has all of these."""
+    unless: _Ranges = {}
+    """It does not apply to a venv that has any of these."""
+    python: Annotated[str, AfterValidator(_version_range)] = ""
+    """It applies only to these versions of Python."""
+    arch: Annotated[str | None, BeforeValidator(_architectures)] = None
+    severity: Literal["fail", "warn"]
+    reason: _Text
+    remedy: _Text
+    source: _Text
+
+
+_KEYS = list(Advisory.model_fields)
+
+
+def load_advisories(folder: Path, names: Iterable[str]) -> tuple[Advisory, ...]:
+    """Return imgtool's own, and those in the files that a project names."""
+    paths = [BUILT_IN, *(folder / name for name in names)]
     advisories: list[Advisory] = []
     origins: dict[str, Path] = {}
     for path in dict.fromkeys(paths):
