@@ -9,7 +9,7 @@ from imgtool import inspection
 from imgtool.engine.daemon import HistoryLayer, Image
 from imgtool.inspection import differences
 
-RELEASED = Path(__file__).parents[1] / "released/0.1.0-268d777"
+RELEASED = Path(__file__).parents[2] / "released/0.1.0-268d777"
 
 
 def stored(name):
