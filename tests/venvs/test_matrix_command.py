@@ -6,11 +6,10 @@ import shlex
 import shutil
 
 import pytest
-import typer.main
 import yaml
 
 from helpers import CHECKOUT, imgtool, run, uv_project
-from imgtool.commands.app import app
+from imgtool.commands import load
 
 pytestmark = pytest.mark.wheels
 
@@ -65,12 +64,11 @@ def test_the_workflow_uses_only_what_the_matrix_has():
 
 @pytest.mark.parametrize("name", ["github.yml", "gitlab.yml", "gitlab-jobs.yml"])
 def test_the_examples_use_only_flags_that_exist(name):
-    commands = typer.main.get_command(app).commands
     text = re.sub(r"\\?\n +(?=--)", " ", (EXAMPLES / name).read_text())
     calls = re.findall(r"imgtool (matrix|build|verify|promote) (.*)", text)
     assert calls
     for command, rest in calls:
-        assert set(re.findall(r"--[a-z-]+", rest)) <= {x for each in commands[command].params for x in each.opts}
+        assert set(re.findall(r"--[a-z-]+", rest)) <= {x for each in load(command).params for x in each.opts}
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint, which .ci/run takes from conda-forge")

@@ -27,7 +27,6 @@ def audit(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     named = joined(arch_list)
     version = None if driver is None else drivers.parse(driver)
     wanted = None if named is None else arch.parse(named)

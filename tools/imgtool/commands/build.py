@@ -95,7 +95,6 @@ def build(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     if only and every:
         raise BadInput("--only and --all cannot be used together.", "Give one of them.")
     if push and no_verify:

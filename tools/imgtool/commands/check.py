@@ -44,7 +44,6 @@ def check(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     version = None if driver is None else drivers.parse(driver)
     project, wanted = cells.load(project_options(context, folder, ca_bundle))
     platforms = cells.platforms_of(project.config)

@@ -23,7 +23,6 @@ def diff(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     verbose: Verbose = False,
 ) -> int:
-
     targets = joined(arch)
     if as_markdown and as_json:
         raise BadInput("--markdown and --json cannot be used together.", "Give one of them.")

@@ -36,7 +36,6 @@ def doctor(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     found: list[Finding] = []
     engine = None
     with _noting("engine", found), connect() as daemon:

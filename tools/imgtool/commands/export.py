@@ -22,7 +22,6 @@ def export(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     image_file.require_writable(output)
     image = history.image_or_last_built(image, folder)
     with connect() as daemon:

@@ -62,7 +62,6 @@ def init(
     ] = None,
     verbose: Verbose = False,
 ) -> int:
-
     if wrong := [each for each in build_arg or () if "=" not in each]:
         raise BadInput(f"--build-arg {wrong[0]} has no value.", "Write it as NAME=VALUE.")
     if dockerfile and no_dockerfile:

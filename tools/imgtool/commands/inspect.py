@@ -22,7 +22,6 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
     verbose: Verbose = False,
 ) -> int:
-
     targets = joined(arch)
     validate_targets(targets)
     with connect() as daemon:

@@ -25,7 +25,6 @@ def lock(
     ca_bundle: CaBundle = None,
     verbose: Verbose = False,
 ) -> int:
-
     options = project_options(context, folder, ca_bundle)
     config, origin = options.config()
     found: dict[Path, dict[Target, Resolution]] = {}

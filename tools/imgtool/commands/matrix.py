@@ -79,7 +79,6 @@ def matrix(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     if as_json and format is None:
         format = Format.JSON
     stores = caches(folder, cache_from, cache_to, branch)

@@ -39,7 +39,6 @@ def promote(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     if not re.fullmatch(REFERENCE + "@sha256:[0-9a-f]{64}", image):
         raise BadInput(
             f"{image!r} is not REPOSITORY@sha256:DIGEST.",

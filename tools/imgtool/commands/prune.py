@@ -22,7 +22,6 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
     verbose: Verbose = False,
 ) -> int:
-
     verb = "Would remove" if dry_run else "Removed"
     with connect() as daemon:
         for container in daemon.leftover_containers(_ABANDONED_AFTER):

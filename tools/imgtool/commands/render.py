@@ -22,7 +22,7 @@ from imgtool.commands.options import (
     project_options,
 )
 from imgtool.console import note
-from imgtool.context import dockerignore
+from imgtool.context import check_size, dockerignore, write
 from imgtool.engine import bakefile
 from imgtool.project import cells
 from imgtool.project.resolve import resolve
@@ -41,17 +41,16 @@ def render(
     network: Network = None,
     verbose: Verbose = False,
 ) -> int:
-
     project, wanted = cells.load(project_options(context, folder, ca_bundle))
     chosen = cells.platforms_of(project.config)[0]
     cross = cells.is_foreign(chosen)
     plan, files, absent = planning.context_of(project, wanted, resolve(project, chosen), cross)
-    for finding in context.check_size(project.folder, files):
+    for finding in check_size(project.folder, files):
         note(f"{finding.message} {finding.remedy}")
     if (output / dockerignore.NAME).exists():
         # Docker prefers this file. The folder's own is for the user's files, and would hide parts of the context.
         files[f"Dockerfile{dockerignore.NAME}"] = (b"", False)
-    context.write(files, output)
+    write(files, output)
     if absent:
         note(f"The context cannot be built yet. Check out these packages, and render it again: {abridged(absent, 8)}.")
 

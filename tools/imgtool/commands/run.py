@@ -70,7 +70,6 @@ def run(
     folder: Folder = Path(),
     verbose: Verbose = False,
 ) -> int:
-
     source = context.get_parameter_source("network")
     if (simulate or venv) and source and source.name == "ENVIRONMENT":
         # IMGTOOL_NETWORK is set for builds, and must not open a simulation to the network.

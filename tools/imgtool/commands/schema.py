@@ -7,6 +7,5 @@ from imgtool.config.schema import Config
 
 
 def schema(verbose: Verbose = False) -> int:
-
     print(json.dumps(Config.model_json_schema(), indent=2))
     return 0

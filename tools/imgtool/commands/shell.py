@@ -14,5 +14,4 @@ def shell(
     network: ContainerNetwork = None,
     verbose: Verbose = False,
 ) -> int:
-
     return run.run_command(run.Place(image, None, folder, env or (), volume or (), network), run.SHELL)

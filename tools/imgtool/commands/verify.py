@@ -78,7 +78,6 @@ def verify(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     request = Request(
         tuple(venv or ()),
         joined(arch),

@@ -48,7 +48,6 @@ def wheels(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> int:
-
     project = project_options(context, folder, ca_bundle)
     wheel_folder.read_or_empty(output)
     with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
