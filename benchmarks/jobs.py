@@ -27,7 +27,7 @@ STACK = SCRIPTS.parents[1] / "docker/stacks/megatron/requirements.txt"
 GPUS = ("h100", "b300")
 SITE = "lib/python3.13/site-packages"
 # A cluster with no internet access sets these, whether or not its GPUs are real.
-OFFLINE = {"HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0", "DO_NOT_TRACK": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "RAY_USAGE_STATS_ENABLED": "0", "DO_NOT_TRACK": "1"}
 RAISE_LOOPBACK = """
 import fcntl, os, socket, struct, sys
 SIOCSIFFLAGS, UP = 0x8914, 1
@@ -150,7 +150,7 @@ def members_of(namespace):
 
 
 def measure(process):
-    """Sample the job twice a second. Memory that its processes share is counted once."""
+    """Sample the job once a second. Memory that its processes share is counted once."""
     start, ticks, peak = time.monotonic(), {}, 0
     while (namespace := Path(f"/proc/{process.pid}/ns/net").readlink()) == Path("/proc/self/ns/net").readlink():
         time.sleep(0.01)
@@ -163,7 +163,7 @@ def measure(process):
                     ticks[entry.name] = sum(map(int, (entry / "stat").read_text().rpartition(")")[2].split()[11:13]))
                     kibibytes += sum(map(int, re.findall(r"\nPss: +(\d+)", (entry / "smaps_rollup").read_text())))
             peak = max(peak, kibibytes)
-            time.sleep(0.5)
+            time.sleep(1)
         left = [int(entry.name) for entry in members_of(namespace)]
         for number in left:
             with contextlib.suppress(ProcessLookupError):

@@ -108,3 +108,21 @@ def test_lcuda_links_what_it_would_on_a_real_node(tmp_path, function, sysroot, l
     command = ["sh", "-c", 'cd "$0" && ./compiler main.c -lcuda && ./a.out', str(tmp_path)]
     status, _ = run_command(command, BY_ARCH["9.0"], 1, {**os.environ, "CC": str(compiler), "CXX": str(compiler)})
     assert (tmp_path / "a.out").exists() == (status == 0) == links
+
+
+def test_what_jobs_log_from_nvml_is_answered(simulate):
+    source = """
+        nvml, words = ctypes.CDLL("libnvidia-ml.so.1"), (ctypes.c_uint64 * 16)()
+        check(nvml.nvmlDeviceGetHandleByIndex_v2(1, byref(device := c_void_p())))
+        for name in ("UtilizationRates", "PowerUsage", "TotalEnergyConsumption", "NumaNodeId", "MemoryInfo_v2"):
+            check(getattr(nvml, f"nvmlDeviceGet{name}")(device, words))
+        assert 79 < words[1] / 2**30 < 80 and words[1] == words[3] + words[4]
+        check(nvml.nvmlDeviceGetCpuAffinity(device, 16, words))
+        assert {core for core in range(1024) if words[core // 64] >> core % 64 & 1} == os.sched_getaffinity(0)
+        check(nvml.nvmlDeviceGetPciInfo_v3(device, info := ctypes.create_string_buffer(68)))
+        check(nvml.nvmlDeviceGetHandleByPciBusId_v2(info.raw[36:], byref(same := c_void_p())))
+        assert same.value == device.value
+        launch()
+    """
+    _, findings = simulate(source, count=2)
+    assert [finding.status for finding in findings] == ["pass"], findings
