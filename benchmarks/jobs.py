@@ -78,7 +78,7 @@ JOBS = [
     Job(
         "torchtitan",
         "torchtitan, Llama 3 debug model",
-        f"{torchrun(1)} -m torchtitan.train --module torchtitan_recipes.tests.models.llama3 --config llama3_debugmodel",
+        f"{torchrun(1)} {{scripts}}/titan_llama.py --module titan_llama --config debug_model",
         "torchtitan",
         steps=3,
     ),
@@ -149,20 +149,29 @@ def members_of(namespace):
                 yield entry
 
 
+def own_kibibytes(entry):
+    with contextlib.suppress(OSError):
+        return sum(map(int, re.findall(r"\nPss: +(\d+)", (entry / "smaps_rollup").read_text())))
+    return 0
+
+
 def measure(process):
     """Sample the job once a second. Memory that its processes share is counted once."""
-    start, ticks, peak = time.monotonic(), {}, 0
+    start, ticks, peak, most_resident = time.monotonic(), {}, 0, 0
     while (namespace := Path(f"/proc/{process.pid}/ns/net").readlink()) == Path("/proc/self/ns/net").readlink():
         time.sleep(0.01)
     # While this is open, no other namespace can get the same number.
     with open(f"/proc/{process.pid}/ns/net", "rb"):
         while process.poll() is None:
-            kibibytes = 0
-            for entry in members_of(namespace):
+            members, resident = list(members_of(namespace)), 0
+            for entry in members:
                 with contextlib.suppress(OSError):
-                    ticks[entry.name] = sum(map(int, (entry / "stat").read_text().rpartition(")")[2].split()[11:13]))
-                    kibibytes += sum(map(int, re.findall(r"\nPss: +(\d+)", (entry / "smaps_rollup").read_text())))
-            peak = max(peak, kibibytes)
+                    fields = (entry / "stat").read_text().rpartition(")")[2].split()
+                    ticks[entry.name] = int(fields[11]) + int(fields[12])
+                    resident += int(fields[21])
+            # The exact figure is slow to read, so it is read only when the rough one has grown.
+            if resident > 1.03 * most_resident:
+                most_resident, peak = resident, max(peak, sum(map(own_kibibytes, members)))
             time.sleep(1)
         left = [int(entry.name) for entry in members_of(namespace)]
         for number in left:
