@@ -190,6 +190,8 @@ def run(job, gpu, options):
     # torchtitan's debug model looks for its tokenizer and data in this place.
     (work / "tests").mkdir()
     (work / "tests/assets").symlink_to(folder / "assets")
+    # Without this file of a cluster's, Ray asks each cloud's metadata service where it is.
+    (work / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     environment = {"HOME": str(work), "IMGTOOL_CACHE_DIR": str(folder / "cache"), **OFFLINE, **toolkit_of(venv)}
     if job.venv == "megatron":
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"

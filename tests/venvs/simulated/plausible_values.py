@@ -30,6 +30,27 @@ def launch_unseen_kernel():
         torch.ones(1, device="cuda")
 
 
+@real
+def random_numbers_drawn_as_dtensor_draws_them_are_real():
+    draw = torch._prims.rng_prims.run_and_save_rng_state
+    _, values = draw(torch.ops.aten.uniform_.default, torch.empty(100, device="cuda"), -3, -2)
+    assert -3 <= values.min().item() < values.max().item() <= -2
+
+
+@made_up
+def rejection_sampling_ends():
+    for rows, high in ((256, 0.06), (256, 0.01), (4096, 0.06), (4096, 0.01)):
+        weights = torch.empty(rows, 1024, device="cuda").normal_(0, 0.02)
+        for _ in range(60):
+            launch_unseen_kernel()
+            is_outside = (weights < -0.06) | (weights > high)
+            if not is_outside.any():
+                break
+            weights = torch.where(is_outside, torch.empty_like(weights).normal_(0, 0.02), weights)
+        else:
+            raise AssertionError(f"{rows} rows never came below {high}")
+
+
 @made_up
 def a_loss_from_large_logits_is_finite():
     logits = randn(4096, 32000)

@@ -230,9 +230,20 @@ def _run_builtin(function: Any, operator: Operator, args: Any, kwargs: dict[str,
     return _run(function, operator, args, kwargs, inputs)
 
 
+def _with_values(function: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _MODE:
+            return function(*args, **kwargs)
+
+    return call
+
+
 def _dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
     kwargs = kwargs or {}
     if not isinstance(function, torch._ops.OpOverload):
+        if "rng" in function.__name__ and all(type(each) is torch.Tensor for each in tensors_in(args)):
+            # Such a higher-order operator sets a generator and calls the operator that it is given, as for a DTensor.
+            args = [_with_values(each) if isinstance(each, torch._ops.OpOverload) else each for each in args]
         return function(*args, **kwargs)
     if types and not all(map(contents.is_plain, types)):
         # A subclass such as DTensor turns the operation into ones on plain tensors, which come back here.

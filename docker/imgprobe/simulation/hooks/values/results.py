@@ -57,6 +57,8 @@ def give_values(call: Call) -> None:
     for tensor in outputs:
         largest, only_floats = max(largest, tensor.numel()), only_floats and is_float(tensor.dtype)
     is_cheap = largest <= (_MOST_FLOATS[origin] if only_floats else SMALL)
+    if origin != REAL and operator.name == "where" and _choose(call, origin):
+        return
     if is_mostly_made_up and only_floats:
         # Most of a training step ends here.
         if operator.name not in COPIES or not _copy_tile(call):
@@ -75,6 +77,19 @@ def give_values(call: Call) -> None:
             _invent(call)
     if operator.name in NEW_ZEROS:
         contents.expect_kernel(outputs[0])
+
+
+def _choose(call: Call, origin: int) -> bool:
+    """Take each value from one of two tensors. Rejection sampling, as in trunc_normal_, loops until that is done."""
+    output = call.outputs[0]
+    if len(call.sources) != 3 or not is_whole(output) or any(each.shape != output.shape for each in call.sources):
+        return False
+    if output.numel() <= SMALL:
+        return _compute(call, origin)
+    if not is_float(output.dtype) or any(contents.of(each).tile is None for each in call.sources):
+        return False
+    _set_tile(output, _pointwise_tile(call), INVENTED, False)
+    return True
 
 
 def _is_discrete(tensor: Any) -> bool:
@@ -227,6 +242,18 @@ def _selects_from_tile(call: Call) -> bool:
     return bool(source.numel() > _MOST_MADE_UP_FLOATS and contents.of(source).tile is not None)
 
 
+def _bounds_of(call: Call) -> tuple[float, float]:
+    """Random numbers are drawn from within their distribution."""
+    name, (low, high) = call.operator.name, contents.PLAUSIBLE
+    if name == "normal_":
+        start, width = call.argument("mean"), call.argument("std")
+    elif name == "uniform_":
+        start, width = call.argument("from"), call.argument("to") - call.argument("from")
+    else:
+        return _BOUNDS.get(name, contents.PLAUSIBLE)
+    return start + width * low, start + width * high
+
+
 def _invent(call: Call) -> None:
     # The seed is the same on each rank, and when a forward pass is repeated to save memory.
     seed = call.operator.seed
@@ -237,7 +264,7 @@ def _invent(call: Call) -> None:
     for at, tensor in enumerate(call.updated):
         contents.change(tensor, seed + at)
     for at, tensor in enumerate(call.replaced):
-        contents.overwrite(tensor, seed + at, _BOUNDS.get(call.operator.name, contents.PLAUSIBLE))
+        contents.overwrite(tensor, seed + at, _bounds_of(call))
     if call.operator.name in _SELECTIONS and call.replaced and call.replaced[-1].dtype == torch.int64:
         _invent_selection(call, seed)
 

@@ -1,0 +1,14 @@
+"""Starts torchtitan's trainer, and has the config that it is given."""
+
+import torch
+from torchtitan.train import main
+from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
+
+
+def debug_model():
+    """On Hopper the default attention needs FlashAttention 3, which is not on PyPI."""
+    return llama3_debugmodel(attn_backend="flex" if torch.cuda.get_device_capability()[0] == 9 else "varlen")
+
+
+if __name__ == "__main__":
+    main()
