@@ -37,6 +37,17 @@ def random_numbers_drawn_as_dtensor_draws_them_are_real():
     assert -3 <= values.min().item() < values.max().item() <= -2
 
 
+@triton.jit
+def get_num_sampled(counts):
+    tl.store(counts + tl.program_id(0), 1)
+
+
+@made_up
+def each_request_gets_a_token():
+    get_num_sampled[(2,)](counts := torch.empty(2, dtype=torch.int32, device="cuda"))
+    assert counts.tolist() == [1, 1]
+
+
 @made_up
 def rejection_sampling_ends():
     for rows, high in ((256, 0.06), (256, 0.01), (4096, 0.06), (4096, 0.01)):

@@ -13,6 +13,7 @@ from . import contents, on_cpu, results
 from .contents import INVENTED, is_float, on_device
 
 _ROUTER = re.compile(r"top_?k|rout(e|ing)|gating", re.IGNORECASE)
+_TOKEN_COUNTER = re.compile(r"num_(sampled|accepted)")
 _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint32)
 _MOST_EXPERTS_OF_A_TOKEN = 64
 
@@ -44,6 +45,9 @@ def _write(name: str, given: list[Any], updated: list[Any], replaced: list[Any])
     if _ROUTER.search(name):
         for indexes in updated:
             _choose_experts(indexes, given)
+    if _TOKEN_COUNTER.search(name) and updated and updated[0].dtype in _INDEX_TYPES:
+        # An inference engine steps until it has enough tokens, so it would wait for ever on a count of none.
+        contents.writable(updated[0]).fill_(1)
 
 
 def _choose_experts(indexes: Any, given: list[Any]) -> None:
