@@ -126,3 +126,13 @@ def test_what_jobs_log_from_nvml_is_answered(simulate):
     """
     _, findings = simulate(source, count=2)
     assert [finding.status for finding in findings] == ["pass"], findings
+
+
+def test_a_call_that_is_not_simulated_leaves_no_error_for_a_later_launch(simulate):
+    source = """
+        assert cuda.cudaGraphNodeGetToolsId(None, None) and cuda.cudaGraphClone(None, None)
+        check(cuda.cudaGetLastError()), launch()
+    """
+    _, (verdict, warning) = simulate(source)
+    assert verdict.status == "pass", verdict
+    assert "cudaGraphClone" in warning.message and "ToolsId" not in warning.message

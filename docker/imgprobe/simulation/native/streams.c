@@ -365,3 +365,9 @@ API int cudaGraphLaunch(UNUSED void *graph, Stream *stream) {
     return runtime_result(enqueue(stream, &runs_now));
 }
 ALIAS(cuGraphLaunch, cudaGraphLaunch);
+
+/* torch asks for this to label a graph's kernels for the profiler, and goes without where the driver lacks it. */
+API int cudaGraphNodeGetToolsId(void) {
+    enum { CALL_REQUIRES_NEWER_DRIVER = 36 };
+    return CALL_REQUIRES_NEWER_DRIVER;
+}
