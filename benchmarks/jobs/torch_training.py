@@ -42,7 +42,10 @@ def flex_attention():
     def sliding_window(batch, head, query, key):
         return (query >= key) & (query - key < 512)
 
-    mask, attend = flex.create_block_mask(sliding_window, None, None, LENGTH, LENGTH), torch.compile(flex.flex_attention)
+    mask, attend = (
+        flex.create_block_mask(sliding_window, None, None, LENGTH, LENGTH),
+        torch.compile(flex.flex_attention),
+    )
     train(new_model(lambda *inputs: attend(*inputs, block_mask=mask)))
 
 

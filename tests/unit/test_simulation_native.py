@@ -135,4 +135,5 @@ def test_a_call_that_is_not_simulated_leaves_no_error_for_a_later_launch(simulat
     """
     _, (verdict, warning) = simulate(source)
     assert verdict.status == "pass", verdict
-    assert "cudaGraphClone" in warning.message and "ToolsId" not in warning.message
+    assert "cudaGraphClone" in warning.message
+    assert "ToolsId" not in warning.message
