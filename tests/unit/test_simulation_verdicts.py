@@ -153,6 +153,20 @@ def test_looking_up_another_host_is_a_warning(simulate):
     assert (warning.id, warning.evidence) == ("simulate.network", {"hosts": ["hub.invalid"]})
 
 
+def test_a_frameworks_own_use_of_the_network_is_placed_in_that_framework(simulate):
+    source = """
+        import atexit, contextlib, socket
+        lookup = "socket.getaddrinfo('hub.invalid', 443, flags=socket.AI_NUMERICHOST)"
+        client = compile(f"with contextlib.suppress(OSError): {lookup}", "/site-packages/urllib3/util.py", "exec")
+        framework = compile("exec(client)", "/site-packages/framework/usage.py", "exec")
+        launch()
+        # No frame of the user's is on the stack, as in a framework's own process.
+        atexit.register(exec, framework, globals())
+    """
+    _, (_, warning) = simulate(source)
+    assert "framework/usage.py" in warning.message
+
+
 def test_a_signal_gives_the_report_so_far_and_ends_the_whole_command(capfd):
     source = f"""
 import signal, subprocess, time

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import linecache
 import os
+import re
 import sys
 import threading
 import traceback
@@ -18,6 +19,7 @@ Place = tuple[CodeType, int]
 
 _HOOKS = os.path.dirname(__file__)
 _NOT_USERS = (os.path.dirname(os.__file__), "<frozen", os.environ.get("IMGTOOL_SIMULATION", "<frozen"))
+_HTTP_CLIENT = re.compile(r"-packages/(urllib3|requests|http(x|core)\d*|aiohttp|anyio)/")
 
 
 def is_hook(frame: FrameType) -> bool:
@@ -39,13 +41,14 @@ def current_stack() -> tuple[Place, ...]:
 
 
 def describe(stack: Sequence[Place]) -> str:
-    """Describe the innermost place in the user's own code, or else in a package."""
+    """Describe the innermost place in the user's own code, or else in a package, passing over HTTP clients."""
     places = [(code.co_filename, number) for code, number in reversed(stack)]
     in_packages = [place for place in places if "site-packages" in place[0] or "dist-packages" in place[0]]
     own = [place for place in places if place not in in_packages and not place[0].startswith(_NOT_USERS)]
     if not own and not in_packages:
         return ""
-    file, number = (own or in_packages)[0]
+    callers = [place for place in in_packages if not _HTTP_CLIENT.search(place[0])]
+    file, number = (own or callers or in_packages)[0]
     source = linecache.getline(file, number).strip()
     return f"{file}:{number} (`{source}`)" if source else f"{file}:{number}"
 
