@@ -42,7 +42,7 @@ INTERFACES = (
     Interface(
         "runtime",
         "the CUDA runtime",
-        "runtime_result(NOT_SUPPORTED)",
+        "NOT_SUPPORTED",
         harmless=(
             r"__cuda(RegisterFatBinaryEnd|UnregisterFatBinary|RegisterHostVar|RegisterUnifiedTable)",
             r"cuda(Device|Func)Set(CacheConfig|SharedMemConfig|GraphMemAttribute|MemPool)",
