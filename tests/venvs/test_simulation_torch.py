@@ -169,6 +169,22 @@ def test_a_job_ends_after_its_steps_and_names_its_attention(venv, capfd, launche
     assert all("dtype" in finding.message for finding in others)
 
 
+def test_steps_are_counted_as_a_cuda_graph_replays_them(venv, capfd):
+    source = """if True:
+        import torch
+        weights = torch.ones(8, device="cuda", requires_grad=True)
+        optimizer, graph = torch.optim.SGD([weights]), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            weights.sum().backward()
+        for step in range(1, 9):
+            graph.replay()
+            optimizer.step()
+            print(step)
+    """
+    verdict, *_ = run_and_judge(SimulationRequest("9.0", 1, [str(venv / "bin/python"), "-c", source], steps=3))
+    assert (verdict.status, capfd.readouterr().out.split()) == ("pass", ["1", "2", "3"]), verdict
+
+
 def test_integers_are_real_at_any_size_and_made_up_values_are_plausible(python):
     finding, summary = python("9.0", PROGRAMS / "plausible_values.py")
     assert (finding.status, summary.not_simulated) == ("pass", []), finding

@@ -10,12 +10,13 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import optimizer
 
-from . import native
+from . import graphs, native
 
 
 class _Counter:
@@ -29,11 +30,11 @@ class _Counter:
         self.hold_if_finished()
         self.uses_autograd = self.has_new_gradients = True
 
-    def before_step(self, *_: object) -> None:
+    def before_step(self) -> None:
         if not self.uses_autograd:
             self.hold_if_finished()
 
-    def after_step(self, *_: object) -> None:
+    def after_step(self) -> None:
         if self.uses_autograd and not self.has_new_gradients:
             return
         self.has_new_gradients = False
@@ -56,6 +57,18 @@ class _Counter:
         threading.Event().wait()
 
 
+def _as_it_runs(count: Callable[[], None]) -> Callable[..., None]:
+    """What a CUDA graph captures happens at each replay, and not before."""
+
+    def hook(*_: object) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            graphs.record(count)
+        else:
+            count()
+
+    return hook
+
+
 class _Engine:
     """Every backward pass goes through this object. Megatron's pipeline calls it directly."""
 
@@ -65,7 +78,7 @@ class _Engine:
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         if torch._C._current_graph_task_id() == -1:
-            self._counter.before_backward()
+            _as_it_runs(self._counter.before_backward)()
         return self._engine.run_backward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -74,7 +87,7 @@ class _Engine:
 
 def install() -> None:
     counter = _Counter(int(os.environ["IMGTOOL_SIMULATION_STEPS"]))
-    optimizer.register_optimizer_step_pre_hook(counter.before_step)
-    optimizer.register_optimizer_step_post_hook(counter.after_step)
+    optimizer.register_optimizer_step_pre_hook(_as_it_runs(counter.before_step))
+    optimizer.register_optimizer_step_post_hook(_as_it_runs(counter.after_step))
     variable = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine, counter)
