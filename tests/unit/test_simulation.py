@@ -15,7 +15,7 @@ from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
 from imgprobe.simulation import entry_points, hardware, library, simulator, text
 from imgprobe.simulation.execution import run_command
-from imgtool.pipeline import simulated_run
+from imgtool.commands.run import request_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the simulator needs a C compiler")
 
@@ -155,7 +155,7 @@ def test_nvml_has_what_torch_needs_for_its_out_of_memory_message(simulate):
     [("h100", 100, "fail"), ("H200", 100, "pass"), ("gb200", 183, "pass"), ("gb300", 275, "pass")],
 )
 def test_a_gpu_named_by_the_user_has_its_own_memory(simulate, name, size, status):
-    _, (finding,) = simulate(f"launch(), allocate({size} << 30)", simulated_run.request_of(name, 1, ["python"]).gpu)
+    _, (finding,) = simulate(f"launch(), allocate({size} << 30)", request_of(name, 1, ["python"]).gpu)
     assert finding.status == status
 
 
