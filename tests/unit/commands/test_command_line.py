@@ -17,7 +17,7 @@ def test_help_shows_each_summary_whole_and_every_command_has_verbose():
 
 def test_each_command_is_a_file_that_help_does_not_import():
     files = {path.stem for path in (CHECKOUT / "tools/imgtool/commands").glob("*.py")}
-    assert files - {"__init__", "options"} == set(commands.SUMMARIES)
+    assert files - {"__init__", "flags"} == set(commands.SUMMARIES)
     code = "import atexit, sys, imgtool.__main__ as it; atexit.register(lambda: print(*sys.modules)); it.main()"
     imported = run(sys.executable, "-c", code, "--help").stdout.splitlines()[-1].split()
     assert {name for name in imported if name.startswith("imgtool.")} == {"imgtool.__main__", "imgtool.commands"}

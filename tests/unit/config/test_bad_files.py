@@ -8,7 +8,7 @@ import pytest
 
 from helpers import IMGTOOL, imgtool, run, uv_project, write_files
 from imgprobe import findings
-from imgtool.commands import check
+from imgtool.commands import flags
 from imgtool.config import config_file
 from imgtool.store import history
 
@@ -91,8 +91,8 @@ def test_an_unexpected_exception_is_short_unless_verbose_and_is_masked(monkeypat
     def crash(*arguments):
         raise KeyError(os.environ["A_TOKEN"])
 
-    monkeypatch.setattr(check, "project_options", crash)
-    short, long = (imgtool("check", *flags, env={"A_TOKEN": "hunter22"}) for flags in ([], ["--verbose"]))
+    monkeypatch.setattr(flags, "project_options", crash)
+    short, long = (imgtool("check", *more, env={"A_TOKEN": "hunter22"}) for more in ([], ["--verbose"]))
     short.refused(1, "KeyError", "--verbose")
     assert "Traceback" in long.stderr
     assert "hunter22" not in short.stderr + long.stderr

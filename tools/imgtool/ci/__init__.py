@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from imgprobe.findings import Finding
 from imgprobe.report import formats, grouping
 from imgprobe.report.summary import printable
+from imgtool import process
 
 _KINDS = {"fail": "error", "warn": "warning"}
 # GitHub drops a step's summary that is over 1 MiB.
@@ -64,10 +64,5 @@ def main_branch() -> str:
 
 
 def current_branch(folder: Path) -> str:
-    if named := next(filter(None, map(os.environ.get, _VARIABLES)), None):
-        return named
-    try:
-        done = subprocess.run(["git", "branch", "--show-current"], cwd=folder, capture_output=True, errors="replace")
-    except OSError:
-        return main_branch()
-    return done.stdout.strip() or main_branch()
+    named = next(filter(None, map(os.environ.get, _VARIABLES)), None)
+    return named or process.answer("git", "branch", "--show-current", cwd=folder).strip() or main_branch()

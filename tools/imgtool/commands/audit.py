@@ -12,7 +12,7 @@ from imgprobe.audit.run import audit_paths
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgprobe.versions import Version
-from imgtool.commands.options import Arch, Driver, Folder, Json, Verbose, joined
+from imgtool.commands import flags
 from imgtool.config import config_file, platforms, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
@@ -21,13 +21,13 @@ from imgtool.console.conclusion import conclude
 
 def audit(
     target: Annotated[str, typer.Argument(metavar="IMAGE|DIR|WHEEL|FILE")],
-    folder: Folder = Path(),
-    arch_list: Arch = None,
-    driver: Driver = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    folder: flags.Folder = Path(),
+    arch_list: flags.Arch = None,
+    driver: flags.Driver = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
-    named = joined(arch_list)
+    named = flags.joined(arch_list)
     version = None if driver is None else drivers.parse(driver)
     wanted = None if named is None else arch.parse(named)
     config, origin = config_file.find(folder)

@@ -10,27 +10,7 @@ from imgprobe.probe_list import DEFAULT_TIMEOUT
 from imgtool import console
 from imgtool.build import BuildOptions, reports
 from imgtool.build.build import build_cells
-from imgtool.commands.options import (
-    Arch,
-    Base,
-    Branch,
-    CaBundle,
-    CacheFrom,
-    CacheTo,
-    Folder,
-    Json,
-    Mode,
-    Network,
-    NoVerify,
-    Only,
-    Platform,
-    Stack,
-    Tag,
-    Timeout,
-    Verbose,
-    caches,
-    project_options,
-)
+from imgtool.commands import flags
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine import buildx
 from imgtool.engine.buildx import Buildx
@@ -40,28 +20,28 @@ from imgtool.project import cells
 
 def build(
     context: typer.Context,
-    folder: Folder = Path(),
-    stack: Stack = None,
-    arch: Arch = None,
-    tag: Tag = None,
-    platform: Platform = None,
-    base: Base = None,
-    ptxas_mode: Mode = None,
+    folder: flags.Folder = Path(),
+    stack: flags.Stack = None,
+    arch: flags.Arch = None,
+    tag: flags.Tag = None,
+    platform: flags.Platform = None,
+    base: flags.Base = None,
+    ptxas_mode: flags.Mode = None,
     compression: Annotated[
         str | None,
         typer.Option(
             envvar="IMGTOOL_COMPRESSION", metavar="<zstd|gzip>", help="How layers are compressed (default: zstd)."
         ),
     ] = None,
-    ca_bundle: CaBundle = None,
-    network: Network = None,
+    ca_bundle: flags.CaBundle = None,
+    network: flags.Network = None,
     min_free_gb: Annotated[
         float | None,
         typer.Option(
             envvar="IMGTOOL_MIN_FREE_GB", min=0, metavar="GB", help="Free disk space to require (default: an estimate)."
         ),
     ] = None,
-    only: Only = None,
+    only: flags.Only = None,
     every: Annotated[bool, typer.Option("--all", help="Build every cell of the matrix, in one bake run.")] = False,
     builder: Annotated[
         list[str] | None,
@@ -69,9 +49,9 @@ def build(
             envvar="IMGTOOL_BUILDER", metavar="[PLATFORM=]NAME", help="A buildx builder (default: Docker's own)."
         ),
     ] = None,
-    cache_from: CacheFrom = None,
-    cache_to: CacheTo = None,
-    branch: Branch = None,
+    cache_from: flags.CacheFrom = None,
+    cache_to: flags.CacheTo = None,
+    branch: flags.Branch = None,
     push: Annotated[bool, typer.Option("--push", help="Publish what passed, with provenance and an SBOM.")] = False,
     sbom: Annotated[
         Path | None, typer.Option(file_okay=False, metavar="DIR", help="Write a CycloneDX SBOM of each image here.")
@@ -89,11 +69,11 @@ def build(
         Path | None,
         typer.Option(exists=True, file_okay=False, metavar="DIR", help="Use what matches from `imgtool wheels`."),
     ] = None,
-    no_verify: NoVerify = False,
+    no_verify: flags.NoVerify = False,
     reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     if only and every:
         raise BadInput("--only and --all cannot be used together.", "Give one of them.")
@@ -101,7 +81,7 @@ def build(
         raise BadInput("--push publishes only what was verified.", "Leave out --no-verify, or use `docker push`.")
     options = BuildOptions(
         network=network,
-        caches=caches(folder, cache_from, cache_to, branch),
+        caches=flags.caches(folder, cache_from, cache_to, branch),
         builders=buildx.parse_builders(builder or ()),
         min_free_gb=min_free_gb,
         verify=not no_verify,
@@ -115,7 +95,7 @@ def build(
         jobs=jobs,
         wheels=wheels,
     )
-    project = project_options(context, folder, ca_bundle)
+    project = flags.project_options(context, folder, ca_bundle)
     with console.heartbeat():
         chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
         with connect() as daemon:

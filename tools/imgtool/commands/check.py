@@ -11,19 +11,7 @@ from imgprobe.findings import Finding
 from imgprobe.versions import Version
 from imgtool.build.lock_check import judge
 from imgtool.check import base_image
-from imgtool.commands.options import (
-    Arch,
-    Base,
-    CaBundle,
-    Driver,
-    Folder,
-    Json,
-    Mode,
-    Platform,
-    Stack,
-    Verbose,
-    project_options,
-)
+from imgtool.commands import flags
 from imgtool.config import waivers
 from imgtool.config.schema import Config
 from imgtool.console.conclusion import conclude
@@ -33,19 +21,19 @@ from imgtool.project.resolve import resolve
 
 def check(
     context: typer.Context,
-    folder: Folder = Path(),
-    stack: Stack = None,
-    arch: Arch = None,
-    platform: Platform = None,
-    base: Base = None,
-    driver: Driver = None,
-    ptxas_mode: Mode = None,
-    ca_bundle: CaBundle = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    folder: flags.Folder = Path(),
+    stack: flags.Stack = None,
+    arch: flags.Arch = None,
+    platform: flags.Platform = None,
+    base: flags.Base = None,
+    driver: flags.Driver = None,
+    ptxas_mode: flags.Mode = None,
+    ca_bundle: flags.CaBundle = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     version = None if driver is None else drivers.parse(driver)
-    project, wanted = cells.load(project_options(context, folder, ca_bundle))
+    project, wanted = cells.load(flags.project_options(context, folder, ca_bundle))
     platforms = cells.platforms_of(project.config)
     found: list[Finding] = []
     for each in platforms:

@@ -8,7 +8,7 @@ import typer
 
 from imgprobe.errors import BadInput
 from imgtool import console, inspection, registry
-from imgtool.commands.options import Arch, Verbose, joined
+from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.inspection import describe, differences, presentation, validate_targets
@@ -18,12 +18,12 @@ from imgtool.store import history
 def diff(
     old_name: Annotated[str, typer.Argument(metavar="OLD", help="The earlier image.")],
     new_name: Annotated[str, typer.Argument(metavar="NEW", help="The later image.")],
-    arch: Arch = None,
+    arch: flags.Arch = None,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    verbose: Verbose = False,
+    verbose: flags.Verbose = False,
 ) -> int:
-    targets = joined(arch)
+    targets = flags.joined(arch)
     if as_markdown and as_json:
         raise BadInput("--markdown and --json cannot be used together.", "Give one of them.")
     validate_targets(targets)

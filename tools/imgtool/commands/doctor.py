@@ -15,7 +15,7 @@ from imgprobe.report.summary import printable
 from imgprobe.system import devices
 from imgprobe.versions import Version, parse, show
 from imgtool import ci, uv
-from imgtool.commands.options import Json, Verbose
+from imgtool.commands import flags
 from imgtool.engine import compatibility
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
@@ -33,8 +33,8 @@ _ROOMY, _LEAST = 30, 2
 
 def doctor(
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail unless containers get a GPU.")] = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     found: list[Finding] = []
     engine = None

@@ -7,7 +7,7 @@ import typer
 
 from imgprobe.report import identity
 from imgtool import registry
-from imgtool.commands.options import Folder, ImageOrLast, Json, Verbose
+from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
 from imgtool.engine.daemon import connect
@@ -17,10 +17,10 @@ from imgtool.store import history
 
 def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="It ends in .sqsh or .sif.")],
-    image: ImageOrLast = None,
-    folder: Folder = Path(),
-    as_json: Json = False,
-    verbose: Verbose = False,
+    image: flags.ImageOrLast = None,
+    folder: flags.Folder = Path(),
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     image_file.require_writable(output)
     image = history.image_or_last_built(image, folder)

@@ -15,7 +15,7 @@ from imgprobe.versions import Version, parse
 from imgtool import migration
 from imgtool.check import base_image
 from imgtool.check import check as check_lock
-from imgtool.commands.options import Arch, Folder, Stack, Verbose, project_options
+from imgtool.commands import flags
 from imgtool.config import config_file
 from imgtool.config.schema import Config
 from imgtool.console import note
@@ -46,9 +46,9 @@ _WITH_NVCC: dict[Version, str] = {
 
 def init(
     context: typer.Context,
-    folder: Folder = Path(),
-    stack: Stack = None,
-    arch: Arch = None,
+    folder: flags.Folder = Path(),
+    stack: flags.Stack = None,
+    arch: flags.Arch = None,
     # Not from IMGTOOL_BASE, which describes this machine, and would end up in a file that others share.
     base: Annotated[str | None, typer.Option(metavar="IMAGE", help="The base image (default: debian:13-slim).")] = None,
     dockerfile: Annotated[
@@ -60,7 +60,7 @@ def init(
     build_arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="The value of one of the Dockerfile's ARGs.")
     ] = None,
-    verbose: Verbose = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     if wrong := [each for each in build_arg or () if "=" not in each]:
         raise BadInput(f"--build-arg {wrong[0]} has no value.", "Write it as NAME=VALUE.")
@@ -68,7 +68,7 @@ def init(
         raise BadInput("--dockerfile and --no-dockerfile contradict each other.", "Leave one out.")
     values = dict(each.split("=", 1) for each in build_arg or ())
     old = DockerfileOptions(dockerfile, no_dockerfile, target, values)
-    return _write_config(project_options(context, folder), old)
+    return _write_config(flags.project_options(context, folder), old)
 
 
 @dataclass(frozen=True)
@@ -84,20 +84,20 @@ def _write_config(options: ProjectOptions, old: DockerfileOptions | None = None)
     _, origin = config_file.find(folder)
     if origin:
         raise BadInput(f"{origin} already contains a config.", "Edit it, or move it away first.")
-    flags = config_file.with_flags(Config(), options.settings)
-    read, draft = _read_dockerfile(folder, old or DockerfileOptions(), flags.stack is not None)
+    given = config_file.with_flags(Config(), options.settings)
+    read, draft = _read_dockerfile(folder, old or DockerfileOptions(), given.stack is not None)
 
-    keys: dict[str, Any] = {"arch": ["9.0", "10.0", "10.3"], "base": flags.base, **draft.keys}
-    if flags.arch:
+    keys: dict[str, Any] = {"arch": ["9.0", "10.0", "10.3"], "base": given.base, **draft.keys}
+    if given.arch:
         # An H200 keeps its name, since its number would stand for an H100.
-        keeps_names = not set(flags.systems) <= set(arch.systems(flags.arch))
-        keys["arch"] = arch.words(str(options.settings["arch"])) if keeps_names else flags.arch.split(",")
+        keeps_names = not set(given.systems) <= set(arch.systems(given.arch))
+        keys["arch"] = arch.words(str(options.settings["arch"])) if keeps_names else given.arch.split(",")
     if options.settings.get("base"):
-        keys["base"] = flags.base
-    if flags.implied_platforms:
-        keys["platforms"] = [each.docker for each in flags.implied_platforms]
-    if flags.stack is not None or not (_has_project(folder) or read):
-        keys["stack"] = stacks.find(flags.stack or stacks.DEFAULT).name
+        keys["base"] = given.base
+    if given.implied_platforms:
+        keys["platforms"] = [each.docker for each in given.implied_platforms]
+    if given.stack is not None or not (_has_project(folder) or read):
+        keys["stack"] = stacks.find(given.stack or stacks.DEFAULT).name
         keys.pop("venvs", None)
     else:
         try:

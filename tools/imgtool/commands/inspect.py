@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from imgtool import inspection, registry
-from imgtool.commands.options import Arch, Folder, ImageOrLast, Verbose, joined
+from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.engine.daemon import connect
 from imgtool.inspection import describe, presentation, validate_targets
@@ -15,14 +15,14 @@ from imgtool.store import history
 
 
 def inspect(
-    image: ImageOrLast = None,
-    folder: Folder = Path(),
-    arch: Arch = None,
+    image: flags.ImageOrLast = None,
+    folder: flags.Folder = Path(),
+    arch: flags.Arch = None,
     everything: Annotated[bool, typer.Option("--all", help="List every package and layer.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
-    verbose: Verbose = False,
+    verbose: flags.Verbose = False,
 ) -> int:
-    targets = joined(arch)
+    targets = flags.joined(arch)
     validate_targets(targets)
     with connect() as daemon:
         described = describe(daemon, registry.find_or_pull(daemon, history.image_or_last_built(image, folder), note))

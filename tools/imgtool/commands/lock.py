@@ -7,7 +7,7 @@ import typer
 
 from imgprobe import files
 from imgprobe.errors import BadInput
-from imgtool.commands.options import Base, CaBundle, Folder, Platform, Verbose, project_options
+from imgtool.commands import flags
 from imgtool.config import config_file, matrix
 from imgtool.console import note
 from imgtool.locks import Target, pylock_file
@@ -18,14 +18,14 @@ from imgtool.project import cells, load_project, resolve
 
 def lock(
     context: typer.Context,
-    folder: Folder = Path(),
-    platform: Platform = None,
-    base: Base = None,
+    folder: flags.Folder = Path(),
+    platform: flags.Platform = None,
+    base: flags.Base = None,
     upgrade: Annotated[bool, typer.Option("--upgrade", help="Choose every version again.")] = False,
-    ca_bundle: CaBundle = None,
-    verbose: Verbose = False,
+    ca_bundle: flags.CaBundle = None,
+    verbose: flags.Verbose = False,
 ) -> int:
-    options = project_options(context, folder, ca_bundle)
+    options = flags.project_options(context, folder, ca_bundle)
     config, origin = options.config()
     found: dict[Path, dict[Target, Resolution]] = {}
     for cell in [each.config for each in matrix.cells(config)] if config.matrix else [config]:

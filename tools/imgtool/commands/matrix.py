@@ -15,25 +15,7 @@ from imgprobe import findings
 from imgtool import ci, context, store
 from imgtool.access import indexes
 from imgtool.build import Build, lock_check, planning, reports
-from imgtool.commands.options import (
-    Arch,
-    Base,
-    Branch,
-    CaBundle,
-    CacheFrom,
-    CacheTo,
-    Folder,
-    Json,
-    Mode,
-    Network,
-    Only,
-    Platform,
-    Stack,
-    Tag,
-    Verbose,
-    caches,
-    project_options,
-)
+from imgtool.commands import flags
 from imgtool.config import config_file, references
 from imgtool.config.matrix import varied
 from imgtool.console import note
@@ -56,34 +38,34 @@ class Format(StrEnum):
 
 def matrix(
     context: typer.Context,
-    folder: Folder = Path(),
+    folder: flags.Folder = Path(),
     format: Annotated[Format | None, typer.Option(help="Default: a table for people.")] = None,
-    only: Only = None,
-    stack: Stack = None,
-    arch: Arch = None,
-    tag: Tag = None,
-    platform: Platform = None,
-    base: Base = None,
-    ptxas_mode: Mode = None,
-    ca_bundle: CaBundle = None,
+    only: flags.Only = None,
+    stack: flags.Stack = None,
+    arch: flags.Arch = None,
+    tag: flags.Tag = None,
+    platform: flags.Platform = None,
+    base: flags.Base = None,
+    ptxas_mode: flags.Mode = None,
+    ca_bundle: flags.CaBundle = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="DIR", help="For bake: where to write the contexts.")
     ] = None,
-    network: Network = None,
-    cache_from: CacheFrom = None,
-    cache_to: CacheTo = None,
-    branch: Branch = None,
+    network: flags.Network = None,
+    cache_from: flags.CacheFrom = None,
+    cache_to: flags.CacheTo = None,
+    branch: flags.Branch = None,
     gitlab_include: Annotated[
         str | None, typer.Option(metavar="FILE", help="For gitlab: a file that defines .build, .verify and .promote.")
     ] = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     if as_json and format is None:
         format = Format.JSON
-    stores = caches(folder, cache_from, cache_to, branch)
+    stores = flags.caches(folder, cache_from, cache_to, branch)
     listing = ListingOptions(format, only or (), output, gitlab_include, network, stores)
-    return _list_cells(project_options(context, folder, ca_bundle), listing)
+    return _list_cells(flags.project_options(context, folder, ca_bundle), listing)
 
 
 @dataclass(frozen=True)
@@ -146,13 +128,13 @@ def _repeated(project: ProjectOptions) -> list[str]:
     config, _ = config_file.find(project.folder)
     # IMGTOOL_BASE is each runner's own, and the matrix overrides the environment variables for what it varies.
     left_out = project.from_environment & {"base", *(varied(config.matrix) if config.matrix else ())}
-    flags = []
+    words = []
     if project.folder != Path():
-        flags.append(f"--directory={project.folder}")
+        words.append(f"--directory={project.folder}")
     for key, value in project.settings.items():
         if value is not None and key not in left_out:
-            flags.append(f"{config_file.flag_of(key)}={value}")
-    return flags
+            words.append(f"{config_file.flag_of(key)}={value}")
+    return words
 
 
 def _bake(builds: Sequence[Build], listing: ListingOptions, folder: Path) -> str:
@@ -181,7 +163,7 @@ def for_github(cells: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {"include": [{key: value for key, value in row.items() if key != "ok"} for row in rows]}
 
 
-def for_gitlab(cells: Sequence[Mapping[str, Any]], flags: Sequence[str], include: str | None) -> str:
+def for_gitlab(cells: Sequence[Mapping[str, Any]], options: Sequence[str], include: str | None) -> str:
     """Write a job that builds each cell or, with `include`, a job for each stage that extends that file's `.STAGE`."""
     pipeline: dict[str, Any] = {"stages": list(_STAGES if include else _STAGES[:1])}
     if include:
@@ -191,7 +173,7 @@ def for_gitlab(cells: Sequence[Mapping[str, Any]], flags: Sequence[str], include
         variables = {"CELL": name, "CELL_TAG": cell["tag"], "CELL_ARCH": ",".join(cell["arch"])}
         variables["CELL_PLATFORMS"] = ",".join(cell["platforms"])
         for number, stage in enumerate(pipeline["stages"]):
-            work = {"script": [shlex.join(["imgtool", "build", f"--only={name}", *flags])]}
+            work = {"script": [shlex.join(["imgtool", "build", f"--only={name}", *options])]}
             pipeline[f"{stage}:{name}"] = {
                 "stage": stage,
                 "needs": [f"{earlier}:{name}" for earlier in _STAGES[:number]],

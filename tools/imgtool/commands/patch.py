@@ -10,19 +10,7 @@ from imgprobe.assembler.patch import patch as patch_tritons
 from imgprobe.errors import BadInput
 from imgprobe.probe_list import DEFAULT_TIMEOUT
 from imgprobe.report import identity
-from imgtool.commands.options import (
-    Arch,
-    CaBundle,
-    Folder,
-    Json,
-    Mode,
-    NoVerify,
-    Tag,
-    Timeout,
-    Venvs,
-    Verbose,
-    project_options,
-)
+from imgtool.commands import flags
 from imgtool.config import waivers
 from imgtool.console.conclusion import conclude
 from imgtool.project.cells import ProjectOptions
@@ -31,21 +19,21 @@ from imgtool.project.cells import ProjectOptions
 def patch(
     context: typer.Context,
     image: Annotated[str | None, typer.Argument(help="An image to add one layer to. It needs --tag.")] = None,
-    tag: Tag = None,
-    venv: Venvs = None,
-    folder: Folder = Path(),
-    arch: Arch = None,
+    tag: flags.Tag = None,
+    venv: flags.Venvs = None,
+    folder: flags.Folder = Path(),
+    arch: flags.Arch = None,
     ptxas: Annotated[
         str | None, typer.Option(metavar="FILE", help="With --venv, the CUDA toolkit's ptxas (default: look for one).")
     ] = None,
-    ptxas_mode: Mode = None,
-    ca_bundle: CaBundle = None,
-    no_verify: NoVerify = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    ptxas_mode: flags.Mode = None,
+    ca_bundle: flags.CaBundle = None,
+    no_verify: flags.NoVerify = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
-    project = project_options(context, folder, ca_bundle)
+    project = flags.project_options(context, folder, ca_bundle)
     if venv and image is None:
         return patch_venvs(project, venv, ptxas, as_json)
     if image is None or venv or ptxas:

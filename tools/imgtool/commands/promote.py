@@ -12,7 +12,7 @@ from imgprobe import arch, findings, probe_list
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
-from imgtool.commands.options import CaBundle, Json, Verbose, joined
+from imgtool.commands import flags
 from imgtool.config import config_file, references
 from imgtool.config.schema import REFERENCE, Config
 from imgtool.console import note
@@ -35,9 +35,9 @@ def promote(
     accept_command: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Take this `gpu` command's pass as proof of a GPU run.")
     ] = None,
-    ca_bundle: CaBundle = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    ca_bundle: flags.CaBundle = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     if not re.fullmatch(REFERENCE + "@sha256:[0-9a-f]{64}", image):
         raise BadInput(
@@ -46,7 +46,7 @@ def promote(
         )
     for each in tag:
         config_file.with_flags(Config(), {"tag": each})
-    wanted = arch.parse(joined(arch_list)) if arch_list else None
+    wanted = arch.parse(flags.joined(arch_list)) if arch_list else None
     reports = {str(path): _read(path) for path in report}
     digest = image.rpartition("@")[2]
     image, remote = f"{references.repository(image)}@{digest}", Registry(note, ca_bundle=ca_bundle)

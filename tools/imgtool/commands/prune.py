@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from imgtool import context, store
-from imgtool.commands.options import Verbose
+from imgtool.commands import flags
 from imgtool.config import references
 from imgtool.engine.daemon import VENV_VOLUME, Daemon, connect
 from imgtool.store import history
@@ -20,7 +20,7 @@ def prune(
     every: Annotated[bool, typer.Option("--all", help="Also remove tagged images, and each folder's last.")] = False,
     keep_cache: Annotated[bool, typer.Option("--keep-cache", help="Leave the build cache and venv copies.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
-    verbose: Verbose = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     verb = "Would remove" if dry_run else "Removed"
     with connect() as daemon:

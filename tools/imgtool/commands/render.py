@@ -9,18 +9,7 @@ import typer
 from imgprobe.report.grouping import abridged
 from imgtool.access import logins
 from imgtool.build import planning
-from imgtool.commands.options import (
-    Arch,
-    Base,
-    CaBundle,
-    Folder,
-    Mode,
-    Network,
-    Platform,
-    Stack,
-    Verbose,
-    project_options,
-)
+from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.context import check_size, dockerignore, write
 from imgtool.engine import bakefile
@@ -31,17 +20,17 @@ from imgtool.project.resolve import resolve
 def render(
     context: typer.Context,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where to write the context.")],
-    folder: Folder = Path(),
-    stack: Stack = None,
-    arch: Arch = None,
-    platform: Platform = None,
-    base: Base = None,
-    ptxas_mode: Mode = None,
-    ca_bundle: CaBundle = None,
-    network: Network = None,
-    verbose: Verbose = False,
+    folder: flags.Folder = Path(),
+    stack: flags.Stack = None,
+    arch: flags.Arch = None,
+    platform: flags.Platform = None,
+    base: flags.Base = None,
+    ptxas_mode: flags.Mode = None,
+    ca_bundle: flags.CaBundle = None,
+    network: flags.Network = None,
+    verbose: flags.Verbose = False,
 ) -> int:
-    project, wanted = cells.load(project_options(context, folder, ca_bundle))
+    project, wanted = cells.load(flags.project_options(context, folder, ca_bundle))
     chosen = cells.platforms_of(project.config)[0]
     cross = cells.is_foreign(chosen)
     plan, files, absent = planning.context_of(project, wanted, resolve(project, chosen), cross)

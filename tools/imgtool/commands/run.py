@@ -19,7 +19,7 @@ from imgprobe.report.destination import Reporting
 from imgprobe.simulation import hardware, text
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 from imgtool import registry
-from imgtool.commands.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
+from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.launchers import user_container, working_tree
@@ -48,7 +48,7 @@ class Parser(TyperCommand):
 
 def run(
     context: typer.Context,
-    image: ImageOrLast = None,
+    image: flags.ImageOrLast = None,
     simulate: Annotated[
         str | None, typer.Option(metavar="GPU", help="Simulate this GPU, such as h100, b200 or b300.")
     ] = None,
@@ -61,14 +61,14 @@ def run(
     steps: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="End a simulated run, with a pass, after N optimizer steps.")
     ] = None,
-    env: Variables = None,
-    volume: Volumes = None,
-    network: ContainerNetwork = None,
+    env: flags.Variables = None,
+    volume: flags.Volumes = None,
+    network: flags.ContainerNetwork = None,
     report: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the simulation's JSON, JUnit XML and Markdown here.")
     ] = None,
-    folder: Folder = Path(),
-    verbose: Verbose = False,
+    folder: flags.Folder = Path(),
+    verbose: flags.Verbose = False,
 ) -> int:
     source = context.get_parameter_source("network")
     if (simulate or venv) and source and source.name == "ENVIRONMENT":

@@ -2,10 +2,10 @@
 
 import json
 
-from imgtool.commands.options import Verbose
+from imgtool.commands import flags
 from imgtool.config.schema import Config
 
 
-def schema(verbose: Verbose = False) -> int:
+def schema(verbose: flags.Verbose = False) -> int:
     print(json.dumps(Config.model_json_schema(), indent=2))
     return 0

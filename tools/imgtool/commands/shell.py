@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-from imgtool.commands import run
-from imgtool.commands.options import ContainerNetwork, Folder, ImageOrLast, Variables, Verbose, Volumes
+from imgtool.commands import flags, run
 
 
 def shell(
-    image: ImageOrLast = None,
-    folder: Folder = Path(),
-    env: Variables = None,
-    volume: Volumes = None,
-    network: ContainerNetwork = None,
-    verbose: Verbose = False,
+    image: flags.ImageOrLast = None,
+    folder: flags.Folder = Path(),
+    env: flags.Variables = None,
+    volume: flags.Volumes = None,
+    network: flags.ContainerNetwork = None,
+    verbose: flags.Verbose = False,
 ) -> int:
     return run.run_command(run.Place(image, None, folder, env or (), volume or (), network), run.SHELL)

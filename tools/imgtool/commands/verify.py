@@ -17,7 +17,7 @@ from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
 from imgtool import ci, store
-from imgtool.commands.options import Arch, Folder, Json, Timeout, Venvs, Verbose, joined
+from imgtool.commands import flags
 from imgtool.config import config_file, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
@@ -31,9 +31,9 @@ _LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
 
 def verify(
     image: Annotated[str | None, typer.Argument(help="Default: the image last built for the project.")] = None,
-    venv: Venvs = None,
-    folder: Folder = Path(),
-    arch: Arch = None,
+    venv: flags.Venvs = None,
+    folder: flags.Folder = Path(),
+    arch: flags.Arch = None,
     probe: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=f"Run only these probes: {', '.join(NAMES)}.")
     ] = None,
@@ -74,13 +74,13 @@ def verify(
     baseline: Annotated[
         Path | None, typer.Option(metavar="REPORT", help="Say what has changed since this report.")
     ] = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
     request = Request(
         tuple(venv or ()),
-        joined(arch),
+        flags.joined(arch),
         tuple(probe or ()),
         require_gpu,
         timeout,

@@ -13,18 +13,7 @@ from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool import console
 from imgtool.build import Build, BuildOptions, bake, lock_check, passing, planning, preflight, reports, reuse
-from imgtool.commands.options import (
-    Arch,
-    Base,
-    CaBundle,
-    Folder,
-    Json,
-    Network,
-    Platform,
-    Stack,
-    Verbose,
-    project_options,
-)
+from imgtool.commands import flags
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import connect
@@ -38,17 +27,17 @@ def wheels(
     output: Annotated[
         Path, typer.Option("-o", "--output", file_okay=False, metavar="DIR", help="Where to write the wheels.")
     ],
-    folder: Folder = Path(),
-    stack: Stack = None,
-    arch: Arch = None,
-    platform: Platform = None,
-    base: Base = None,
-    ca_bundle: CaBundle = None,
-    network: Network = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    folder: flags.Folder = Path(),
+    stack: flags.Stack = None,
+    arch: flags.Arch = None,
+    platform: flags.Platform = None,
+    base: flags.Base = None,
+    ca_bundle: flags.CaBundle = None,
+    network: flags.Network = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
 ) -> int:
-    project = project_options(context, folder, ca_bundle)
+    project = flags.project_options(context, folder, ca_bundle)
     wheel_folder.read_or_empty(output)
     with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
         buildx, scratch = Buildx(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))

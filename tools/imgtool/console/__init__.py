@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from imgprobe.masking import mask
 from imgprobe.report.summary import printable
+from imgtool import process
 
 _last_note_time = 0.0
 
@@ -75,7 +76,7 @@ class _MaskingHandler(logging.Handler):
 
 @contextlib.contextmanager
 def commands_shown() -> Iterator[None]:
-    logger, handler = logging.getLogger("imgtool.commands"), _MaskingHandler()
+    logger, handler = process.LOG, _MaskingHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

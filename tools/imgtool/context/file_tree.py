@@ -6,7 +6,6 @@ import json
 import os
 import posixpath
 import re
-import subprocess
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 from imgprobe import files, manifest, masking
 from imgprobe.errors import BadInput
 from imgprobe.report import destination
-from imgtool import context
+from imgtool import context, process
 from imgtool.context import dockerignore, mount_points
 from imgtool.context.dockerignore import IgnoreResult, Pattern
 from imgtool.project import git
@@ -206,8 +205,7 @@ def _is_export_or_sbom(path: Path) -> bool:
                 return True
         # An export that has been changed, or that an earlier release wrote, does not end with its checksum.
         if head.startswith(b"hsqs"):
-            command = ["unsquashfs", "-cat", str(path.absolute()), manifest.SOURCE_PATH]
-            return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+            return bool(process.answer("unsquashfs", "-cat", path.absolute(), manifest.SOURCE_PATH))
     except OSError:
         return False
     if b"SIF_MAGIC" in head[:64]:

@@ -3,15 +3,16 @@
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool import process
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
 from imgtool.engine import bakefile, compatibility, docker_command
@@ -192,30 +193,18 @@ class Buildx:
             options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
             names = [target.name for target in targets]
             command = ["docker", "buildx", "bake", *options, *_definitions(targets, Path(scratch)), *names]
-            docker_command.COMMAND_LOG.info("%s", shlex.join(command))
-            with subprocess.Popen(
-                command,
-                cwd=scratch,
-                env={
-                    **docker_command.environment(builder.context),
-                    **{target.netrc_variable: target.options.netrc for target in targets},
-                    # It would ask before reading each context, secret and cache that it has just been given.
-                    "BUILDX_BAKE_ENTITLEMENTS_FS": "0",
-                },
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                encoding="utf-8",
-                errors="replace",
-                process_group=0,
-            ) as process:
+            env = docker_command.environment(builder.context)
+            env |= {target.netrc_variable: target.options.netrc for target in targets}
+            # It would ask before reading each context, secret and cache that it has just been given.
+            env["BUILDX_BAKE_ENTITLEMENTS_FS"] = "0"
+            with process.start(*command, cwd=scratch, env=env, stdout=PIPE, stderr=STDOUT, process_group=0) as bake:
                 try:
-                    for line in process.stdout or ():
-                        on_line(line.rstrip("\n"))
+                    for line in bake.stdout or ():
+                        on_line(line.decode(errors="replace").rstrip("\r\n"))
                 except BaseException:
-                    _cancel(process)
+                    _cancel(bake)
                     raise
-            if process.returncode:
+            if bake.returncode:
                 raise BuildFailed(progress, names)
             made = json.loads(metadata.read_text())
         return {name: compatibility.possible_image_ids(made.get(name) or {}) for name in names}
@@ -235,12 +224,12 @@ def _definitions(targets: Sequence[BakeTarget], folder: Path) -> list[str]:
     return arguments
 
 
-def _cancel(process: subprocess.Popen[str]) -> None:
+def _cancel(bake: subprocess.Popen[bytes]) -> None:
     """The `docker` command and its plugin are two processes, and the plugin must hear it to stop the steps."""
     try:
-        os.killpg(process.pid, signal.SIGINT)
-        process.communicate(timeout=10)
+        os.killpg(bake.pid, signal.SIGINT)
+        bake.communicate(timeout=10)
     except (subprocess.TimeoutExpired, KeyboardInterrupt):
-        os.killpg(process.pid, signal.SIGKILL)
+        os.killpg(bake.pid, signal.SIGKILL)
     except ProcessLookupError:
         pass

@@ -10,16 +10,18 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import tarfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 import docker
 import docker.errors
+
+from imgtool import process
 
 LABEL = "imgtool.temporary"
 # It reads a command, and runs that if its input ends with no further line. It is in the background of a shell that has
@@ -38,8 +40,9 @@ def if_killed(function: Callable[..., None], *arguments: str | int | None) -> It
     """Have a new process call a module's function, if this one dies during the block."""
     code = f"import json, sys, {function.__module__} as it; it.{function.__name__}(*map(json.loads, sys.argv[1:]))"
     command = shlex.join([sys.executable, "-P", "-c", code, *map(json.dumps, arguments)])
-    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, start_new_session=True, **quiet) as guard:
+    with process.start(
+        "/bin/sh", "-c", _GUARD, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+    ) as guard:
         assert guard.stdin
         guard.stdin.write(f"{command}\n".encode())
         guard.stdin.flush()

@@ -20,6 +20,7 @@ import requests
 from docker.types import DeviceRequest
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool import process
 from imgtool.config import references
 from imgtool.engine import buildcache, compatibility, containers, docker_command
 from imgtool.engine.containers import read_tar
@@ -418,4 +419,4 @@ def _address(context: str | None) -> dict[str, str]:
 
 
 def _log_request(response: requests.Response, **_: object) -> None:
-    docker_command.COMMAND_LOG.info("Docker API: %s %s", response.request.method, response.request.path_url)
+    process.LOG.info("Docker API: %s %s", response.request.method, response.request.path_url)

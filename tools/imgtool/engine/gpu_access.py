@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgprobe.errors import MachineLacks
+from imgtool import process
 
 _GPU_ID = re.compile(r"\d+|(?:GPU|MIG)-\S+")
 _LISTED = re.compile(r"^\s*(?:GPU (\d+):|MIG ).*\(UUID: (\S+)\)", re.MULTILINE)
@@ -103,14 +104,12 @@ def _uuid(name: str, gpus: list[_Gpu]) -> str:
 
 
 def _listed() -> list[_Gpu]:
-    try:
-        done = subprocess.run(
-            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return []
+    # It fails if one GPU has fallen off the bus, and still lists the others.
+    listing = ""
+    with contextlib.suppress(MachineLacks, subprocess.TimeoutExpired):
+        listing = process.run("nvidia-smi", "-L", timeout=_SECONDS).stdout
     gpus: list[_Gpu] = []
-    for number, uuid in _LISTED.findall(done.stdout):
+    for number, uuid in _LISTED.findall(listing):
         if number:
             gpus.append(_Gpu(int(number), uuid))
         elif gpus:

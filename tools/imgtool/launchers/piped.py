@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -23,7 +22,7 @@ from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
 from imgprobe.report.summary import printable
 from imgprobe.system import child
-from imgtool import resources
+from imgtool import process, resources
 from imgtool.engine import containers
 from imgtool.launchers import bootstrap
 
@@ -59,16 +58,16 @@ class CommandPrefix:
 
 def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Finding]:
     program = prefix.words[0]
-    if not shutil.which(program):
-        raise MachineLacks(f"There is no `{program}` here.", "Run this where the cluster has it, or load its module.")
     inner = bootstrap.request_command(_UNPACK, request, [f"{venv}/bin/python" for venv in request.venvs])
     events = NodeEvents(watcher, request.nodes)
     said: deque[str] = deque(maxlen=50)
     with _archive() as source, tempfile.TemporaryFile() as stdout, contextlib.ExitStack() as stack:
-        process = subprocess.Popen(
-            [*prefix.words, *inner],
+        launcher = process.start(
+            *prefix.words,
+            *inner,
+            remedy="Run this where the cluster has it, or load its module.",
             cwd=prefix.folder,
-            env={**os.environ, **prefix.env},
+            env=prefix.env,
             stdin=source,
             stdout=stdout,
             stderr=subprocess.PIPE,
@@ -76,8 +75,8 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
             start_new_session=True,
         )
         try:
-            stack.enter_context(containers.if_killed(os.kill, process.pid, signal.SIGTERM))
-            for raw in process.stderr or ():
+            stack.enter_context(containers.if_killed(os.kill, launcher.pid, signal.SIGTERM))
+            for raw in launcher.stderr or ():
                 line = raw.decode(errors="replace").rstrip("\r\n")
                 if not events.receive(line):
                     line = printable(mask(line, os.environ))
@@ -86,9 +85,9 @@ def run(prefix: CommandPrefix, request: Request, watcher: Watcher) -> list[Findi
                     # These tell the user that the job is queued, or that an image is being fetched.
                     if line.startswith(("srun: job", "pyxis: import", "INFO:")):
                         watcher.line(line)
-            status = process.wait()
+            status = launcher.wait()
         finally:
-            _stop(process)
+            _stop(launcher)
         stdout.seek(0)
         for line in stdout.read().decode(errors="replace").splitlines():
             events.receive(line)
@@ -117,12 +116,12 @@ def _archive() -> IO[bytes]:
     return file
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
+def _stop(launcher: subprocess.Popen[bytes]) -> None:
+    launcher.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.communicate(timeout=_GRACE)
-    process.kill()
-    process.wait()
+        launcher.communicate(timeout=_GRACE)
+    launcher.kill()
+    launcher.wait()
 
 
 class _OtherNode(Watcher):

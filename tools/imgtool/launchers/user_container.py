@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool import process
 from imgtool.context import mount_points
 from imgtool.engine import containers, docker_command, gpu_access
 from imgtool.engine.daemon import Daemon, Image, remove_abandoned
@@ -182,7 +183,14 @@ def run(daemon: Daemon, image: Image, settings: ContainerSettings, gpus: Sequenc
     gets_keys = shares_terminal and not _has_terminal()
     command = arguments(image, settings, gpus, words)
     sys.stdout.flush()
-    client = docker_command.start(*command, variables=settings.env, own_session=not shares_terminal)
+    client = process.start(
+        "docker",
+        *command,
+        remedy=docker_command.REMEDY,
+        secrets=settings.env,
+        stdin=None,
+        start_new_session=not shares_terminal,
+    )
 
     def pass_on(number: int) -> None:
         if not (gets_keys and number in _FROM_KEYBOARD and _is_in_foreground()):

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.errors import BadInput
+from imgtool import process
 from imgtool.config import config_file
 from imgtool.plan.inputs import Revision
 
@@ -20,6 +21,9 @@ from imgtool.plan.inputs import Revision
 _OPTIONS = ("version_scheme", "local_scheme", "tag_regex", "fallback_version", "normalize", "parentdir_prefix_version")
 _PLUGINS = re.compile(r"(?i)setuptools[-_.]scm|hatch[-_.]vcs|flit[-_.]scm|use_scm_version")
 
+_FOR_CHECKOUT = ("git", "-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null")
+# Inside a git hook, the first three would point a checkout at the user's own repository.
+_ENVIRONMENT = {"GIT_DIR": None, "GIT_WORK_TREE": None, "GIT_INDEX_FILE": None, "GIT_TERMINAL_PROMPT": "0"}
 # A wheel cannot hold a file from before 1980.
 _YEAR_2000 = 946_684_800
 
@@ -29,17 +33,12 @@ def revision(folder: Path) -> Revision | None:
     if not _answer(folder, "ls-tree", "--name-only", "HEAD"):
         return None
     changed = _answer(folder, "status", "--porcelain", "--untracked-files=no", "--", ".")
-    return Revision(_answer(folder, "rev-parse", "HEAD"), dirty=bool(changed))
+    return Revision(_answer(folder, "rev-parse", "HEAD").strip(), dirty=bool(changed))
 
 
 def _answer(folder: Path, *arguments: str) -> str:
-    """Return git's answer, which is empty if it has none or is not installed."""
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    except FileNotFoundError:
-        return ""
-    return "" if done.returncode else done.stdout.strip()
+    return process.answer(*command, env=_ENVIRONMENT, errors="surrogateescape")
 
 
 def version(folder: Path, name: str) -> str | None:
@@ -88,42 +87,30 @@ def _settings(tools: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def tracked(folder: Path) -> set[str]:
     """Return the paths, from the folder, that git tracks there. There are none if git cannot say."""
-    try:
-        return set(os.fsdecode(_git("-C", str(folder), "ls-files", "-z")).split("\0")) - {""}
-    except (OSError, subprocess.CalledProcessError):
-        return set()
+    return set(_answer(folder, "ls-files", "-z").split("\0")) - {""}
 
 
 def archive(url: str, commit: str) -> bytes:
     """Check the commit out, as uv does. `git archive` would obey export-ignore, and lose submodules."""
     repository = unquote(urlsplit(url).path)
     with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
-        try:
-            _git("clone", "--quiet", "--shared", "--no-checkout", "--", repository, folder)
-            _git("-C", folder, "checkout", "--quiet", "--detach", commit)
-            _git("-C", folder, "submodule", "update", "--quiet", "--init", "--recursive")
-        except FileNotFoundError:
-            raise MachineLacks(
-                f"The lock names the repository {url}, and git is not on PATH.", "Install git."
-            ) from None
-        except subprocess.CalledProcessError as error:
-            raise BadInput(
-                f"git cannot read {commit} from {repository}: {error.stderr.decode(errors='replace').strip()}",
-                "Fetch that commit into the repository, or run `uv lock`.",
-            ) from None
+        for arguments in (
+            ["clone", "--quiet", "--shared", "--no-checkout", "--", repository, folder],
+            ["-C", folder, "checkout", "--quiet", "--detach", commit],
+            ["-C", folder, "submodule", "update", "--quiet", "--init", "--recursive"],
+        ):
+            done = process.run(
+                *_FOR_CHECKOUT, *arguments, env=_ENVIRONMENT, remedy=f"Install git, since the lock names {url}."
+            )
+            if done.returncode:
+                raise BadInput(
+                    f"git cannot read {commit} from {repository}: {done.stderr.strip()}",
+                    "Fetch that commit into the repository, or run `uv lock`.",
+                )
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as tar:
             tar.add(folder, "source", filter=_reproducible)
     return packed.getvalue()
-
-
-def _git(*arguments: str) -> bytes:
-    # Inside a git hook, these would point the checkout at the user's own repository.
-    of_hook = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    environment = {name: value for name, value in os.environ.items() if name not in of_hook}
-    environment["GIT_TERMINAL_PROMPT"] = "0"
-    command = ["git", "-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null", *arguments]
-    return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
 
 
 def _reproducible(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

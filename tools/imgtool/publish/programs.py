@@ -1,16 +1,13 @@
 """Runs the programs that write image files, and says how to get one that is missing."""
 
-import logging
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 from imgprobe.errors import MachineLacks
+from imgtool import process
 
-_COMMANDS = logging.getLogger("imgtool.commands")
 _SQUASHFS_TOOLS = "squashfs-tools 4.5 or later, with `apt install squashfs-tools` or from conda-forge"
 _SOURCES = {
     "mksquashfs": _SQUASHFS_TOOLS,
@@ -21,8 +18,6 @@ _SOURCES = {
 
 def version(name: str, option: str) -> str:
     """Return the first line that the program prints for this option. Raise if it is missing or cannot start."""
-    if not shutil.which(name):
-        raise MachineLacks(f"The export needs `{name}`, which is not on PATH.", how_to_get(name))
     done = attempt(name, option)
     # Some releases of unsquashfs exit with 1 after printing their version.
     if done.returncode and "version" not in done.stdout:
@@ -34,24 +29,14 @@ def how_to_get(name: str) -> str:
     return f"Install {_SOURCES[name]}. conda-forge's needs no root."
 
 
-def logged(*words: str | Path) -> list[str]:
-    command = [str(word) for word in words]
-    _COMMANDS.info("%s", shlex.join(command))
-    return command
+def attempt(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    return process.run(name, *arguments, remedy=how_to_get(name))
 
 
-def attempt(*words: str | Path) -> subprocess.CompletedProcess[str]:
-    command = logged(*words)
-    try:
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise MachineLacks(f"`{command[0]}` cannot start: {error.strerror}.", how_to_get(command[0])) from None
-
-
-def run(*words: str | Path) -> str:
-    done = attempt(*words)
+def run(name: str, *arguments: str | Path) -> str:
+    done = attempt(name, *arguments)
     if done.returncode:
-        raise failure(str(words[0]), done.returncode, done.stderr)
+        raise failure(name, done.returncode, done.stderr)
     return done.stdout
 
 

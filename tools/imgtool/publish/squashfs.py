@@ -16,6 +16,7 @@ from typing import IO
 
 from imgprobe import manifest
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool import process
 from imgtool.engine.containers import read_tar
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.publish import programs
@@ -62,20 +63,20 @@ def pack(
 ) -> None:
     """The files go from Docker to mksquashfs as a stream, so no root is needed to keep their owners."""
     root = ["-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
-    command = programs.logged("mksquashfs", "-", path, "-tar", "-quiet", "-no-progress", *root, *options)
+    command = ["mksquashfs", "-", str(path), "-tar", "-quiet", "-no-progress", *root, *options]
     with tempfile.TemporaryFile("w+", errors="replace") as log, daemon.exported(image) as chunks:
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
-        assert process.stdin
+        packer = process.start(*command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        assert packer.stdin
         try:
             # If mksquashfs stops reading, its own message says why.
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                write_archive(chunks, additions, process.stdin, on_progress)
-            if process.wait():
+            with contextlib.suppress(BrokenPipeError), packer.stdin:
+                write_archive(chunks, additions, packer.stdin, on_progress)
+            if packer.wait():
                 log.seek(0)
-                raise programs.failure("mksquashfs", process.returncode, log.read(), suspect)
+                raise programs.failure("mksquashfs", packer.returncode, log.read(), suspect)
         finally:
-            process.kill()
-            process.wait()
+            packer.kill()
+            packer.wait()
 
 
 def _for_enroot(image: Image) -> Iterator[Addition]:

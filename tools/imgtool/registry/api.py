@@ -24,8 +24,9 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import InsecureRequestWarning
 
 from imgprobe.errors import MachineLacks, ToolError
+from imgtool import process
 from imgtool.config import references
-from imgtool.engine import daemon, docker_command
+from imgtool.engine import daemon
 
 # These are for connecting and for an answer. A registry may take minutes to check a large upload.
 _SECONDS = 20
@@ -216,7 +217,7 @@ class Repository:
         return answer
 
     def _http(self, method: str, url: str, **options: Any) -> requests.Response:
-        docker_command.COMMAND_LOG.info("Registry API: %s %s", method, url.partition("?")[0])
+        process.LOG.info("Registry API: %s %s", method, url.partition("?")[0])
         timeout = (_SECONDS, _SECONDS_FOR_AN_UPLOAD if method == "PUT" else _SECONDS)
         with warnings.catch_warnings(action="ignore", category=InsecureRequestWarning):
             # With no `auth`, requests would take a login from ~/.netrc, which Docker does not.

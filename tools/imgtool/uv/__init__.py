@@ -1,11 +1,8 @@
 """Runs the uv that imgtool depends on. A lock's graph is resolved and walked by uv, never by hand."""
 
 import contextlib
-import logging
 import os
 import re
-import shlex
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,13 +10,13 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from imgprobe import masking
 from imgprobe.errors import BadInput
+from imgtool import process
 from imgtool.config import config_file
 from imgtool.uv import working_copy
 from imgtool.uv.working_copy import WorkingCopy
 
-_COMMANDS = logging.getLogger("imgtool.commands")
+_UNREAD_SETTINGS = re.compile(r"(?s)Failed to parse .* settings discovery.*?(\n\n|$)")
 
 # These would change what a command means, where indexes and certificates only change where it looks.
 _IGNORED = (
@@ -105,29 +102,14 @@ def run_in_copy(copy: WorkingCopy, *arguments: str, env: Mapping[str, str | None
 
 
 def _run(folder: Path, arguments: Sequence[str], env: Mapping[str, str | None] | None) -> str:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED)}
-    wanted = {**inherited, "UV_PYTHON_DOWNLOADS": "never", **(env or {})}
-    environment = {name: value for name, value in wanted.items() if value is not None}
-    command = [find_uv_bin(), "--color=never", "--no-progress", *arguments]
-    # Each word is masked before it is quoted, since quoting could split a secret.
-    masked = [masking.mask(word, environment) for word in command]
-    _COMMANDS.info("cd %s && %s", shlex.quote(str(folder)), shlex.join(masked))
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
+    ignored = dict.fromkeys(name for name in os.environ if name.startswith(_IGNORED))
+    env = {**ignored, "UV_PYTHON_DOWNLOADS": "never", **(env or {})}
+    done = process.run(find_uv_bin(), "--color=never", "--no-progress", *arguments, cwd=folder, env=env)
     if done.returncode:
         raise UvFailed(done.stderr[max(done.stderr.find("error:"), 0) :].strip().removeprefix("error: "), done.stderr)
     # uv would go on without any of the project's settings, such as its private index.
-    if arguments[0] == "pip" and (
-        ignored := re.search(r"(?s)Failed to parse .* settings discovery.*?(\n\n|$)", done.stderr)
-    ):
-        raise UvFailed(ignored[0].strip(), done.stderr)
+    if arguments[0] == "pip" and (unread := _UNREAD_SETTINGS.search(done.stderr)):
+        raise UvFailed(unread[0].strip(), done.stderr)
     return done.stdout
 
 

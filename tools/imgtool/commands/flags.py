@@ -86,7 +86,7 @@ Branch = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show the docker and uv commands that are run.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the commands that are run, such as docker and uv.")]
 Timeout = Annotated[int, typer.Option(envvar="IMGTOOL_TIMEOUT", min=1, help="Seconds for each step of a probe.")]
 
 
