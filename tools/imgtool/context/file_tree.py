@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from imgprobe import files, manifest, masking
@@ -15,7 +15,7 @@ from imgprobe.errors import BadInput
 from imgprobe.report import destination
 from imgtool import context, process
 from imgtool.context import dockerignore, mount_points
-from imgtool.context.dockerignore import IgnoreResult, Pattern
+from imgtool.context.dockerignore import Pattern
 from imgtool.project import git
 
 MOST_FILES = 200_000
@@ -44,7 +44,7 @@ _LOCAL_FOLDER = _any_of(".env", ".env.*")
 @dataclass(frozen=True)
 class _TreeEntry:
     path: str = ""
-    verdict: IgnoreResult = field(default_factory=IgnoreResult)
+    ignored: bool = False
     awaited: tuple[Pattern, ...] | None = None
     """If this is not None, the path is left out by default, and only these exceptions can take back a part of it."""
     taken_back: bool = False
@@ -53,7 +53,7 @@ class _TreeEntry:
 
     @property
     def is_kept(self) -> bool:
-        return not self.verdict.ignored and (self.awaited is None or self.is_tracked)
+        return not self.ignored and (self.awaited is None or self.is_tracked)
 
 
 class FileTree:
@@ -111,7 +111,7 @@ class FileTree:
                 continue
             if entry.is_kept and (is_folder or is_file or each.is_symlink()):
                 (self.secrets if not is_folder and self._is_secret(path) else self.names).add(path)
-            elif folder.is_kept and not entry.verdict.ignored and path.endswith(".so") and not self._tracked:
+            elif folder.is_kept and not entry.ignored and path.endswith(".so") and not self._tracked:
                 self.compiled.add(path)
             if is_folder and self._looks_inside(entry):
                 below.append(entry)
@@ -155,23 +155,23 @@ class FileTree:
             ) from error
 
     def _judged(self, path: str, parent: _TreeEntry, is_file: bool) -> _TreeEntry:
-        verdict = self._ignore.judge(path, parent.verdict, is_file)
+        ignored = self._ignore.ignores(path, is_file)
         name, awaited = posixpath.basename(path), parent.awaited
         is_local = _LOCAL.match(name) or (_LOCAL_FOLDER.match(name) and (self._top / path).is_dir())
         if is_local and not parent.taken_back:
             candidates = self._ignore.exceptions if awaited is None else awaited
             awaited = tuple(pattern for pattern in candidates if pattern.spells_out(name))
         if awaited and any(pattern.matches(path) for pattern in awaited):
-            return _TreeEntry(path, verdict, None, taken_back=True)
+            return _TreeEntry(path, ignored, None, taken_back=True)
         # The image's own venv may go where the project's is.
         is_tracked = path in self._tracked and path != ".venv"
-        return _TreeEntry(path, verdict, awaited, parent.taken_back, is_tracked)
+        return _TreeEntry(path, ignored, awaited, parent.taken_back, is_tracked)
 
     def _looks_inside(self, folder: _TreeEntry) -> bool:
         is_awaited = folder.awaited is None or any(pattern.may_match_below(folder.path) for pattern in folder.awaited)
         if not is_awaited and not folder.is_tracked:
             return False
-        return not folder.verdict.ignored or self._ignore.looks_inside(folder.path)
+        return not folder.ignored or self._ignore.looks_inside(folder.path)
 
 
 def own_output(folder: Path, entries: Set[str]) -> set[str]:
