@@ -18,6 +18,7 @@ from imgprobe.audit import coverage, wheel
 from imgprobe.audit.run import audit_image, audit_paths
 from imgprobe.binaries import binary, fatbin
 from imgprobe.binaries.elf import ByteSource, Corrupt
+from imgtool.config import pyproject
 from imgtool.config.platforms import AMD64
 from imgtool.locks import Target
 from imgtool.locks.uv_lock import Lockfile
@@ -273,7 +274,7 @@ def test_any_damage_to_real_nvcc_output_is_read_or_refused(make):
     ],
 )
 def test_public_wheels(requirement, expected, tmp_path):
-    packages, _ = Lockfile(uv_project(tmp_path, requirement)).select((), Target("3.12", AMD64))
+    packages, _ = Lockfile(pyproject.read(uv_project(tmp_path, requirement))).select((), Target("3.12", AMD64))
     (file, *_) = next(each for each in packages if requirement.startswith(f"{each.name}==")).wheels
     path, _ = urllib.request.urlretrieve(file.url, tmp_path / file.name)
     seen = {}

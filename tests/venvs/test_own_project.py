@@ -11,50 +11,73 @@ from uv import find_uv_bin
 from helpers import CHECKOUT, imgtool, run, tiny_wheel, uv_project, write_files
 from imgprobe.errors import BadInput
 from imgtool import project
+from imgtool.config.schema import Config
 
 PROJECT = '[project]\nname = "a"\nversion = "1"\n'
 LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
 NO_BASE = {"IMGTOOL_BASE": None}
 
 
+def load(folder, files):
+    return project.load_project(write_files(folder, files), Config(), None, None)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"requirements.txt": "torch==2.7.1"},
+        {"requirements-gpu.txt": "unheard-of"},
+        {"requirements/a b.txt": "-e ."},
+        {"requirements.txt": "vllm", "pyproject.toml": "[tool.ruff]"},
+        {"setup.py": ""},
+        {"setup.cfg": "[options]\ninstall_requires = torch"},
+        {"pylock.toml": ""},
+        {"pyproject.toml": PROJECT + 'dependencies = ["lightning"]'},
+        {"pyproject.toml": '[dependency-groups]\ngpu = ["jax[cuda13]"]'},
+    ],
+)
+def test_a_project_with_no_uv_lock_is_not_replaced_by_the_stack(tmp_path, files):
+    assert load(tmp_path, files).config.stack is None
+
+
+EMPTY_LOCK = {"pyproject.toml": PROJECT, "uv.lock": "version = 1\nrequires-python = '>=3.11'"}
+
+
 @pytest.mark.parametrize(
     ("files", "command"),
     [
-        ({"requirements.txt": "torch==2.7.1"}, "uv init --bare && uv add -r requirements.txt"),
-        ({"requirements-gpu.txt": "unheard-of"}, "uv add -r requirements-gpu.txt"),
-        ({"requirements/a b.txt": "-e ."}, "uv add -r 'requirements/a b.txt'"),
-        ({"requirements.txt": "vllm", "pyproject.toml": "[tool.ruff]"}, "[project] table"),
-        ({"requirements.txt": "torch", "pyproject.toml": PROJECT, "uv.lock": "version = 1"}, "`uv add -r"),
+        ({**EMPTY_LOCK, "requirements.txt": "torch"}, "`uv add -r requirements.txt"),
+        ({**EMPTY_LOCK, "requirements-gpu.txt": "unheard-of"}, "uv add -r requirements-gpu.txt"),
+        ({**EMPTY_LOCK, "requirements/a b.txt": "-e ."}, "uv add -r 'requirements/a b.txt'"),
+        ({**EMPTY_LOCK, "setup.py": "torch"}, "uv pip compile setup.py"),
+        ({**EMPTY_LOCK, "setup.cfg": "[options]\ninstall_requires = torch"}, "uv pip compile setup.cfg"),
+        ({**EMPTY_LOCK, "pylock.toml": "# torch"}, "uv pip sync pylock.toml"),
+        ({**EMPTY_LOCK, "environment.yml": "- pytorch"}, "conda run"),
+        ({**EMPTY_LOCK, "pyproject.toml": PROJECT + 'dependencies = ["torch"]'}, "uv lock"),
+        ({"uv.lock": "version = 1"}, "Restore"),
         ({"pyproject.toml": '[tool.poetry.dependencies]\ntorch = "*"'}, "migrate-to-uv"),
         ({"Pipfile": ""}, "migrate-to-uv"),
         ({"pixi.toml": ""}, "pixi run"),
-        ({"environment.yml": ""}, "conda run"),
-        ({"setup.py": ""}, "uv pip compile setup.py"),
-        ({"setup.cfg": "[options]\ninstall_requires = torch"}, "uv pip compile setup.cfg"),
-        ({"pylock.toml": ""}, "uv pip sync pylock.toml"),
-        ({"pyproject.toml": PROJECT + 'dependencies = ["lightning"]'}, "uv lock"),
-        ({"pyproject.toml": PROJECT + 'dependencies = ["torch"]', "uv.lock": "version = 1"}, "uv lock"),
-        ({"pyproject.toml": PROJECT, "uv.lock": "version = 1", "environment.yml": "- pytorch"}, "conda run"),
-        ({"pyproject.toml": PROJECT + '[dependency-groups]\ngpu = ["jax[cuda13]"]'}, "uv lock"),
+        ({"environment.yml": ""}, "conda run -n ENVIRONMENT pip list --format=freeze > requirements.txt && uv init"),
+        ({"environment.yml": "", "pyproject.toml": "[tool.ruff]"}, "[project] table"),
     ],
 )
 def test_a_project_that_cannot_be_read_is_refused_with_the_command_that_converts_it(tmp_path, files, command):
     with pytest.raises(BadInput) as refusal:
-        project.own_lock(write_files(tmp_path, files), has_config=False)
+        load(tmp_path, files)
     assert command in refusal.value.next_step
 
 
 def test_the_stack_is_the_default_where_there_is_no_project(tmp_path):
-    assert project.own_lock(tmp_path, has_config=False) is None
-    write_files(tmp_path, {"requirements.txt": "# For CI.\ngpu-imgtool\npytest>=8\n"})
-    assert project.own_lock(tmp_path, has_config=False) is None
-    locked = 'version = 1\n[[package]]\nname = "scipy"\nsource = {}'
-    write_files(tmp_path, {"requirements.txt": "scipy", "setup.py": "", "pyproject.toml": PROJECT, "uv.lock": locked})
-    assert project.own_lock(tmp_path, has_config=False).path == tmp_path / "uv.lock"
+    assert load(tmp_path, {}).config.stack == "megatron"
+    assert load(tmp_path, {"requirements.txt": "# For CI.\ngpu-imgtool\npytest>=8\n"}).config.stack == "megatron"
+    tiny_wheel(tmp_path / "wheels", "scipy")
+    uv_project(tmp_path, "scipy", extra=LOCAL)
+    assert load(tmp_path, {"requirements.txt": "scipy", "setup.py": ""}).lock.path == tmp_path / "uv.lock"
     (tmp_path / "uv.lock").unlink()
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
     shutil.copytree(CHECKOUT / "requirements", tmp_path / "requirements")
-    assert project.own_lock(tmp_path, has_config=False) is None
+    assert load(tmp_path, {}).config.stack == "megatron"
 
 
 @pytest.mark.parametrize("file", ["uv.lock", "pyproject.toml", "requirements.txt"])

@@ -6,6 +6,7 @@ import pytest
 
 from helpers import imgtool, lock, serving, tiny_wheel, write_files
 from imgprobe.errors import BadInput
+from imgtool.config import pyproject
 from imgtool.locks import freshness
 from imgtool.locks.uv_lock import Lockfile
 
@@ -59,9 +60,13 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "copy")
 
 
+def lock_of(folder):
+    return Lockfile(pyproject.read(folder))
+
+
 def edited(folder, old, new):
     assert old in PYPROJECT
-    return Lockfile(write_files(folder, {"pyproject.toml": PYPROJECT.replace(old, new)}))
+    return lock_of(write_files(folder, {"pyproject.toml": PYPROJECT.replace(old, new)}))
 
 
 def test_a_fresh_lock_is_accepted_however_it_is_spelt(folder):
@@ -97,7 +102,7 @@ def test_each_kind_of_change_makes_the_lock_stale(folder, old, new, lacking):
         shutil.rmtree(folder / "lib")
     before = (folder / "uv.lock").read_bytes()
     with pytest.raises(BadInput, match="out of date"):
-        freshness.require_fresh(Lockfile(folder))
+        freshness.require_fresh(lock_of(folder))
     assert (folder / "uv.lock").read_bytes() == before
 
 
@@ -117,10 +122,10 @@ def test_uv_is_believed_where_it_cannot_resolve_offline_but_a_mirror_is_no_chang
         text = package("demo") + f'requires-python = ">=3.11"\ndependencies = ["a"]\n{index}'
         folder = lock(write_files(tmp_path / "demo", {"pyproject.toml": text}), env={"UV_RESOLUTION": "lowest"})
         monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://{host}/mirror")
-        assert freshness.require_fresh(Lockfile(folder)) is None
+        assert freshness.require_fresh(lock_of(folder)) is None
         write_files(folder, {"pyproject.toml": text.replace(f"{host}/", f"{host}/other")})
         with pytest.raises(BadInput, match=r"uv rejects it .*index"):
-            freshness.require_fresh(Lockfile(folder))
+            freshness.require_fresh(lock_of(folder))
 
 
 def test_a_package_that_is_not_checked_out_is_named_and_uv_judges_the_rest(folder):
@@ -132,7 +137,7 @@ def test_a_package_that_is_not_checked_out_is_named_and_uv_judges_the_rest(folde
 
 
 def test_a_fresh_lock_for_a_python_that_is_not_here_leaves_no_doubt(folder):
-    assert freshness.require_fresh(Lockfile(for_absent_python(folder))) is None
+    assert freshness.require_fresh(lock_of(for_absent_python(folder))) is None
 
 
 BACKEND = """
@@ -154,22 +159,22 @@ def test_requirements_that_only_a_backend_knows_are_judged_too(folder, has_pytho
     (folder / "lib/written-by-the-backend").unlink()
     if not has_python:
         for_absent_python(folder)
-    assert freshness.require_fresh(Lockfile(folder)) is None
+    assert freshness.require_fresh(lock_of(folder)) is None
     write_files(folder, {"lib/needs.list": "d"})
     with pytest.raises(BadInput, match="out of date"):
-        freshness.require_fresh(Lockfile(folder))
+        freshness.require_fresh(lock_of(folder))
     assert not (folder / "lib/written-by-the-backend").exists()
     write_files(folder, {"lib/own.py": "import torch_is_not_here"})
-    assert "lib, which it could not build" in freshness.require_fresh(Lockfile(folder))
+    assert "lib, which it could not build" in freshness.require_fresh(lock_of(folder))
 
 
 def test_a_change_is_seen_though_the_backend_that_gives_the_version_cannot_run(folder):
     system = '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]'
     text = f'[project]\nname = "lib"\ndynamic = ["version"]\ndependencies = ["c"]\n{system}'
     lock(write_files(folder, {"lib/pyproject.toml": text, "lib/own.py": BACKEND, "lib/needs.list": "c"}))
-    assert freshness.require_fresh(Lockfile(write_files(folder, {"lib/own.py": "import torch_is_not_here"}))) is None
+    assert freshness.require_fresh(lock_of(write_files(folder, {"lib/own.py": "import torch_is_not_here"}))) is None
     with pytest.raises(BadInput, match="out of date: the requirements of lib"):
-        freshness.require_fresh(Lockfile(write_files(folder, {"lib/pyproject.toml": text.replace('"c"', '"d"')})))
+        freshness.require_fresh(lock_of(write_files(folder, {"lib/pyproject.toml": text.replace('"c"', '"d"')})))
 
 
 def test_a_package_at_an_address_needs_no_network(tmp_path):
@@ -179,7 +184,7 @@ def test_a_package_at_an_address_needs_no_network(tmp_path):
             package("demo") + f'requires-python = ">=3.11"\ndependencies = ["a @ http://{host}/a-1-py3-none-any.whl"]'
         )
         folder = lock(write_files(tmp_path / "demo", {"pyproject.toml": text}))
-    assert freshness.require_fresh(Lockfile(folder)) is None
+    assert freshness.require_fresh(lock_of(folder)) is None
 
 
 def test_a_requirement_that_uv_cannot_parse_is_named(folder):

@@ -3,11 +3,13 @@
 import errno
 import os
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from helpers import imgtool, tiny_wheel, uv_project, write_files
 from imgtool import migration
+from imgtool.config.pyproject import Pyproject
 from imgtool.migration import dockerfile, training_command
 from imgtool.project import default_venvs
 
@@ -156,7 +158,7 @@ def test_the_base_has_torch_or_nvcc_where_the_lock_needs_one(tmp_path):
 
 
 def test_conflicts_give_one_cuda_no_other_hardware_and_keep_the_default_groups():
-    pyproject = {"dependency-groups": {"dev": [], "old": [], "new": []}}
+    pyproject = Pyproject(Path(), {"dependency-groups": {"dev": [], "old": [], "new": []}})
     conflicts = [
         [{"extra": name} for name in ("cpu", "tpu", "cu128", "cu130")],
         [{"group": "old"}, {"group": "new"}],

@@ -15,11 +15,12 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from imgprobe import files, masking
 from imgprobe.errors import BadInput
-from imgtool import store, uv
+from imgtool import store
 from imgtool.access import logins, placeholders
 from imgtool.access.logins import Login
 from imgtool.access.placeholders import Placeholders, without_credentials
 from imgtool.config import config_file, field_types
+from imgtool.config.pyproject import Pyproject
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _DEFAULTS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
@@ -74,7 +75,7 @@ class Access:
         return forms
 
 
-def configured(project: Path | None = None) -> list[Index]:
+def configured(project: Pyproject | None = None) -> list[Index]:
     """Return the package indexes in uv's order of precedence."""
     found = []
     for variable in _VARIABLES:
@@ -86,8 +87,8 @@ def configured(project: Path | None = None) -> list[Index]:
     configs = [config_file.read_toml(path, kind="uv.toml") for path in _config_files() if os.access(path, os.R_OK)]
     if project:
         # Beside a uv.toml, the indexes of pyproject.toml still serve the packages whose sources name them.
-        named_only = [{**each, "default": False} for each in uv.in_pyproject(project).get("index", ())]
-        configs[:0] = [uv.settings(project), {"index": named_only}]
+        named_only = [{**each, "default": False} for each in project.uv.get("index", ())]
+        configs[:0] = [project.uv_settings, {"index": named_only}]
     for config in configs:
         found += [Index(x.get("name", ""), x.get("url", ""), x.get("default", False)) for x in config.get("index", ())]
         if "index-url" in config:
@@ -113,7 +114,7 @@ def without_logins(content: bytes, secrets: Placeholders | None = None) -> bytes
     return content if cleaned == text else cleaned.encode()
 
 
-def default(project: Path | None) -> str | None:
+def default(project: Pyproject | None) -> str | None:
     url = next((x.url for x in configured(project) if x.default and "://" in x.url), None)
     return url and placeholders.of([url]).conceal(without_credentials(url))
 
@@ -132,17 +133,17 @@ def fingerprint() -> str:
     return " ".join(without_credentials(index.url) for index in configured())
 
 
-def access(ca_bundle: Path | None, project: Path | None = None, extra_urls: Iterable[str] = ()) -> Access:
+def access(ca_bundle: Path | None, project: Pyproject | None = None, extra_urls: Iterable[str] = ()) -> Access:
     """`extra_urls` are further addresses, such as those in a requirements file, with their variables unexpanded."""
     if ca_bundle and not ca_bundle.is_file():
         raise BadInput(f"The CA bundle {ca_bundle} is not a file.", "Give --ca-bundle a file of PEM certificates.")
     inherited = (Path(os.environ.get(name) or "") for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"))
     bundle = extended_bundle(ca_bundle) if ca_bundle else next(filter(Path.is_file, inherited), None)
 
-    own_files = (
-        [project / "pyproject.toml", project / "uv.toml", *sorted(project.glob("pylock*.toml"))] if project else []
-    )
-    texts = [config_file.read_text(path) for path in own_files if path.is_file()]
+    texts = []
+    if project:
+        others = filter(Path.is_file, [project.folder / "uv.toml", *sorted(project.folder.glob("pylock*.toml"))])
+        texts = [project.text, *map(config_file.read_text, others)]
     words = [*extra_urls, *(word for text in texts for word in re.findall(r"https?://[^/\s\"']*\$\{[^\s\"']+", text))]
     secrets = placeholders.of([*words, *texts])
     urls = [url for word in words for url in re.findall(r"https?://\S+", placeholders.expanded(word))]

@@ -88,15 +88,14 @@ def context_of(
     """Return the plan, the files of its context, and the local packages that have nothing to build from."""
 
     files = project_files.ProjectFiles(project)
-    inputs = build_hints.completed(build_hints.inputs(project, resolved, files.of_package), project)
-    plan = make_plan(project.config, wanted, inputs, layers.cut, cross)
+    plan = make_plan(project.config, wanted, build_hints.inputs(project, resolved, files.of_package), layers.cut, cross)
     waived = {waiver.id for waiver in project.config.waive}
-    of_base = {each for listed in resolved.base_requirements.values() for each in listed}
+    of_base = {line for each in resolved.resolutions.values() for line in each.base_requirements}
     declared = declarations.of_project(project, resolved)
     plan = replace(
         plan,
         declarations=replace(declared, systems=project.config.systems, sources=(plan.workdir,) if plan.workdir else ()),
-        base_torch=() if base_image.ID in waived else declarations.venvs_that_need_base_torch(project, resolved),
+        base_torch=() if base_image.ID in waived else resolved.base_torch,
         base_requirements=() if pinning.ID in waived else tuple(sorted(of_base)),
     )
     own = project_files.without_index_logins({**step_files.of_plan(project, files, plan), **files.files(plan)}, project)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version
-from imgtool.check import config_keys
+from imgtool.check import base_image, config_keys, pinning
 from imgtool.check.case import Case
 from imgtool.check.rules import RULES
 from imgtool.config.schema import Config
@@ -18,7 +18,7 @@ def check(config: Config, gpus: Sequence[Gpu], resolved: Resolved, driver: Versi
     if config.source:
         # This raises if the project's files would hide a venv or a part of the system.
         project_home.choose(config, resolved.venvs, "/")
-    return [*config_keys.judge(config, resolved)] + [
+    of_rules = [
         Finding(
             verdict.id or f"check.{rule.__name__.replace('_', '-')}",
             verdict.status,
@@ -33,3 +33,5 @@ def check(config: Config, gpus: Sequence[Gpu], resolved: Resolved, driver: Versi
         for venv in resolved.venvs
         for verdict in rule(Case(venv, resolved, config, gpus, toolkit, driver))
     ]
+    pinned = [pinning.judge(venv, resolved) for venv in resolved.venvs if resolved.records]
+    return [*config_keys.judge(config, resolved), *of_rules, *base_image.judge(config, resolved), *pinned]

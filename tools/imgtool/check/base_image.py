@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from imgprobe import drivers, versions
 from imgprobe.findings import Finding
@@ -46,8 +46,9 @@ def has_no_torch(config: Config) -> bool:
     return is_bare_system(config.base) and not _may_install_torch(config)
 
 
-def judge(config: Config, resolved: Resolved, needing: Sequence[str]) -> list[Finding]:
-    """The venvs at the paths in `needing` must get torch from the base. A skip means that torch is unknown."""
+def judge(config: Config, resolved: Resolved) -> list[Finding]:
+    """A skip means that torch is unknown."""
+    needing = resolved.base_torch
     if has_no_torch(config):
         message = f"The project leaves torch out of its lock, and the base image {config.base} has no torch."
         remedy = (

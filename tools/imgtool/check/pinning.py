@@ -14,12 +14,11 @@ ID = "check.pinned"
 _MOST_NAMED = 6
 
 
-def judge(
-    venv: PlannedVenv, resolved: Resolved, origin: str, unpinned: Sequence[str], from_base: Sequence[str]
-) -> Finding:
+def judge(venv: PlannedVenv, resolved: Resolved) -> Finding:
+    found = resolved.resolutions[venv.path]
+    origin, unpinned, from_base, required = found.origin, found.unpinned, found.from_base, found.base_requirements
     chosen = {name: venv.versions[name] for name in unpinned if name in venv.versions}
     evidence = {"origin": origin, "unpinned": chosen, "from_base": list(from_base)}
-    required = resolved.base_requirements.get(venv.path, ())
     in_base = resolved.base.versions if resolved.base and resolved.base.torch_for(venv) else {}
     if unmet := [each for each in map(Requirement, required) if not _is_met(each, in_base.get(each.name))]:
         has = listed([f"{name} {in_base[name]}" for name in dict.fromkeys(each.name for each in unmet)])

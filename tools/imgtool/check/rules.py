@@ -38,7 +38,7 @@ def _mismatch(case: Case, package: Package, torch: str) -> Verdict | None:
     locked = parse(torch)[:2]
     named = case.named([package.name])
     evidence = {"package": package.name, "torch_version": torch}
-    declared = case.resolved.torch_requirements.get((package.name, package.version))
+    declared = case.resolved.resolutions[case.venv.path].torch_requirements.get((package.name, package.version))
     unmet = declared is not None and not SpecifierSet(declared).contains(show(parse(torch)))
 
     # Only the official wheels follow the table. A package that is built from source is built for the locked torch.

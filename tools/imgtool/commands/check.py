@@ -9,8 +9,8 @@ from imgprobe import drivers
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.versions import Version
-from imgtool.build.lock_check import judge
 from imgtool.check import base_image
+from imgtool.check import check as check_lock
 from imgtool.commands import flags
 from imgtool.config import waivers
 from imgtool.config.schema import Config
@@ -37,7 +37,7 @@ def check(
     platforms = cells.platforms_of(project.config)
     found: list[Finding] = []
     for each in platforms:
-        for finding in judge(project, wanted, resolve(project, each), version):
+        for finding in check_lock(project.config, wanted.gpus, resolve(project, each), version):
             if len(platforms) > 1:
                 finding = replace(finding, message=f"On {each.docker}: {finding.message}")
             found.append(finding)

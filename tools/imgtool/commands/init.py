@@ -16,7 +16,7 @@ from imgtool import migration
 from imgtool.check import base_image
 from imgtool.check import check as check_lock
 from imgtool.commands import flags
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
 from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.context import dockerignore
@@ -24,7 +24,7 @@ from imgtool.locks import stacks
 from imgtool.migration import dockerfile, training_command
 from imgtool.migration.draft import Draft, config_text
 from imgtool.plan import PlannedVenv
-from imgtool.project import cells, declarations, default_venvs, dependency_files, load_project, resolve
+from imgtool.project import cells, dependency_files, load_project, resolve
 from imgtool.project.cells import ProjectOptions
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
@@ -96,7 +96,7 @@ def _write_config(options: ProjectOptions, old: DockerfileOptions | None = None)
         keys["base"] = given.base
     if given.implied_platforms:
         keys["platforms"] = [each.docker for each in given.implied_platforms]
-    if given.stack is not None or not (_has_project(folder) or read):
+    if given.stack is not None or not (dependency_files.has_project(pyproject.read(folder)) or read):
         keys["stack"] = stacks.find(given.stack or stacks.DEFAULT).name
         keys.pop("venvs", None)
     else:
@@ -130,13 +130,13 @@ def _read_dockerfile(folder: Path, old: DockerfileOptions, for_stack: bool) -> t
             raise BadInput("--target and --build-arg are about a Dockerfile, and none is read.", "Pass --dockerfile.")
         return None, Draft()
     name, *others = (os.path.relpath(each, folder) for each in found)
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    stages = dockerfile.stages(found[0], old.build_args, public=" ".join([str(pyproject), *os.listdir(folder)]))
+    root = pyproject.read(folder)
+    stages = dockerfile.stages(found[0], old.build_args, public=" ".join([str(root.tables), *os.listdir(folder)]))
     stage = dockerfile.target(stages, old.target) if old.target else migration.default_target(stages)
     note(f"Reading {name}" + (f", up to its stage {stage.name} (see --target)." if len(stages) > 1 else "."))
     if others:
         note(f"--dockerfile chooses another, such as {', '.join(others[:3])}.")
-    draft = migration.Placement(folder, found[0], stages, default_venvs.default_groups(pyproject)).draft(stage)
+    draft = migration.Placement(folder, found[0], stages, root.default_groups).draft(stage)
     if (folder / f"{name}{dockerignore.NAME}").is_file():
         draft.keys["dockerignore"] = f"{name}{dockerignore.NAME}"
     return name, draft
@@ -147,7 +147,7 @@ def _complete(keys: dict[str, Any], folder: Path, base_is_free: bool) -> None:
     config = Config.model_validate(keys)
     project = load_project(folder, config, config_file.NAME, None)
     resolved = resolve.resolve(project, cells.platforms_of(config)[0])
-    if declarations.venvs_that_need_base_torch(project, resolved) and base_image.has_no_torch(config):
+    if resolved.base_torch and base_image.has_no_torch(config):
         if not base_is_free:
             raise BadInput(
                 f"The project removes torch from its lock, and the base image {config.base} has no torch.",
@@ -186,12 +186,6 @@ def _for_one_cuda(venvs: list[PlannedVenv]) -> list[PlannedVenv]:
         else:
             kept.append(venv)
     return kept
-
-
-def _has_project(folder: Path) -> bool:
-    if dependency_files.is_imgtool(config_file.read_toml(folder / "pyproject.toml")):
-        return False
-    return (folder / "pyproject.toml").exists() or dependency_files.find_manifest(folder) is not None
 
 
 def cuda_of(venv: PlannedVenv) -> Version:

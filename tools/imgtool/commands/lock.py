@@ -10,8 +10,7 @@ from imgprobe.errors import BadInput
 from imgtool.commands import flags
 from imgtool.config import config_file, matrix
 from imgtool.console import note
-from imgtool.locks import Target, pylock_file
-from imgtool.locks.resolution import Resolution
+from imgtool.locks import Resolution, Target, pylock_file
 from imgtool.locks.unlocked import UnlockedProject
 from imgtool.project import cells, load_project, resolve
 
@@ -41,8 +40,8 @@ def lock(
             project.lock.relock(name, [] if upgrade else _pins(path))
         for each in cells.platforms_of(cell):
             target = resolve.target_of(project, each)
-            for name, resolution in resolve.resolutions(project, target).items():
-                found.setdefault(project.lock.own_pylock(name), {})[target] = resolution
+            for name, venv in resolve.venv_configs(project).items():
+                found.setdefault(project.lock.own_pylock(name), {})[target] = project.lock.venv(name, venv, target)
 
     texts = {path: _text(path, by_target) for path, by_target in found.items()}
     for path, text in texts.items():
@@ -63,15 +62,9 @@ def _pins(path: Path) -> list[str]:
 
 
 def _text(path: Path, by_target: dict[Target, Resolution]) -> str:
-    resolutions = list(by_target.values())
-    if len({each.from_base for each in resolutions}) > 1:
+    if len({each.from_base for each in by_target.values()}) > 1:
         raise BadInput(
             f"{path} cannot serve the whole matrix, because its bases do not bring the same packages.",
             "Set `system-site-packages = false` in the venv, or keep one kind of base in the matrix.",
         )
-    entries = []
-    for target, resolution in by_target.items():
-        entries += resolution.entries(path.parent, pylock_file.marker_of(target) if len(by_target) > 1 else "")
-    direct = sorted({name for each in resolutions for name in each.direct or ()})
-    entries.sort(key=lambda entry: entry["name"])
-    return pylock_file.dumps(entries, by_target, {**resolutions[0].notes, "direct": direct})
+    return pylock_file.dumps(by_target, path.parent)

@@ -92,7 +92,7 @@ def _read(path: Path) -> Iterator[Advisory]:
     if not path.is_file():
         cause = f"`advisories` names {path}, which is not a file."
         raise BadInput(cause, "Give the path of a TOML file, relative to the project's folder.")
-    data = config_file.read_toml(path)
+    data = dict(config_file.read_toml(path))
     entries = data.pop("advisory", [])
     if data:
         raise BadInput(f"{path}: `{next(iter(data))}` is not inside an [[advisory]] table.", _FORMAT)

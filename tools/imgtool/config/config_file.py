@@ -1,5 +1,6 @@
 """Reads a project's config and TOML files, and turns what is wrong with one into a file, a key and a suggestion."""
 
+import functools
 import json
 import math
 import os
@@ -29,14 +30,14 @@ def decode(data: bytes, errors: str = "strict") -> str:
     return data.decode(json.detect_encoding(data), errors)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     """Read a file as any editor may have saved it: with a byte order mark, in UTF-16, or with any line ending."""
     if path.is_symlink() and not path.exists():
         cause = f"{path} is a link to {os.readlink(path)}, which does not exist."
         raise BadInput(cause, "Restore that file, or remove the link.")
     try:
         limits.require(limits.TEXT_MEGABYTES, math.ceil(path.stat().st_size / 1e6), str(path))
-        text = decode(path.read_bytes())
+        text = decode(path.read_bytes(), errors)
     except UnicodeError as error:
         raise BadInput(f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.") from error
     except OSError as error:
@@ -44,15 +45,18 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path, kind: str | None = None) -> dict[str, Any]:
+def read_toml(path: Path, kind: str | None = None) -> Mapping[str, Any]:
     """Return the file's contents, or an empty table if there is no such file.
 
     In a pyproject.toml, uv.toml or uv.lock, the keys that `file_shapes` lists are sure to have their types.
     `kind` is one of those names, for such a file that is named otherwise.
     """
-    if not os.path.lexists(path):
-        return {}
-    text = read_text(path)
+    return _parsed(path, read_text(path), kind or path.name) if os.path.lexists(path) else {}
+
+
+@functools.cache
+def _parsed(path: Path, text: str, kind: str) -> Mapping[str, Any]:
+    """Each cell of a matrix, and each package of a workspace, leads to the same files."""
     if file_shapes.LOCK_NAME.fullmatch(path.name):
         # Parsing is the slow part, so the packages are counted first.
         limits.require(limits.PACKAGES, len(re.findall(r"\[\[packages?\]\]", text)), str(path))
@@ -64,7 +68,7 @@ def read_toml(path: Path, kind: str | None = None) -> dict[str, Any]:
         raise _too_deep(path) from None
     if _depth(data) > limits.TOML_DEPTH:
         raise _too_deep(path)
-    if shape := file_shapes.BY_FILE_NAME.get(kind or path.name):
+    if shape := file_shapes.BY_FILE_NAME.get(kind):
         try:
             shape.model_validate(data)
         except ValidationError as error:

@@ -16,7 +16,8 @@ from imgprobe.report.grouping import abridged
 from imgtool import context, store
 from imgtool.access import indexes, logins, placeholders
 from imgtool.access.placeholders import Placeholders
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
 from imgtool.context import Item, dockerignore
 from imgtool.context.file_tree import FileTree
 from imgtool.plan import Plan, SourceBuild
@@ -41,8 +42,7 @@ class ProjectFiles:
         self._root = project.folder.resolve()
         self._ignore_file = project.config.dockerignore
         self._left_out: dict[str, list[str]] = {}
-        local = (entry["source"].get(key) for entry in project.lock.entries for key in ("editable", "directory"))
-        self._packages = {os.path.relpath(self._root / folder, self._root) for folder in local if folder}
+        self._packages = set(filter(None, project.lock.local_packages.values()))
 
     @cached_property
     def names(self) -> list[str]:
@@ -92,7 +92,7 @@ class ProjectFiles:
             files.update(self._copies(self.names, "project", plan))
             for folder in self._packages & {build.package.folder for build in plan.builds}:
                 name = f"project{in_image(plan.home, folder)}/pyproject.toml"
-                files[name] = (_with_cache_key(self._root / folder / "pyproject.toml"), False)
+                files[name] = (_with_cache_key(pyproject.read(self._root / folder)), False)
         for build in plan.builds:
             files.update(self._sources(build, plan))
         for stage, part in plan.locks:
@@ -115,7 +115,9 @@ class ProjectFiles:
             names = self.of_package(package.folder)
             # An absent submodule is found as the build begins, so that such a project can still be rendered.
             yield f"{top}{in_image(plan.home, package.folder)}", None
-            names_alone = package.editable and _reads_only_file_names(self._root / package.folder, names)
+            names_alone = package.editable and _reads_only_file_names(
+                pyproject.read(self._root / package.folder), names
+            )
             for name, item in self._copies(names, top, plan):
                 yield name, (b"", False) if names_alone and _is_module_or_large(name, item) else item
         elif package.git and build.archive and build.archive.local:
@@ -134,17 +136,16 @@ def _within(name: str, folder: str) -> bool:
     return not name.startswith("..") if folder == "." else name == folder or name.startswith(f"{folder}/")
 
 
-def _reads_only_file_names(folder: Path, names: Sequence[str]) -> bool:
+def _reads_only_file_names(package: Pyproject, names: Sequence[str]) -> bool:
     """Return whether an editable build reads no module's text, and so need not run again when one is edited."""
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    system, tools = pyproject.get("build-system", {}), pyproject.get("tool", {})
-    of_uv = {key: value for key, value in tools.get("uv", {}).items() if key.startswith(("build-backend", "config-"))}
-    settings = str([system, of_uv, *(tools.get(name) for name in ("hatch", "setuptools", "flit"))])
+    system = package.table("build-system")
+    of_uv = {key: value for key, value in package.uv.items() if key.startswith(("build-backend", "config-"))}
+    settings = str([system, of_uv, *(package.table("tool", name) for name in ("hatch", "setuptools", "flit"))])
     return (
         system.get("build-backend") in _PLAIN_BACKENDS
         and len(system.get("requires", ())) <= 1
-        and "project" in pyproject
-        and not pyproject["project"].get("dynamic")
+        and bool(package.project)
+        and not package.project.get("dynamic")
         and not re.search(_RUNS_OR_COPIES, settings)
         and not any(posixpath.basename(name) in ("setup.py", "setup.cfg", "hatch.toml") for name in names)
     )
@@ -154,13 +155,11 @@ def _is_module_or_large(name: str, item: Item) -> bool:
     return isinstance(item, Path) and (name.endswith(".py") or item.lstat().st_size > context.LARGE_FILE)
 
 
-def _with_cache_key(pyproject: Path) -> bytes:
+def _with_cache_key(package: Pyproject) -> bytes:
     """Return the image's copy of a local package's pyproject.toml: see REBUILD_VARIABLE."""
-    document = tomlkit.parse(config_file.read_text(pyproject) if pyproject.exists() else "")
-    key = tomlkit.array(f'[{{ env = "{REBUILD_VARIABLE}" }}]')
-    document.setdefault("tool", tomlkit.table(is_super_table=True)).setdefault("uv", tomlkit.table())["cache-keys"] = (
-        key
-    )
+    document = tomlkit.parse(package.text)
+    settings = document.setdefault("tool", tomlkit.table(is_super_table=True)).setdefault("uv", tomlkit.table())
+    settings["cache-keys"] = tomlkit.array(f'[{{ env = "{REBUILD_VARIABLE}" }}]')
     return tomlkit.dumps(document).encode()
 
 

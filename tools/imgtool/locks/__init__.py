@@ -1,9 +1,12 @@
 """The package model that every kind of lock is read into: a package and its files, for one Python on one CPU."""
 
 import html
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 import tomlkit
@@ -15,6 +18,8 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import Version
 
 from imgtool.config.platforms import Platform
+from imgtool.config.pyproject import Pyproject
+from imgtool.config.schema import VenvConfig
 
 _NEWEST_GLIBC = 60
 
@@ -159,6 +164,60 @@ class Package:
     @property
     def installable(self) -> bool:
         return bool(self.files or self.git or self.folder)
+
+
+Graph = Mapping[str, frozenset[str]]
+"""This maps each package to its direct dependencies."""
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """What a lock gives one venv, for one target."""
+
+    packages: tuple[Package, ...]
+    requires: Graph
+    direct: frozenset[str] | None
+    """The project asks for these packages itself. It is None if the lock does not say."""
+    origin: str = ""
+    """If there is no uv.lock, this names the files that the packages came from."""
+    unpinned: tuple[str, ...] = ()
+    """uv chose the versions of these packages just now."""
+    from_base: tuple[str, ...] = ()
+    """These packages were left to the base image."""
+    base_requirements: tuple[str, ...] = ()
+    """The project requires this of them."""
+    torch_requirements: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """This maps a package's name and version to the torch versions that it requires, if torch is overridden."""
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """A pylock.toml records these of its inputs, by their keys there."""
+
+
+class Lock(Protocol):
+    """Says which packages a project's venvs get: a uv.lock, or for a project with none, pylock.toml files or uv."""
+
+    pyproject: Pyproject
+    files: tuple[Path, ...]
+    """The packages are read from these files. The first is the main one."""
+    description: str
+    """This ends the phrase "the project NAME, as"."""
+    requires_python: str
+    supported_markers: Sequence[str]
+    conflicts: Sequence[Sequence[Mapping[str, str]]]
+    overridden: frozenset[str]
+    """These packages are replaced or removed by override-dependencies or exclude-dependencies."""
+    sha256: str | None
+    """Only a uv.lock has this, since it alone is the same for every target."""
+    local_packages: dict[str, str | None]
+    """This has each local package that is known so far, with its folder from the project's if it can be installed."""
+
+    def venv(self, name: str, config: VenvConfig, target: Target) -> Resolution: ...
+
+    def group(self, name: str, target: Target) -> tuple[Package, ...]:
+        """Return the packages of one dependency group, for a compile."""
+
+
+def name_in(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
 def install_lists(packages: Sequence[Package]) -> dict[str, str]:

@@ -5,7 +5,7 @@ that this machine lacks.
 """
 
 import contextlib
-import functools
+import copy
 import hashlib
 import platform
 import re
@@ -17,14 +17,14 @@ from pathlib import Path
 
 import tomlkit
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 
 from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.masking import mask
 from imgprobe.report.grouping import abridged
 from imgtool import store, uv
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
 from imgtool.locks import local_packages
 from imgtool.locks.uv_lock import Lockfile
 from imgtool.uv import working_copy
@@ -58,6 +58,7 @@ _OPTIONS = {
 _QUICKLY = ["--offline", "--no-build", "--no-cache"]
 _FROM_CACHE = ["--offline"]
 _ONLINE: list[str] = []
+_verdicts: dict[object, str | None] = {}
 
 
 class _Rejected(Exception):
@@ -74,12 +75,13 @@ class _Unconfirmed(_Undecided):
 
 def require_fresh(lock: Lockfile, trust: Mapping[str, str] | None = None) -> str | None:
     """Raise BadInput if the lock is stale. If uv had to pass over a package, return a sentence that says so."""
-    present = [folder for folder in lock.local_folders.values() if local_packages.is_package(folder)]
-    own = [lock.folder / name for name in ("pyproject.toml", "uv.toml")]
-    key = (lock.folder, lock.sha256, local_packages.digest(present), *(x.read_bytes() for x in own if x.is_file()))
-    if key not in _verdicts():
+    present = {name: pyproject.read(x) for name, x in lock.local_folders.items() if local_packages.is_package(x)}
+    # Each cell of a matrix asks about the same files.
+    digest = local_packages.digest([lock.pyproject, *present.values()])
+    key = (lock.folder, lock.sha256, digest, str(lock.pyproject.uv_settings))
+    if key not in _verdicts:
         try:
-            _verdicts()[key] = _judge(lock, trust or {})
+            _verdicts[key] = _judge(lock, present, trust or {})
         except (_Rejected, _Unconfirmed) as cause:
             raise BadInput(f"{lock.path} is out of date: {cause}.", f"Run `uv lock` in {lock.folder}.") from None
         except _Undecided as cause:
@@ -87,24 +89,17 @@ def require_fresh(lock: Lockfile, trust: Mapping[str, str] | None = None) -> str
                 f"uv cannot say whether {lock.path} is up to date: {cause}",
                 f"Make `uv lock --check` pass in {lock.folder}.",
             ) from None
-    return _verdicts()[key]
+    return _verdicts[key]
 
 
-@functools.cache
-def _verdicts() -> dict[tuple[object, ...], str | None]:
-    """Each cell of a matrix asks about the same files, so the verdicts are kept, by those files' contents."""
-    return {}
-
-
-def _judge(lock: Lockfile, trust: Mapping[str, str]) -> str | None:
-    folders = lock.local_folders
-    absent = {name for name, folder in folders.items() if not local_packages.is_package(folder)}
-    stated = {canonicalize_name(each["name"]) for each in uv.settings(lock.folder).get("dependency-metadata", ())}
-    dynamic = {name for name in folders.keys() - absent - stated if local_packages.is_dynamic(folders[name])}
+def _judge(lock: Lockfile, present: Mapping[str, Pyproject], trust: Mapping[str, str]) -> str | None:
+    absent = lock.local_folders.keys() - present.keys()
+    stated = pyproject.names(each["name"] for each in lock.pyproject.uv_settings.get("dependency-metadata", ()))
+    dynamic = {name for name in present.keys() - stated if local_packages.is_dynamic(present[name])}
     doubts = [f"{abridged(sorted(absent), 5)}, which is not checked out"] if absent else []
 
     # A backend takes seconds and may need the network, so it is not asked again until its files change.
-    inputs = lock.sha256 + local_packages.digest([lock.folder, *(folders[name] for name in sorted(dynamic))])
+    inputs = f"{lock.sha256}{local_packages.digest([lock.pyproject, *(present[name] for name in sorted(dynamic))])}"
     confirmed = store.cache_folder("fresh") / hashlib.sha256(inputs.encode()).hexdigest()
     _ask_uv(lock, absent | dynamic, trust, [_QUICKLY, _FROM_CACHE, _ONLINE])
     if dynamic and not confirmed.exists():
@@ -134,13 +129,13 @@ def _ask_uv(lock: Lockfile, passed_over: Collection[str], env: Mapping[str, str]
 
 def _check(lock: Lockfile, passed_over: Collection[str], env: Mapping[str, str | None], flags: list[str]) -> None:
     folders = [folder for name, folder in lock.local_folders.items() if name not in passed_over]
-    built = [folder for folder in folders if flags != _QUICKLY or _has_own_backend(folder)]
-    with _python_for(lock) as python, working_copy.of(lock.folder, built) as copy:
+    built = [folder for folder in folders if flags != _QUICKLY or _has_own_backend(pyproject.read(folder))]
+    with _python_for(lock) as python, working_copy.of(lock.folder, built) as place:
         for path, text in _stand_ins(lock, passed_over):
-            copy.replace(path, text)
+            place.replace(path, text)
         try:
             uv.run_in_copy(
-                copy, "lock", "--check", "--verbose", f"--python={python}", *flags, env={**env, "RUST_LOG": None}
+                place, "lock", "--check", "--verbose", f"--python={python}", *flags, env={**env, "RUST_LOG": None}
             )
         except uv.UvFailed as error:
             raise _verdict(mask(error.log)) from None
@@ -163,16 +158,15 @@ def _verdict(log: str) -> Exception:
     return _Undecided(cause)
 
 
-def _has_own_backend(folder: Path) -> bool:
-    system = config_file.read_toml(folder / "pyproject.toml").get("build-system", {})
-    return "backend-path" in system and bool(local_packages.project_table(folder).get("dynamic"))
+def _has_own_backend(package: Pyproject) -> bool:
+    return "backend-path" in package.table("build-system") and bool(package.project.get("dynamic"))
 
 
 @contextlib.contextmanager
 def _python_for(lock: Lockfile) -> Iterator[str]:
     """A lock is the same under every Python that it allows, so imgtool's own will do if it gives such a version."""
-    allowed = SpecifierSet(lock.data.get("requires-python", ""))
-    wanted = allowed & local_packages.project_table(lock.folder).get("requires-python", "")
+    allowed = SpecifierSet(lock.requires_python)
+    wanted = allowed & lock.pyproject.project.get("requires-python", "")
     real = platform.python_version()
     candidates = [real, *(f"3.{minor}.{patch}" for minor in range(8, 100) for patch in range(40))]
     version = next(iter(wanted.filter(candidates)), None)
@@ -198,22 +192,21 @@ def _stand_ins(lock: Lockfile, names: Collection[str]) -> Iterator[tuple[Path, s
     folders, blocks = lock.local_folders, re.split(r"(?m)^(?=\[\[package\]\])", config_file.read_text(lock.path))
     for number, entry in enumerate(lock.entries, 1):
         if entry["name"] in names and entry["source"].keys() & {"editable", "directory", "virtual"}:
-            path = folders[entry["name"]] / "pyproject.toml"
-            document = config_file.read_toml(path)
+            package = pyproject.read(folders[entry["name"]])
+            document = copy.deepcopy(dict(package.tables))
             project = document.setdefault("project", {"name": entry["name"]})
             project.pop("optional-dependencies", None)
             project.update(dependencies=[], dynamic=[] if "version" in entry else ["version"])
             if "version" in entry:
                 project.setdefault("version", entry["version"])
             settings = document.setdefault("tool", {}).setdefault("uv", {})
-            settings.pop("required-version", None)
             settings.setdefault("package", "virtual" not in entry["source"])
             document["build-system"] = {"requires": [], "build-backend": "none"}
 
-            groups = entry.get("metadata", {}).get("requires-dev") if path.exists() else None
+            groups = entry.get("metadata", {}).get("requires-dev") if package.path.exists() else None
             metadata = {"requires-dev": groups} if groups else {}
             blocks[number] = tomlkit.dumps({"package": [{**entry, "metadata": metadata}]})
-            yield path, tomlkit.dumps(document)
+            yield package.path, tomlkit.dumps(document)
     yield lock.folder / "uv.lock", "".join(blocks)
 
 
@@ -226,8 +219,7 @@ def _without_machine_settings(lock: Lockfile) -> dict[str, str | None]:
     """Return changes to the environment that leave uv only the project's settings, and the lock's own options."""
     env: dict[str, str | None] = dict.fromkeys([*_MACHINE_VARIABLES, *(name for _, name in _OPTIONS.values())])
     env.update(XDG_CONFIG_HOME="/nonexistent", UV_NO_SYSTEM_CONFIG="1")
-    own = uv.settings(lock.folder)
     for option, (key, variable) in _OPTIONS.items():
-        if key not in own and option in lock.data.get("options", {}):
+        if key not in lock.pyproject.uv_settings and option in lock.data.get("options", {}):
             env[variable] = str(lock.data["options"][option])
     return env

@@ -6,59 +6,40 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
-from imgtool import uv
 from imgtool.access import placeholders
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
 
-_SCRIPTS = ("setup.py", "setup.cfg", "hatch.toml", "hatch_build.py", "pdm_build.py")
+_SCRIPTS = (pyproject.NAME, *pyproject.SETUP_FILES, "hatch.toml", "hatch_build.py", "pdm_build.py")
 _ABOUT_REQUIREMENTS = re.compile(r"(?i)(req|dep|constraint).*\.(txt|in|pip)$")
 _LARGEST_INPUT = 2**20
 
 
 def is_package(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in ("pyproject.toml", "setup.py", "setup.cfg"))
+    return any(os.path.isfile(folder / name) for name in (pyproject.NAME, *pyproject.SETUP_FILES))
 
 
-def project_table(folder: Path) -> dict[str, Any]:
-    table: dict[str, Any] = config_file.read_toml(folder / "pyproject.toml").get("project", {})
-    return table
+def is_dynamic(package: Pyproject) -> bool:
+    return package.is_dynamic("dependencies", "optional-dependencies")
 
 
-def is_dynamic(folder: Path) -> bool:
-    """Return whether only the package's build backend knows what it requires."""
-    project = project_table(folder)
-    return not project or bool({"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())))
-
-
-def members(folder: Path) -> list[Path]:
-    """Return the folders of the workspace's members, apart from its root."""
-    workspace = uv.in_pyproject(folder).get("workspace", {})
-
-    def matching(key: str) -> set[Path]:
-        patterns = [each for each in workspace.get(key, ()) if each and not Path(each).is_absolute()]
-        return {path.parent for pattern in patterns for path in folder.glob(f"{pattern}/pyproject.toml")}
-
-    return sorted(matching("members") - matching("exclude") - {folder})
-
-
-def reached(folder: Path, paths: Iterable[str]) -> list[Path]:
+def reached(folder: Path, paths: Iterable[str]) -> list[Pyproject]:
     """Return the packages at these paths from the project's folder, and the local packages that those name."""
-    found: list[Path] = []
+    found: dict[Path, Pyproject] = {}
     pending = [_at(folder, path) for path in paths]
     while pending:
-        package = Path(os.path.normpath(pending.pop()))
-        if package not in found and is_package(package):
-            found.append(package)
-            sources = uv.in_pyproject(package).get("sources", {}).values()
+        place = Path(os.path.normpath(pending.pop()))
+        if place not in found and is_package(place):
+            package = found[place] = pyproject.read(place)
+            sources = package.uv.get("sources", {}).values()
             tables = [table for each in sources for table in (each if isinstance(each, list) else [each])]
-            pending += [_at(package, table["path"]) for table in tables if "path" in table and "git" not in table]
-            pending += members(package)
-            text = config_file.read_text(package / "pyproject.toml") if project_table(package) else ""
-            pending += [_at(package, url) for url in re.findall(r"@\s*((?:file:|\{root:uri\}|\$\{)[^\s\"';]+)", text)]
-    return sorted(found)
+            pending += [_at(place, table["path"]) for table in tables if "path" in table and "git" not in table]
+            pending += package.members
+            text = package.text if package.project else ""
+            pending += [_at(place, url) for url in re.findall(r"@\s*((?:file:|\{root:uri\}|\$\{)[^\s\"';]+)", text)]
+    return [found[place] for place in sorted(found)]
 
 
 def _at(folder: Path, path: str) -> Path:
@@ -66,23 +47,22 @@ def _at(folder: Path, path: str) -> Path:
     return folder / placeholders.expanded(unquote(re.sub(r"^file:(//)?", "", path)) if "file:" in path else path)
 
 
-def digest(packages: Iterable[Path]) -> str:
+def digest(packages: Iterable[Pyproject]) -> str:
     """This changes whenever one of the packages may require something else. It may also change when none does."""
     inputs: list[object] = []
-    for folder in packages:
-        pyproject = config_file.read_toml(folder / "pyproject.toml")
-        inputs += [pyproject.get("project"), uv.in_pyproject(folder), pyproject.get("dependency-groups")]
-        if is_dynamic(folder):
-            inputs += [{os.path.relpath(path, folder): text for path, text in _read_by_backend(folder).items()}]
+    for each in packages:
+        inputs += [each.tables.get("project"), each.uv, each.tables.get("dependency-groups")]
+        if is_dynamic(each):
+            inputs += [{os.path.relpath(path, each.folder): text for path, text in _read_by_backend(each).items()}]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _read_by_backend(folder: Path) -> dict[Path, str]:
+def _read_by_backend(package: Pyproject) -> dict[Path, str]:
     """Return the build's scripts, the files that look like requirements, and each file that those name."""
-    pending = [folder / name for name in ("pyproject.toml", *_SCRIPTS)]
+    folder, system = package.folder, package.table("build-system")
+    pending = [folder / name for name in _SCRIPTS]
     for pattern in ("*", "*/*"):
         pending += [path for path in folder.glob(pattern) if _ABOUT_REQUIREMENTS.search(str(path.relative_to(folder)))]
-    system = config_file.read_toml(folder / "pyproject.toml").get("build-system", {})
     module = system.get("build-backend", "").partition(":")[0].replace(".", "/")
     scripts = [folder / str(below) / f"{module}.py" for below in system.get("backend-path", ())]
     pending += scripts
@@ -91,11 +71,7 @@ def _read_by_backend(folder: Path) -> dict[Path, str]:
         path = Path(os.path.normpath(pending.pop()))
         if path not in texts and os.access(path, os.R_OK) and path.is_file() and path.stat().st_size < _LARGEST_INPUT:
             texts[path] = config_file.decode(path.read_bytes(), "replace").replace("\r\n", "\n")
-            if (
-                path.name in ("pyproject.toml", *_SCRIPTS)
-                or path in scripts
-                or (path.suffix == ".py" and path.parent == folder)
-            ):
+            if path.name in _SCRIPTS or path in scripts or (path.suffix == ".py" and path.parent == folder):
                 pending += _named_in(texts[path], folder)
             elif path.suffix in (".txt", ".in"):
                 pending += _named_in(texts[path], path.parent)

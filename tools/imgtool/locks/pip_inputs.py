@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,17 @@ from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
-from imgtool import uv
 from imgtool.access import placeholders
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import local_packages
+from imgtool.locks import Target, local_packages, name_in
 
 _INCLUDE = re.compile(r"(?:-[rc]|--requirements?|--constraints?)[\s=]*(.+)")
 _ADDRESS = re.compile(r"(?:https?://|\$\{)[^\s\"']+")
 _LOCAL = re.compile(r"^(-e|--editable|[\"']?[./$])|file:|@\s*[./$]|^[\w.-]+/")
 
 PROJECT = "."
-_SETUP_FILES = ("setup.py", "setup.cfg")
 
 
 @dataclass
@@ -109,8 +108,9 @@ class PipInputs:
     """This is all that pyproject.toml, setup.py and setup.cfg say about dependencies."""
     excluded: tuple[str, ...] = ()
     """These packages are left out, with the dependencies that only they have."""
-
-    packages: list[Path] = field(default_factory=list)
+    stated: list[Any] = field(default_factory=list)
+    """These are the entries of pyproject.toml files that the venv takes."""
+    packages: list[Pyproject] = field(default_factory=list)
     """uv may read these local packages."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """These are the project's settings for uv, wherever it keeps them."""
@@ -127,108 +127,92 @@ class PipInputs:
         """This changes whenever the project asks for other packages, and not when a comment changes."""
         return _digest([self.arguments, self.lines, self.in_files.lines, self.declared])
 
+    def required_of(self, names: Iterable[str], target: Target) -> tuple[str, ...]:
+        """Return the versions that the project asks for of these packages, which uv was told to leave out."""
+
+        def on(name: str, lines: Iterable[object]) -> list[Requirement]:
+            return list(
+                filter(None, (parse_requirement(x) for x in lines if isinstance(x, str) and name_in(x) == name))
+            )
+
+        lines = [*self.in_files.lines, *self.stated, *self.settings.get("constraint-dependencies", ())]
+        found = set()
+        for name in names:
+            for each in on(name, self.settings.get("override-dependencies", ())) or on(name, lines):
+                if each.specifier and target.matches(str(each.marker or "")):
+                    found.add(f"{name}{each.specifier}")
+        return tuple(sorted(found))
+
 
 def _digest(inputs: object) -> str:
     without_logins = re.sub(r"://[^/\s]*@", "://", json.dumps(inputs, sort_keys=True, default=str))
     return hashlib.sha256(without_logins.encode()).hexdigest()
 
 
-def declares_project(folder: Path) -> bool:
-    if "project" in config_file.read_toml(folder / "pyproject.toml") or (folder / "setup.py").is_file():
-        return True
-    return (folder / "setup.cfg").is_file() and "install_requires" in config_file.read_text(folder / "setup.cfg")
-
-
-def of_venv(folder: Path, config: VenvConfig, sources: Iterable[str], excluded: tuple[str, ...]) -> PipInputs:
+def of_venv(root: Pyproject, config: VenvConfig, sources: Iterable[str], excluded: tuple[str, ...]) -> PipInputs:
     files = [name for name in sources if name != PROJECT]
-    inputs = PipInputs(in_files=read_requirements(folder / name for name in files), excluded=excluded)
+    in_files = read_requirements(root.folder / name for name in files)
+    inputs = PipInputs(in_files=in_files, declared=[root.uv], excluded=excluded, settings=root.uv_settings)
     inputs.arguments += [f"./{name}" if name.startswith("-") else name for name in files]
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    inputs.declared.append(uv.in_pyproject(folder))
-    inputs.settings = uv.settings(folder)
 
-    has_project = PROJECT in sources or bool(
-        config.extras or config.all_extras or config.package or config.all_packages
-    )
-    members = _members(folder, config) if has_project else []
-    offered = {extra for member in members for extra in _add_member(inputs, folder, member, config)}
+    has_project = any((PROJECT in sources, config.extras, config.all_extras, config.package, config.all_packages))
+    members = _members(root, config) if has_project else {}
+    offered = {extra for path, member in members.items() for extra in _add_member(inputs, path, member, config)}
     if "*" not in offered:
         require_known("extra", config.extras, offered)
-    _add_groups(inputs, pyproject, config, has_project)
-    has_groups = any(each.startswith("--group=") for each in inputs.arguments)
-    scripts = [os.path.dirname(name) or PROJECT for name in files if name.endswith(("pyproject.toml", *_SETUP_FILES))]
-    paths = [*members, *scripts, *inputs.in_files.local_paths, *([PROJECT] if has_groups else [])]
-    inputs.packages = local_packages.reached(folder, paths)
+
+    require_known("group", config.groups or (), root.group_names)
+    groups = root.groups_of(config, with_defaults=has_project and not config.package)
+    for name in sorted(groups & root.groups.keys()):
+        inputs.arguments.append(f"--group={name}")
+        inputs.stated += root.groups[name]
+    inputs.lines += root.uv.get("dev-dependencies", ()) if "dev" in groups else ()
+    inputs.declared += [root.groups] if groups else []
+
+    scripts = [os.path.dirname(x) or PROJECT for x in files if x.endswith((pyproject.NAME, *pyproject.SETUP_FILES))]
+    paths = [*members, *scripts, *in_files.local_paths, *([PROJECT] if groups & root.groups.keys() else [])]
+    inputs.packages = local_packages.reached(root.folder, paths)
     return inputs
 
 
-def require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
-    known = sorted(map(canonicalize_name, known))
+def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if canonicalize_name(name) not in known:
-            raise BadInput(
-                f"The project has no {kind} {name}.", did_you_mean(name, known) + f"Fix that {kind} in the config."
-            )
+            step = f"{did_you_mean(name, sorted(known))}Fix that {kind} in the config."
+            raise BadInput(f"The project has no {kind} {name}.", step)
 
 
-def _members(folder: Path, config: VenvConfig) -> list[str]:
-    """Return the folders of the local packages that the venv asks for."""
-    root = [PROJECT] if declares_project(folder) else []
-    others = [f"./{path.relative_to(folder)}" for path in local_packages.members(folder)]
-    if config.package:
-        names = {each: config_file.read_toml(folder / each / "pyproject.toml") for each in [*root, *others]}
-        by_name = {canonicalize_name(data.get("project", {}).get("name", "")): each for each, data in names.items()}
-        require_known("package", [config.package], by_name)
-        return [by_name[canonicalize_name(config.package)]]
-    return [*root, *others] if config.all_packages or not root else root
+def _members(root: Pyproject, config: VenvConfig) -> dict[str, Pyproject]:
+    """Return the local packages that the venv asks for, by their paths."""
+    found = {PROJECT: root} if root.declares_package else {}
+    if config.package or config.all_packages or not found:
+        found |= {f"./{folder.relative_to(root.folder)}": pyproject.read(folder) for folder in root.members}
+    if not config.package:
+        return found
+    require_known("package", [config.package], [each.name for each in found.values()])
+    return {path: each for path, each in found.items() if each.name == canonicalize_name(config.package)}
 
 
-def _add_member(inputs: PipInputs, folder: Path, member: str, config: VenvConfig) -> set[str]:
+def _add_member(inputs: PipInputs, path: str, member: Pyproject, config: VenvConfig) -> set[str]:
     """Add a local package, and return its extras. `*` stands for those that only its build backend knows."""
-    pyproject = config_file.read_toml(folder / member / "pyproject.toml")
-    project = pyproject.get("project", {})
-    scripts = [config_file.read_text(folder / member / n) for n in _SETUP_FILES if (folder / member / n).is_file()]
-    inputs.declared += [project.get("dependencies"), project.get("optional-dependencies")]
-    offered = set(map(str, map(canonicalize_name, project.get("optional-dependencies", {}))))
-    if not project or {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())):
+    inputs.declared += [member.project.get("dependencies"), member.project.get("optional-dependencies")]
+    if local_packages.is_dynamic(member):
         # A setup script usually reads its requirements from one of these files.
-        read = [config_file.read_text(path) for path in sorted((folder / member).glob("*requirements*.txt"))]
-        inputs.declared += [scripts, read]
-    if not project or "optional-dependencies" in project.get("dynamic", ()):
-        if config.all_extras:
-            raise BadInput(
-                "`all-extras` needs extras that are listed in pyproject.toml.", "Name each of them in `extras`."
-            )
-        offered.add("*")
-
-    extras = {str(canonicalize_name(each)) for each in config.extras}
-    if "*" not in offered:
-        extras = offered if config.all_extras else extras & offered
-    extras -= set(map(canonicalize_name, config.exclude_extras))
-    is_package = "build-system" in pyproject or bool(
-        scripts and (not project or (folder / member / "setup.py").exists())
-    )
-    if pyproject.get("tool", {}).get("uv", {}).get("package", is_package):
-        inputs.lines.append(f"-e {member}" + (f"[{','.join(sorted(extras))}]" if extras else ""))
+        read = [config_file.read_text(each) for each in sorted(member.folder.glob("*requirements*.txt"))]
+        inputs.declared += [list(member.setup_files.values()), read]
+    offered, extras = set(member.extras), pyproject.names(config.extras)
+    if not member.is_dynamic("optional-dependencies"):
+        extras = set(offered) if config.all_extras else extras & offered
+    elif config.all_extras:
+        raise BadInput("`all-extras` needs extras that are listed in pyproject.toml.", "Name each of them in `extras`.")
     else:
-        inputs.arguments += [f"{member}/pyproject.toml", *(f"--extra={extra}" for extra in sorted(extras))]
+        offered.add("*")
+    chosen = sorted(extras - pyproject.names(config.exclude_extras))
+    inputs.stated += [*member.dependencies, *(line for extra in chosen for line in member.extras.get(extra, ()))]
+
+    has_script = "setup.py" in member.setup_files or (member.setup_files and not member.project)
+    if member.uv.get("package", "build-system" in member.tables or has_script):
+        inputs.lines.append(f"-e {path}" + (f"[{','.join(chosen)}]" if chosen else ""))
+    else:
+        inputs.arguments += [f"{path}/{pyproject.NAME}", *(f"--extra={extra}" for extra in chosen)]
     return offered
-
-
-def _add_groups(inputs: PipInputs, pyproject: Mapping[str, Any], config: VenvConfig, has_project: bool) -> None:
-    settings = pyproject.get("tool", {}).get("uv", {})
-    defined = {str(canonicalize_name(name)): each for name, each in pyproject.get("dependency-groups", {}).items()}
-    legacy = settings.get("dev-dependencies", [])
-    known = [*defined, *(["dev"] if legacy else [])]
-    require_known("group", config.groups or (), known)
-
-    chosen = config.groups
-    if chosen is None:
-        chosen = settings.get("default-groups", ["dev"]) if has_project and not config.package else []
-    names = set(known) if config.all_groups or isinstance(chosen, str) else set(map(canonicalize_name, chosen))
-    names -= set(map(canonicalize_name, config.exclude_groups))
-    inputs.arguments += [f"--group={name}" for name in sorted(names & defined.keys())]
-    if "dev" in names:
-        inputs.lines += legacy
-    if names:
-        inputs.declared.append(defined)

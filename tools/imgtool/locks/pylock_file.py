@@ -16,10 +16,9 @@ from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist
 
 from imgprobe.errors import BadInput
 from imgtool.access.placeholders import without_credentials
-from imgtool.locks import File, Git, Package, Target
+from imgtool.locks import File, Git, Graph, Package, Resolution, Target
 
 Table = Mapping[str, Any]
-Graph = dict[str, frozenset[str]]
 NAME = "pylock.toml"
 CREATOR = "imgtool"
 # uv's pylock.toml does not say what depends on what. A compile needs torch's dependencies, which are among these.
@@ -37,13 +36,13 @@ def validated(lock: Table) -> Pylock:
     if lock.get("created-by") != CREATOR:
         return Pylock.from_dict(lock)
     # imgtool 0.1.0 wrote what an index gave it, such as a file with no hash, or an sdist with an old kind of name.
-    mended = copy.deepcopy(lock)
-    for entry in mended["packages"]:
+    repaired = copy.deepcopy(lock)
+    for entry in repaired["packages"]:
         for file in (*entry.get("wheels", ()), *(entry[key] for key in ("sdist", "archive") if key in entry)):
             file["hashes"] = file.get("hashes") or {"sha256": ""}
         if "sdist" in entry and "version" in entry:
             entry["sdist"]["name"] = f"{entry['name']}-{entry['version']}.tar.gz"
-    return Pylock.from_dict(mended)
+    return Pylock.from_dict(repaired)
 
 
 def entries_for(lock: Table, valid: Pylock, target: Target, extras: set[str], groups: set[str]) -> list[Table]:
@@ -117,7 +116,7 @@ def graph(entries: Sequence[Table], packages: Sequence[Package]) -> Graph:
     return assumed | {each.name: wheels for each in packages if not each.wheels and not each.folder}
 
 
-def entry_of(package: Package, requires: Iterable[str], project: Path, marker: str = "") -> dict[str, Any]:
+def _entry_of(package: Package, requires: Iterable[str], project: Path, marker: str = "") -> dict[str, Any]:
     entry: dict[str, Any] = {"name": package.name}
     if package.version and not package.folder:
         entry["version"] = package.version
@@ -149,14 +148,23 @@ def _has_standard_sdist(package: Package) -> bool:
         return False
 
 
-def marker_of(target: Target) -> str:
+def _marker_of(target: Target) -> str:
     machine = f"platform_machine == '{target.platform.machine}'"
     return f"python_version == '{target.python}' and sys_platform == 'linux' and {machine}"
 
 
-def dumps(entries: Iterable[Table], targets: Iterable[Target], own: Table) -> str:
-    """Return a pylock.toml, with `own` as its [tool.imgtool] table."""
-    top = {"lock-version": "1.0", "created-by": CREATOR, "environments": list(map(marker_of, targets))}
+def dumps(by_target: Mapping[Target, Resolution], project: Path) -> str:
+    """Return one venv's pylock.toml."""
+    entries = []
+    for target, found in by_target.items():
+        names, marker = {each.name for each in found.packages}, _marker_of(target) if len(by_target) > 1 else ""
+        entries += [_entry_of(x, names & found.requires.get(x.name, set()), project, marker) for x in found.packages]
+    entries.sort(key=lambda entry: entry["name"])
+    first = next(iter(by_target.values()))
+    own: dict[str, Any] = {"inputs-sha256": "", "from-base": list(first.from_base), **first.digests}
+    if first.direct is not None:
+        own["direct"] = sorted({name for each in by_target.values() for name in each.direct or ()})
+    top = {"lock-version": "1.0", "created-by": CREATOR, "environments": list(map(_marker_of, by_target))}
     blocks = [tomlkit.dumps(top)]
     for entry in entries:
         blocks.append("[[packages]]\n" + "".join(f"{key} = {_inline(value)}\n" for key, value in entry.items()))

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -16,53 +16,20 @@ from packaging.utils import canonicalize_name
 from imgtool import uv
 from imgtool.access.indexes import Access
 from imgtool.config import config_file
-from imgtool.locks import Package, Target, hashes, pip_inputs, pylock_file, stacks, uv_lock
+from imgtool.config.pyproject import Pyproject
+from imgtool.locks import Package, Resolution, Target, hashes, pip_inputs, pylock_file, stacks, uv_lock
 from imgtool.locks.pip_inputs import PipInputs
-from imgtool.locks.pylock_file import Graph
 from imgtool.uv import working_copy
 
 # This is the newest glibc that uv has a name for. The build picks among the wheels by the image's own.
 _MANYLINUX = "manylinux_2_40"
 
 
-@dataclass(frozen=True)
-class Resolution:
-    packages: tuple[Package, ...]
-    requires: Graph
-    direct: frozenset[str] | None
-    """The project asks for these packages itself. It is None if a lock does not say."""
-    origin: str
-    """This names the files that the packages came from."""
-    unpinned: tuple[str, ...] = ()
-    """uv chose the versions of these packages just now."""
-    from_base: tuple[str, ...] = ()
-    """These packages were left to the base image."""
-    inputs_digest: str = ""
-    indirect_digest: str = ""
-
-    def entries(self, project: Path, marker: str = "") -> list[dict[str, Any]]:
-        names = {package.name for package in self.packages}
-        return [
-            pylock_file.entry_of(each, self.requires.get(each.name, frozenset()) & names, project, marker)
-            for each in self.packages
-        ]
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        """A pylock.toml that imgtool writes keeps these in its [tool.imgtool] table."""
-        notes: dict[str, Any] = {"inputs-sha256": self.inputs_digest, "from-base": list(self.from_base)}
-        if self.indirect_digest:
-            notes["indirect-inputs-sha256"] = self.indirect_digest
-        if self.direct is not None:
-            notes["direct"] = sorted(self.direct)
-        return notes
-
-
 def resolve(
-    folder: Path, inputs: PipInputs, target: Target, access: Access, preferred: Sequence[str] = ()
+    root: Pyproject, inputs: PipInputs, target: Target, access: Access, preferred: Sequence[str] = ()
 ) -> Resolution:
     """Ask uv for the packages, keeping to the `preferred` pins where it can. Raises UvFailed."""
-    metadata: list[dict[str, object]] = []
+    folder, metadata = root.folder.resolve(), list[dict[str, object]]()
 
     def run(*arguments: str) -> str:
         while True:
@@ -73,9 +40,10 @@ def resolve(
                 if not published or published in metadata:
                     raise
                 metadata.append(published)
-                copy.replace(*_stating(folder, metadata))
+                copy.replace(root.settings_file, _stating(root, metadata))
 
-    with tempfile.TemporaryDirectory() as scratch, working_copy.of(folder, inputs.packages) as copy:
+    built = [each.folder for each in inputs.packages]
+    with tempfile.TemporaryDirectory() as scratch, working_copy.of(folder, built) as copy:
         for name, lines in (("own", inputs.lines), ("excluded", inputs.excluded), ("chosen", preferred)):
             Path(scratch, f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
         command = ["pip", "compile", *inputs.arguments, f"{scratch}/own.txt", *_options(inputs, target)]
@@ -114,19 +82,17 @@ def resolve(
         direct -= {name for names in requires.values() for name in names} - {"torch", "triton"}
     direct |= local | {name for parent in local for name in requires.get(parent, ())}
     graph = {name: frozenset(names) for name, names in requires.items()}
-    digests = inputs.digest, inputs.indirect_digest
-    return Resolution(tuple(packages), graph, frozenset(direct), "", unpinned, inputs.excluded, *digests)
+    digests = {"inputs-sha256": inputs.digest, "indirect-inputs-sha256": inputs.indirect_digest}
+    return Resolution(tuple(packages), graph, frozenset(direct), "", unpinned, inputs.excluded, digests=digests)
 
 
-def _stating(folder: Path, metadata: Sequence[dict[str, object]]) -> tuple[Path, str]:
-    """Return uv's file of settings, and a text for it with more `dependency-metadata`, for which uv has no flag."""
-    source = uv.settings_folder(folder)
-    path = source / ("uv.toml" if (source / "uv.toml").is_file() else "pyproject.toml")
-    document = config_file.read_toml(path)
+def _stating(root: Pyproject, metadata: Sequence[dict[str, object]]) -> str:
+    """Return a text for uv's file of settings with more `dependency-metadata`, for which uv has no flag."""
+    path = root.settings_file
+    document = deepcopy(dict(config_file.read_toml(path)))
     settings = document if path.name == "uv.toml" else document.setdefault("tool", {}).setdefault("uv", {})
     settings["dependency-metadata"] = [*settings.get("dependency-metadata", ()), *metadata]
-    settings.pop("required-version", None)
-    return path, tomlkit.dumps(document)
+    return tomlkit.dumps(document)
 
 
 def _published_metadata(folder: Path, error: str) -> dict[str, object] | None:

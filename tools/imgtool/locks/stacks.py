@@ -1,10 +1,10 @@
 """The built-in stacks and tools. Each is locked on first use, against the user's index, inside its pins and hashes."""
 
+import copy
 import hashlib
 import re
 import sys
 import tempfile
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from imgprobe.suggestions import did_you_mean
 from imgtool import resources, store, uv
 from imgtool.access import indexes, placeholders
 from imgtool.access.indexes import Access
-from imgtool.config import platforms
+from imgtool.config import platforms, pyproject
 from imgtool.config.platforms import Platform
-from imgtool.locks import File, Package, Target, pylock
+from imgtool.locks import File, Graph, Package, Target, pylock
 from imgtool.locks.uv_lock import Lockfile
 
 DEFAULT = "megatron"
@@ -30,11 +30,9 @@ class PinnedLockfile(Lockfile):
 
     def __init__(self, stack: Path, access: Access) -> None:
         self._pins = _pins(stack)
-        super().__init__(_locked(stack, list(self._pins), access))
+        super().__init__(pyproject.read(_locked(stack, list(self._pins), access)), access.redact)
 
-    def select(
-        self, selection: tuple[str, ...], target: Target
-    ) -> tuple[tuple[Package, ...], dict[str, frozenset[str]]]:
+    def select(self, selection: tuple[str, ...], target: Target) -> tuple[tuple[Package, ...], Graph]:
         packages, requires = super().select(selection, target)
         return tuple(map(self._pinned, packages)), requires
 
@@ -93,7 +91,7 @@ def _pins(stack: Path) -> dict[str, set[str]]:
 
 def _locked(stack: Path, pins: list[str], access: Access) -> Path:
     """Return a folder with the stack's pyproject.toml and a uv.lock."""
-    project = tomllib.loads((stack / "pyproject.toml").read_text())
+    project = copy.deepcopy(dict(pyproject.read(stack).tables))
     project.setdefault("tool", {}).setdefault("uv", {})["constraint-dependencies"] = pins
     text = tomlkit.dumps(project)
     key = hashlib.sha256(f"{text}{indexes.fingerprint()}".encode()).hexdigest()[:16]
@@ -102,7 +100,7 @@ def _locked(stack: Path, pins: list[str], access: Access) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             Path(scratch, "pyproject.toml").write_text(text)
             try:
-                uv.lock(Path(scratch), trust(access))
+                uv.run(Path(scratch), "lock", "--python", sys.executable, env=trust(access))
             except uv.UvFailed as error:
                 raise MachineLacks(
                     f"uv could not lock the built-in {stack.name}: {access.redact(str(error))}",

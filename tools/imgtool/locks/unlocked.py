@@ -1,4 +1,4 @@
-"""Stands in for the uv.lock of a project that has none. Each venv comes from a pylock.toml, or uv resolves it."""
+"""The lock of a project that has no uv.lock. Each venv comes from a pylock.toml, or uv resolves it."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,13 +15,11 @@ from imgprobe.report.grouping import abridged
 from imgtool import uv
 from imgtool.access import indexes
 from imgtool.access.indexes import Access
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import Package, Target, hashes, pip_inputs, pylock_file, resolution
+from imgtool.locks import Package, Resolution, Target, hashes, name_in, pip_inputs, pylock_file, resolution
 from imgtool.locks.pip_inputs import PROJECT, PipInputs
-from imgtool.locks.pylock_file import Graph
-from imgtool.locks.resolution import Resolution
-from imgtool.locks.uv_lock import Entry, Lockfile
 
 _ABOUT_PYTHON = re.compile(r"matching Python|(ABI|implementation|version) tag|Python ?[<>=]")
 _ABOUT_NETWORK = re.compile(r"Failed to fetch|error sending request|Request failed")
@@ -31,10 +29,10 @@ class WrongPython(BadInput):
     """The packages cannot be had for this Python, though they may be for another."""
 
 
-class UnlockedProject(Lockfile):
+class UnlockedProject:
     def __init__(
         self,
-        folder: Path,
+        project: Pyproject,
         sources: Sequence[str],
         venvs: Mapping[str, VenvConfig],
         included: Sequence[Path],
@@ -42,67 +40,49 @@ class UnlockedProject(Lockfile):
         from_base: Callable[[VenvConfig], tuple[str, ...]],
     ) -> None:
         """`sources` are the files of a venv that names none, and `included` every requirements file that is read."""
-        self.folder = folder.resolve()
+        self.pyproject, self.folder = project, project.folder.resolve()
         self._sources, self._access, self._from_base = tuple(sources), access, from_base
-        self._pyproject = config_file.read_toml(folder / "pyproject.toml")
-        self._root = str(canonicalize_name(self._pyproject.get("project", {}).get("name", "")))
-        self._resolutions: dict[tuple[str, str, str], Resolution] = {}
-        self._entries: dict[str, Entry] = {}
+        self._resolutions: dict[tuple[str, Target], Resolution] = {}
         self._relocked: dict[str, Sequence[str]] = {}
+        self._pins: dict[str, str] = {}
         self._first = next(iter(venvs), "default")
 
-        conflicts = self._pyproject.get("tool", {}).get("uv", {}).get("conflicts", ())
-        self.data = {
-            "requires-python": self._pyproject.get("project", {}).get("requires-python", ""),
-            "conflicts": [[{"package": self._root, **item} for item in conflict] for conflict in conflicts],
-        }
-        configs = venvs or {self._first: VenvConfig()}
-        found = [self._files_of(name, config) for name, config in configs.items()]
+        found = [self._files_of(name, config) for name, config in (venvs or {self._first: VenvConfig()}).items()]
         self.named_files = tuple(dict.fromkeys(path for paths in found for path in paths))
-        self.path = self.named_files[0] if self.named_files else self.folder
-        self.files = (*self.named_files, *included)
-        self.sha256 = ""
+        self.is_locked = all(pylock_file.is_named(path.name) for path in self.named_files)
+        self.files: tuple[Path, ...] = (*(self.named_files or [self.folder]), *included)
+        named = abridged([str(path) for path in self.named_files], 3)
+        self.description = f"locked in {self.files[0]}" if self.is_locked else f"uv resolves {named} now"
+        self.sha256: str | None = None
+        self.requires_python: str = project.project.get("requires-python", "")
+        self.supported_markers: Sequence[str] = ()
+        self.conflicts: Sequence[Sequence[Mapping[str, str]]] = project.uv.get("conflicts", ())
+        self.overridden = frozenset[str]()
+        self.local_packages: dict[str, str | None] = {project.name: None}
 
-    @property
-    def entries(self) -> Sequence[Entry]:
-        """These are the packages of the venvs that have been resolved, in the shape that a uv.lock gives them."""
-        return list(self._entries.values())
-
-    @property
-    def local_packages(self) -> frozenset[str]:
-        return frozenset([self._root, *(each["name"] for each in self.entries if each["source"])])
-
-    @property
-    def is_locked(self) -> bool:
-        return all(pylock_file.is_named(path.name) for path in self.named_files)
-
-    def export(self, selection: tuple[str, ...]) -> None:
-        """Nothing can be prepared without a target."""
-
-    def select(self, selection: tuple[str, ...], target: Target) -> tuple[tuple[Package, ...], Graph]:
-        """Return one dependency group for a compile, with the versions of the venvs. `venv` reads a whole venv."""
-        groups = [flag.removeprefix("--only-group=") for flag in selection]
-        if (key := (" ".join(selection), target.python, target.platform.name)) not in self._resolutions:
-            inputs = pip_inputs.of_venv(self.folder, VenvConfig(groups=groups), (), self._from_base(VenvConfig()))
-            known = [f"{each['name']}=={each['version']}" for each in self.entries if not each["source"]]
-            self._resolutions[key] = self._resolve(inputs, target, f"the group {', '.join(groups)}", known)
-        return self._resolutions[key].packages, self._resolutions[key].requires
+    def group(self, name: str, target: Target) -> tuple[Package, ...]:
+        """The group gets the versions of the venvs."""
+        if (key := (f"the group {name}", target)) not in self._resolutions:
+            inputs = pip_inputs.of_venv(self.pyproject, VenvConfig(groups=[name]), (), self._from_base(VenvConfig()))
+            self._resolutions[key] = self._resolve(inputs, target, key[0], list(self._pins.values()))
+        return self._resolutions[key].packages
 
     def venv(self, name: str, config: VenvConfig, target: Target) -> Resolution:
-        if (key := (name, target.python, target.platform.name)) not in self._resolutions:
+        if (name, target) not in self._resolutions:
             if name not in self._relocked and (path := self.pylock_of(name, config)):
                 found = self._from_pylock(path, config, target)
             else:
                 found = self._resolved_now(config, target, self._relocked.get(name, ()))
-            left_out = set(map(canonicalize_name, config.exclude_packages))
-            kept = [each for each in found.packages if each.name not in left_out]
-            requires = {**found.requires}
-            requires[self._root] = requires.get(self._root, frozenset()) | (found.direct or frozenset()) - {self._root}
-            self._resolutions[key] = replace(found, packages=tuple(kept), requires=requires)
-            for each in kept:
-                source = {"editable" if each.editable else "directory": each.folder} if each.folder else {}
-                self._entries[each.name] = {"name": each.name, "version": each.version, "source": source}
-        return self._resolutions[key]
+            kept = tuple(each for each in found.packages if each.name not in pyproject.names(config.exclude_packages))
+            root, requires = self.pyproject.name, {**found.requires}
+            requires[root] = requires.get(root, frozenset()) | (found.direct or frozenset()) - {root}
+            required = self._inputs(config).required_of(found.from_base, target) if found.from_base else ()
+            self._resolutions[name, target] = replace(
+                found, packages=kept, requires=requires, base_requirements=required
+            )
+            self.local_packages.update({each.name: each.folder for each in kept if each.folder})
+            self._pins.update({each.name: f"{each.name}=={each.version}" for each in kept if not each.folder})
+        return self._resolutions[name, target]
 
     def relock(self, name: str, preferred: Sequence[str]) -> None:
         """Have the venv resolved again even if it has a lock, with these pins where they still fit."""
@@ -142,8 +122,7 @@ class UnlockedProject(Lockfile):
     def _file_name(self, source: str) -> str:
         if source != PROJECT:
             return source
-        setup = [name for name in ("setup.py", "setup.cfg") if (self.folder / name).is_file()]
-        return setup[0] if setup and "project" not in self._pyproject else "pyproject.toml"
+        return pyproject.NAME if self.pyproject.project else next(iter(self.pyproject.setup_files), pyproject.NAME)
 
     def _files_of(self, name: str, config: VenvConfig) -> list[Path]:
         if path := self.pylock_of(name, config):
@@ -151,11 +130,12 @@ class UnlockedProject(Lockfile):
         return [self.folder / self._file_name(each) for each in self._sources_of(config)]
 
     def _inputs(self, config: VenvConfig) -> PipInputs:
-        return pip_inputs.of_venv(self.folder, config, self._sources_of(config), self._from_base(config))
+        sources = [each for each in self._sources_of(config) if not pylock_file.is_named(each)]
+        return pip_inputs.of_venv(self.pyproject, config, sources, self._from_base(config))
 
     def _resolve(self, inputs: PipInputs, target: Target, origin: str, preferred: Sequence[str]) -> Resolution:
         try:
-            return resolution.resolve(self.folder, inputs, target, self._access, preferred)
+            return resolution.resolve(self.pyproject, inputs, target, self._access, preferred)
         except uv.UvFailed as error:
             said = self._access.redact(str(error))
         cause = f"uv cannot resolve {origin} for Python {target.python} on {target.platform.docker}: {said}"
@@ -207,17 +187,16 @@ class UnlockedProject(Lockfile):
         """Another tool's lock does not record its inputs, but it must give the project what that asks for."""
         named = [each for each in self._sources if each != PROJECT and not pylock_file.is_named(each)]
         in_files = pip_inputs.read_requirements(self.folder / each for each in named)
-        declared = self._pyproject.get("project", {}).get("dependencies", ())
+        declared, versions = self.pyproject.dependencies, {each.name: each.version for each in locked}
         # A constraint asks for no package.
         needed = {*declared, *(() if in_files.has_option("(-c|--constraints?)") else in_files.lines)}
-        settings, versions = uv.settings(self.folder), {each.name: each.version for each in locked}
-        changed = str([settings.get(key) for key in ("override-dependencies", "exclude-dependencies")])
-        excused = {*re.findall(r"\w[\w.-]*", changed), *self._from_base(config), *config.exclude_packages, self._root}
+        changed = self.pyproject.uv_requirements("override-dependencies", "exclude-dependencies")
+        excused = set(map(name_in, [*changed, *self._from_base(config), *config.exclude_packages, self.pyproject.name]))
         for line in (*declared, *in_files.lines):
             if (wanted := pip_inputs.parse_requirement(line)) and target.matches(str(wanted.marker or "")):
                 version = versions.get(name := canonicalize_name(wanted.name))
                 is_unmet = version and not wanted.specifier.contains(version, prereleases=True)
-                if (is_unmet or (version is None and line in needed)) and name not in map(canonicalize_name, excused):
+                if (is_unmet or (version is None and line in needed)) and name not in excused:
                     raise BadInput(
                         f"{path} is out of date: it does not have {name}{wanted.specifier}, which the project needs.",
                         f'Write it again with its own tool. To install it as it is, set requirements = ["{path.name}"] '
@@ -228,7 +207,7 @@ class UnlockedProject(Lockfile):
         self, path: Path, locked: list[Package], inputs: PipInputs, config: VenvConfig, target: Target, changed: bool
     ) -> None:
         """Ask uv whether it still resolves to the lock. A lock of imgtool 0.1.0 does not say if anything `changed`."""
-        if not changed and not inputs.packages and inputs.settings == uv.in_pyproject(self.folder):
+        if not changed and not inputs.packages and inputs.settings == self.pyproject.uv:
             return
         pins = [f"{each.name}=={each.version}" for each in locked if each.index is not None]
         try:
@@ -242,7 +221,7 @@ class UnlockedProject(Lockfile):
             raise _stale(path, f"a local package or uv's settings have changed, and {error.cause}") from None
         # A mirror on this machine is no change to the project.
         same_indexes = changed and not indexes.configured()
-        left_out = set(map(canonicalize_name, config.exclude_packages))
+        left_out = pyproject.names(config.exclude_packages)
         old, new = ({_identity(x, same_indexes) for x in each if x.name not in left_out} for each in (locked, resolved))
         if names := sorted({each[0] for each in old ^ new}):
             raise _stale(path, f"a local package or uv's settings now ask for other packages ({abridged(names, 5)})")

@@ -3,19 +3,22 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from imgprobe.errors import BadInput
+from imgprobe.masking import mask
+from imgprobe.suggestions import did_you_mean
 from imgtool import uv
 from imgtool.access import placeholders
 from imgtool.access.placeholders import without_credentials
-from imgtool.config import config_file
-from imgtool.locks import File, Git, Package, Target, hashes
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
+from imgtool.config.schema import VenvConfig
+from imgtool.locks import File, Git, Graph, Package, Resolution, Target, hashes, torch_requirements
 
 Entry = Mapping[str, Any]
 _LOCAL = ("editable", "directory", "path")
@@ -32,64 +35,80 @@ class _Line:
 
 
 class Lockfile:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
-        self.path = folder / "uv.lock"
+    def __init__(self, project: Pyproject, redact: Callable[[str], str] = mask) -> None:
+        self.pyproject, self.folder, self.path = project, project.folder.resolve(), project.folder / "uv.lock"
+        self._redact = redact
         try:
             self.data = config_file.read_toml(self.path)
         except BadInput as error:
-            raise BadInput(
-                error.cause, "If a merge left conflicts in it, take either side and run `uv lock`."
-            ) from None
-        self.sha256 = hashlib.sha256(self.path.read_bytes()).hexdigest()
+            remedy = "If a merge left conflicts in it, take either side and run `uv lock`."
+            raise BadInput(error.cause, remedy) from None
         self.files: tuple[Path, ...] = (self.path,)
-        """The packages were read from these files."""
+        self.description = f"locked in {self.path.resolve()}"
+        self.sha256: str | None = hashlib.sha256(self.path.read_bytes()).hexdigest()
+        self.requires_python: str = self.data.get("requires-python", "")
+        self.supported_markers: Sequence[str] = self.data.get("supported-markers", ())
+        self.conflicts: Sequence[Sequence[Mapping[str, str]]] = self.data.get("conflicts", ())
+        self.entries: Sequence[Entry] = self.data.get("package", ())
+        self._manifest = self.data.get("manifest", {})
+        items = [*self._manifest.get("overrides", ()), *self._manifest.get("excludes", ())]
+        # An override that is scoped to one package lists its requirements under `dependencies`.
+        items += [each for item in items if isinstance(item, dict) for each in item.get("dependencies", ())]
+        self.overridden = frozenset(item if isinstance(item, str) else item.get("name", "") for item in items)
+
+        self.local_packages: dict[str, str | None] = {}
+        self.local_folders: dict[str, Path] = {}
+        """Unlike `local_packages`, this has the folders of those that are not installed too."""
         self._by_name: dict[str, list[Entry]] = {}
         self._by_path: dict[Path, Entry] = {}
         for entry in self.entries:
-            self._by_name.setdefault(entry["name"], []).append(entry)
-            self._by_path.update({self._place(entry["source"][key]): entry for key in _LOCAL if key in entry["source"]})
+            name, source = entry["name"], entry["source"]
+            self._by_name.setdefault(name, []).append(entry)
+            self._by_path.update({self._place(source[key]): entry for key in _LOCAL if key in source})
+            if path := source.get("editable") or source.get("directory") or source.get("virtual"):
+                folder = self.local_folders[name] = self._place(path)
+                self.local_packages[name] = None if "virtual" in source else os.path.relpath(folder, self.folder)
         self._exports: dict[tuple[str, ...], list[_Line]] = {}
 
-    @property
-    def entries(self) -> Sequence[Entry]:
-        entries: Sequence[Entry] = self.data.get("package", ())
-        return entries
+    def venv(self, name: str, config: VenvConfig, target: Target) -> Resolution:
+        try:
+            packages, requires = self.select(config.uv_flags, target)
+        except uv.UvFailed as error:
+            chosen = ((config.extras, self.pyproject.extras), (config.groups or (), self.pyproject.groups))
+            close = "".join(did_you_mean(each, known) for names, known in chosen for each in names if each not in known)
+            step = close or "Fix that venv's `extras` and `groups` in the config, or run `uv lock`."
+            raise BadInput(f"uv cannot make the venv {name}: {self._redact(str(error))}", step) from None
+        found = Resolution(packages, requires, self._direct(config, requires) & {each.name for each in packages})
+        if "torch" not in self.overridden:
+            return found
+        others = [entry for entry in self.entries if entry["name"] not in self.local_packages]
+        recorded = torch_requirements.recorded(others, target)
+        cached = torch_requirements.from_cache(found, self._by_name.keys(), self.folder, target)
+        return replace(found, torch_requirements=dict([*recorded, *cached]))
 
-    @property
-    def local_packages(self) -> frozenset[str]:
-        return frozenset(self.local_folders)
+    def group(self, name: str, target: Target) -> tuple[Package, ...]:
+        return self.select((f"--only-group={name}",), target)[0]
 
-    @property
-    def _indexes(self) -> set[str]:
-        return {entry["source"].get("registry", "") for entry in self.entries}
+    def _direct(self, config: VenvConfig, requires: Graph) -> frozenset[str]:
+        members = {self.pyproject.name, *self._manifest.get("members", ())}
+        direct = members.union(*(requires.get(member, ()) for member in members))
+        # `uv export` does not say which packages a dependency group asked for, so the lock is read for those.
+        chosen = self.pyproject.groups_of(config, with_defaults=True)
+        owners = pyproject.names([self.pyproject.name, config.package or ""])
+        tables = [entry.get("dev-dependencies", {}) for entry in self.entries if entry["name"] in owners]
+        tables.append(self._manifest.get("dependency-groups", {}))
+        return frozenset(direct | {each["name"] for x in tables for group in chosen for each in x.get(group, ())})
 
-    @property
-    def local_folders(self) -> dict[str, Path]:
-        kinds = ("editable", "directory", "virtual")
-        return {x["name"]: self._place(x["source"][key]) for x in self.entries for key in kinds if key in x["source"]}
-
-    @cached_property
-    def overridden(self) -> frozenset[str]:
-        """Return the packages that override-dependencies or exclude-dependencies names."""
-        manifest = self.data.get("manifest", {})
-        items = [*manifest.get("overrides", ()), *manifest.get("excludes", ())]
-        # An override that is scoped to one package lists its requirements under `dependencies`.
-        items += [each for item in items if isinstance(item, dict) for each in item.get("dependencies", ())]
-        return frozenset(item if isinstance(item, str) else item.get("name", "") for item in items)
-
-    def export(self, selection: tuple[str, ...]) -> None:
-        """Ask uv, once for each selection. Raises UvFailed."""
-        if selection not in self._exports:
-            self._exports[selection] = list(_lines(uv.export(self.folder, *selection)))
-
-    def select(
-        self, selection: tuple[str, ...], target: Target
-    ) -> tuple[tuple[Package, ...], dict[str, frozenset[str]]]:
+    def select(self, selection: tuple[str, ...], target: Target) -> tuple[tuple[Package, ...], Graph]:
         """Return the packages that uv's flags select, and the dependencies of each. Raises UvFailed."""
-        self.export(selection)
+        if selection not in self._exports:
+            # The pylock format is avoided, since uv downloads files to hash them.
+            exported = uv.run(self.folder, "export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)
+            self._exports[selection] = list(_lines(exported))
         # uv writes a variable's value into the lock.
-        secrets = placeholders.of([config_file.read_text(self.folder / "pyproject.toml"), *self._indexes])
+        secrets = placeholders.of(
+            [self.pyproject.text, *{entry["source"].get("registry", "") for entry in self.entries}]
+        )
         packages, requires = {}, dict[str, set[str]]()
         for line in self._exports[selection]:
             if target.matches(line.marker):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe import masking
-from imgtool.config import config_file
+from imgtool.config import pyproject
 from imgtool.migration import draft
 
 _TRAINS = re.compile(r"(^|[/._-])((pre|post)?train(ing|er)?|fine_?tune|sft)($|[/._-])", re.IGNORECASE)
@@ -44,7 +44,7 @@ def proposal(folder: Path, keys: Mapping[str, Any]) -> tuple[str, str] | None:
 
 def _candidates(folder: Path, keys: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """The likeliest comes first."""
-    declared = config_file.read_toml(folder / "pyproject.toml").get("project", {}).get("scripts", {})
+    declared = pyproject.read(folder).table("project", "scripts")
     programs = sorted((name for name in declared if _is_for_training(name)), key=len)
     entrypoint, cmd = keys.get("entrypoint", []), keys.get("cmd", [])
     for words in ([*entrypoint, *cmd], cmd):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from imgtool.config.advisory_file import Advisory
 from imgtool.config.platforms import Platform
-from imgtool.locks import File, Package, Target
+from imgtool.locks import File, Package, Resolution, Target
 from imgtool.plan import PlannedVenv
 
 # The image's copy of each local package is told to count as changed only when this variable does. uv would otherwise
@@ -56,21 +56,20 @@ class Resolved:
     target: Target
     python_request: str
     venvs: tuple[PlannedVenv, ...]
+    resolutions: Mapping[str, Resolution] = field(default_factory=dict)
+    """This has what the lock says of each venv, by the venv's path."""
     local_packages: frozenset[str] = frozenset()
     """These are the project itself, and the packages that come from its folders."""
     overridden: frozenset[str] = frozenset()
     """The project names these packages in override-dependencies or exclude-dependencies."""
-    torch_requirements: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """This maps a package's name and version to the torch versions that it requires, if torch is overridden."""
     nvcc_uses: Mapping[str, NvccUse] = field(default_factory=dict)
     advisories: tuple[Advisory, ...] = ()
-    has_uv_lock: bool = True
     records: Mapping[str, str] = field(default_factory=dict)
-    """The image stores each of these texts in /etc/imgtool, under its name."""
+    """If there is no uv.lock, the image stores each of these texts in /etc/imgtool, under its name."""
     base: BaseContents | None = None
     """The base is read only if a venv may get torch from it, and Docker has it for this platform."""
-    base_requirements: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """This maps a venv's path to what the project requires of the packages that are left to the base."""
+    base_torch: tuple[str, ...] = ()
+    """The venvs at these paths must get torch from the base image."""
 
 
 @dataclass(frozen=True)

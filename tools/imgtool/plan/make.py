@@ -46,7 +46,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cut_layers: Cutter,
         env["CUDA_HOME"] = DEFAULT_HOME
     env["VIRTUAL_ENV"] = venvs[0].path
     if workdir and not config.stack:
-        env.update(_for_uv(config, venvs[0], resolved.has_uv_lock))
+        env.update(_for_uv(config, venvs[0], has_uv_lock=not resolved.records))
     path = [f"{venvs[0].path}/bin", f"{DEFAULT_HOME}/bin"]
     if "UV_FROZEN" in env and "UV_FROZEN" not in config.env:
         path.append(LAUNCHERS)

@@ -7,7 +7,6 @@ wheel is ever taken from it.
 
 import hashlib
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +17,7 @@ from packaging.utils import canonicalize_name
 from imgprobe import versions
 from imgprobe.arch import ArchSet
 from imgtool.config.schema import Config, PackageConfig
-from imgtool.locks import File, Package
+from imgtool.locks import File, Package, name_in
 from imgtool.plan import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet, stage_name, toolkits, variables
 from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccNeed, NvccUse
 from imgtool.plan.project_home import in_image as in_image
@@ -73,10 +72,6 @@ def own_config(config: Config, name: str) -> PackageConfig:
     return next(named, PackageConfig())
 
 
-def _name_in(requirement: str) -> str:
-    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
-
-
 @dataclass(frozen=True)
 class Planner:
     config: Config
@@ -123,7 +118,7 @@ class Planner:
         if hints.pinned is not None:
             return hints.pinned
         shared = self._shared_group(package)
-        roots = [*map(_name_in, hints.match_runtime), *(each.name for each in shared)]
+        roots = [*map(name_in, hints.match_runtime), *(each.name for each in shared)]
         if self._compiles(package):
             roots += ["torch", "ninja", *(toolkits.PARTS if toolkits.folder(venv) else ())]
             if hints.sees_dependencies or package.name in RECIPES:
@@ -149,7 +144,7 @@ class Planner:
         folder = in_image(self.home, package.folder) if package.folder else in_image("/src", package.subdirectory or "")
         requires = [*hints.requires, *own.requires]
         # A pin keeps the package's own build requirements from replacing what the lock chose.
-        matched = set(map(_name_in, hints.match_runtime))
+        matched = set(map(name_in, hints.match_runtime))
         pinned = [each for each in venvs[0].packages if each.name in matched]
         pinned += [each for each in self._shared_group(package) if not each.wheels]
         requires += [f"{each.name}=={each.version}" for each in pinned if each.index]

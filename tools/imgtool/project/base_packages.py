@@ -1,22 +1,14 @@
-"""Reads the torch that a base image has of its own, and what a project that is installed around it requires of it."""
+"""Reads the torch that a base image has of its own, around which a project with no uv.lock is installed."""
 
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool.check import base_image
-from imgtool.config import config_file
 from imgtool.config.schema import Config, VenvConfig
-from imgtool.locks import Target, pip_inputs, pylock_file
-from imgtool.locks.pip_inputs import PROJECT
 from imgtool.plan.inputs import BaseContents
 from imgtool.store import history
 
@@ -92,34 +84,3 @@ class BasePackages:
                 return BaseContents(image.machine, **history.remembered(image.id, "base-packages", ask))
         except (BadInput, MachineLacks):
             return None
-
-
-def required_of(
-    names: Collection[str], folder: Path, sources: Sequence[str], venv: VenvConfig, target: Target
-) -> tuple[str, ...]:
-    """Return the versions that the project asks for of these packages, which uv was told to leave out."""
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    settings = pyproject.get("tool", {}).get("uv", {})
-    files = [folder / name for name in sources if name != PROJECT and not pylock_file.is_named(name)]
-    lines = [*pip_inputs.read_requirements(files).lines, *settings.get("constraint-dependencies", ())]
-    if PROJECT in sources:
-        project = pyproject.get("project", {})
-        lines += project.get("dependencies", ())
-        lines += _chosen(project.get("optional-dependencies", {}), venv.extras, venv.all_extras, venv.exclude_extras)
-    lines += _chosen(pyproject.get("dependency-groups", {}), venv.groups or (), venv.all_groups, venv.exclude_groups)
-
-    def on(name: str, texts: Iterable[object]) -> list[Requirement]:
-        parsed = filter(None, (pip_inputs.parse_requirement(text) for text in texts if isinstance(text, str)))
-        return [each for each in parsed if canonicalize_name(each.name) == name]
-
-    found = set()
-    for name in names:
-        for each in on(name, settings.get("override-dependencies", ())) or on(name, lines):
-            if each.specifier and target.matches(str(each.marker or "")):
-                found.add(f"{name}{each.specifier}")
-    return tuple(sorted(found))
-
-
-def _chosen(lists: dict[str, list[Any]], named: Iterable[str], every: bool, excluded: Iterable[str]) -> list[Any]:
-    wanted = set(map(canonicalize_name, lists if every else named)) - set(map(canonicalize_name, excluded))
-    return [line for name, lines in lists.items() if canonicalize_name(name) in wanted for line in lines]

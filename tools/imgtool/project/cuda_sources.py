@@ -13,12 +13,11 @@ from packaging.utils import canonicalize_name
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool import uv
-from imgtool.config.schema import PackageConfig
 from imgtool.locks import Package, Target
 from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import NvccNeed, NvccUse
-from imgtool.plan.sources import CUDA_BUILDS
-from imgtool.project import Project, build_hints
+from imgtool.plan.sources import CUDA_BUILDS, own_config
+from imgtool.project import Project
 
 _SCRIPTS = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
 _CUDA_LANGUAGE = re.compile(
@@ -31,34 +30,37 @@ _NVCC_WHEEL = re.compile(r"nvidia[-_]cuda[-_]nvcc|cuda[-_]toolkit")
 def find(project: Project, venvs: Sequence[PlannedVenv], target: Target) -> dict[str, NvccUse]:
     built = {package.name: package for venv in venvs for package in venv.packages if not package.wheels}
     shared = _shared_group(project, target)
-    return {
-        name: NvccUse(_need(project, package), build_hints.build_group(project, package, target), shared)
-        for name, package in built.items()
-    }
+    return {name: NvccUse(_need(project, x), _own_group(project, name, target), shared) for name, x in built.items()}
+
+
+def _own_group(project: Project, name: str, target: Target) -> tuple[Package, ...] | None:
+    """Return the wheels of the dependency group build-NAME, if the project has one for the package."""
+    if f"build-{name}" not in project.pyproject.groups:
+        return None
+    return tuple(each for each in project.lock.group(f"build-{name}", target) if each.wheels)
 
 
 def _shared_group(project: Project, target: Target) -> tuple[Package, ...]:
     """Return the packages of the config's build-group."""
-    group, known = project.config.build_group, project.pyproject.get("dependency-groups", {})
+    group, known = project.config.build_group, project.pyproject.groups
     if group is None:
         return ()
-    if canonicalize_name(group) not in map(canonicalize_name, known):
+    if canonicalize_name(group) not in known:
         raise BadInput(
             f"`build-group` names {group}, which is not a dependency group of the project.",
             f"{did_you_mean(group, known)}Add it to [dependency-groups] in pyproject.toml, and run `uv lock`.",
         )
-    return project.lock.select((f"--only-group={group}",), target)[0]
+    return project.lock.group(group, target)
 
 
 def _need(project: Project, package: Package) -> NvccNeed:
-    configs = {str(canonicalize_name(name)): each for name, each in project.config.packages.items()}
-    config = configs.get(package.name, PackageConfig())
+    config = own_config(project.config, package.name)
     if config.compiles is False:
         return "none"
     scripts = _scripts(project, package)
     need = CUDA_BUILDS.get(package.name) or _need_of_scripts(scripts)
 
-    variables = {**(build_hints.uv_setting(project, "extra-build-variables", package) or {}), **config.env}
+    variables = {**(project.pyproject.uv_setting("extra-build-variables", package.name) or {}), **config.env}
     if need == "required" and any(
         re.search(r"(SKIP|NO)_CUDA", name) for name in {*variables, *project.config.build_env}
     ):
@@ -69,7 +71,7 @@ def _need(project: Project, package: Package) -> NvccNeed:
         need = "optional"
 
     # A build may bring an nvcc of its own, as a build requirement.
-    requirements = [config.requires, build_hints.uv_setting(project, "extra-build-dependencies", package)]
+    requirements = [config.requires, project.pyproject.uv_setting("extra-build-dependencies", package.name)]
     if build_system := re.search(r"(?ms)^\[build-system\].*?(?=^\[|\Z)", scripts.get("pyproject.toml", "")):
         requirements.append(build_system[0])
     if need != "none" and _NVCC_WHEEL.search(str(requirements)):
@@ -149,8 +151,8 @@ def _in_archive(path: str, below: str) -> dict[str, str]:
 def _unpacked(project: Project, package: Package) -> Path | None:
     """Return a local package's folder, or the copy that uv unpacked into its cache to read the metadata."""
     if package.folder:
-        return project.lock.folder / package.folder
-    cache = project.lock.folder / uv.run(project.lock.folder, "cache", "dir").strip()
+        return project.pyproject.folder / package.folder
+    cache = project.pyproject.folder / uv.run(project.pyproject.folder, "cache", "dir").strip()
     if package.git:
         checkouts = cache.glob(f"git-v*/checkouts/*/{package.git.commit[:7]}*")
         return next((each for each in checkouts if package.git.commit.startswith(each.name)), None)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from imgtool.config.pyproject import Pyproject
 from imgtool.config.schema import VenvConfig
 
 # This is ("extra", NAME) or ("group", NAME).
@@ -14,22 +14,10 @@ _OTHER_HARDWARE = re.compile(r"(.*-)?(cpu|tpu|rocm|amd|hip|xpu|npu|hpu|mps|metal
 _CUDA = re.compile(r"(.*-)?(?:cu|cuda|gpu|nvidia)-?(?:(1\d)[.-]?(\d?))?(-.*)?")
 
 
-def default_groups(pyproject: Mapping[str, Any]) -> list[str]:
-    settings = pyproject.get("tool", {}).get("uv", {})
-    defined = [*pyproject.get("dependency-groups", {}), *(["dev"] if "dev-dependencies" in settings else [])]
-    chosen = settings.get("default-groups", ["dev"])
-    if isinstance(chosen, str):
-        return list(dict.fromkeys(defined))
-    return [each for each in chosen if canonicalize_name(each) in map(canonicalize_name, defined)]
-
-
-def venvs(pyproject: Mapping[str, Any], locked_conflicts: Sequence[Any]) -> dict[str, VenvConfig]:
+def venvs(project: Pyproject, locked_conflicts: Sequence[Sequence[Mapping[str, str]]]) -> dict[str, VenvConfig]:
     """Return the default venv, and one for each rival. Among kinds of hardware, only the newest CUDA stays."""
-    root = canonicalize_name(pyproject.get("project", {}).get("name", ""))
-    conflicts = [
-        {(kind, item[kind]) for item in items for kind in ("extra", "group") if kind in item and _is_of(item, root)}
-        for items in locked_conflicts
-    ]
+    own = [[x for x in items if x.get("package", project.name) == project.name] for items in locked_conflicts]
+    conflicts = [{(kind, item[kind]) for item in items for kind in ("extra", "group") if kind in item} for items in own]
     choices = sorted({choice for conflict in conflicts for choice in conflict})
     unwanted = {each for each in choices if _OTHER_HARDWARE.fullmatch(each[1])}
     hardware: list[_Choice] = []
@@ -39,17 +27,13 @@ def venvs(pyproject: Mapping[str, Any], locked_conflicts: Sequence[Any]) -> dict
             hardware.append(choice)
             unwanted |= rivals
 
-    defaults = [("group", str(canonicalize_name(name))) for name in default_groups(pyproject)]
+    defaults = [("group", str(canonicalize_name(name))) for name in project.default_groups]
     found = {"default": _venv([*hardware, *defaults], defaults, conflicts)}
     for kind, name in (each for each in choices if each not in {*unwanted, *hardware, *defaults}):
         found[f"{name}-{kind}" if name in found else name] = _venv(
             [(kind, name), *hardware, *defaults], defaults, conflicts
         )
     return found
-
-
-def _is_of(item: Mapping[str, str], root: str) -> bool:
-    return item.get("package", root) == root
 
 
 def _cuda(choice: _Choice) -> tuple[int, ...]:

@@ -2,17 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.config.pyproject import Pyproject
 from imgtool.config.schema import Config
-from imgtool.locks import pip_inputs, pylock_file
+from imgtool.locks import name_in, pip_inputs, pylock_file
+from imgtool.locks.pip_inputs import PROJECT
+from imgtool.locks.uv_lock import Lockfile
 
 # A lock lists every package, so a GPU project has one of these in it.
 _GPU_PACKAGE = re.compile(
@@ -24,21 +23,10 @@ _TOOLING = re.compile(
     r"|pre-commit|sphinx.*|mkdocs.*"
 )
 # These make a folder a project, but a lock that lacks them does not lack a GPU package.
-_PLAIN_LIBRARIES = (
-    "requests",
-    "httpx",
-    "click",
-    "typer",
-    "rich",
-    "pyyaml",
-    "six",
-    "flask",
-    "django",
-    "fastapi",
-    "numpy",
-    "pandas",
-)
-_REQUIREMENTS_FILES = ("requirements.txt", "*requirements*.txt", "*requirements*.in", "requirements/*.txt")
+_PLAIN_LIBRARY = re.compile(r"requests|httpx|click|typer|rich|pyyaml|six|flask|django|fastapi|numpy|pandas")
+_REQUIREMENTS_FILES = ("*requirements*.txt", "*requirements*.in", "requirements/*.txt")
+_USUAL: tuple[str, ...] = ("requirements.txt", "requirements.in")
+_USUAL += tuple(f"requirements/{stem}.txt" for stem in ("requirements", "base", "main", "common", "prod", "runtime"))
 _MIGRATE = "Convert it with `uvx migrate-to-uv`"
 _FREEZE = "pip list --format=freeze > requirements.txt"
 # For each format: its files, and the command that writes its packages to requirements.txt.
@@ -46,140 +34,45 @@ _EXPORTS = (
     (("pixi.toml", "pixi.lock"), f"pixi run {_FREEZE}"),
     (("environment*.y*ml", "env.y*ml", "conda*.y*ml", "conda*.lock"), f"conda run -n ENVIRONMENT {_FREEZE}"),
     (("pylock.toml", "pylock.*.toml"), "uv venv && uv pip sync {file} && uv pip freeze > requirements.txt"),
-    (("setup.py",), "uv pip compile setup.py -o requirements.txt"),
+    (("setup.py", "setup.cfg"), "uv pip compile {file} -o requirements.txt"),
 )
-
-_USUAL: tuple[str, ...] = ("requirements.txt", "requirements.in")
-_USUAL += tuple(f"requirements/{stem}.txt" for stem in ("requirements", "base", "main", "common", "prod", "runtime"))
-_OTHERS = ("pylock.*.toml", "*requirements*.txt", "*requirements*.in", "requirements/*.txt")
 FOR_STACK = "For a built-in stack, give --stack."
 
 
-@dataclass(frozen=True)
-class DependencyFile:
-    file: str
-    conversion: str
-    """This sentence, which has no full stop, says how to make a locked uv project from the file."""
+def has_project(root: Pyproject) -> bool:
+    """The default stack is only for a folder with no project, since building it instead would look like success."""
+    if root.is_imgtool:
+        return False
+    if root.project or "workspace" in root.uv or (root.folder / "uv.lock").is_file() or any(_of_other_tools(root)):
+        return True
+    texts = [config_file.read_text(root.folder / name) for name in _files(root.folder, _REQUIREMENTS_FILES)]
+    return bool(_named_in("\n".join([*root.requirements, *texts])))
 
 
-def is_imgtool(pyproject: Mapping[str, Any]) -> bool:
-    return bool(pyproject.get("project", {}).get("name") == "gpu-imgtool")
-
-
-def names_gpu_package(names: Iterable[str]) -> bool:
-    return any(_GPU_PACKAGE.fullmatch(name) for name in names)
-
-
-def requirements(pyproject: Mapping[str, Any]) -> list[str]:
-    """Return the requirements of the project, of its extras and of its dependency groups."""
-    project = pyproject.get("project", {})
-    lists = [
-        project.get("dependencies", ()),
-        *project.get("optional-dependencies", {}).values(),
-        *pyproject.get("dependency-groups", {}).values(),
-        pyproject.get("tool", {}).get("uv", {}).get("dev-dependencies", ()),
-    ]
-    return [each for entries in lists for each in entries if isinstance(each, str)]
-
-
-def _name_in(requirement: str) -> str:
-    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
-
-
-def find_manifest(folder: Path, locked: Collection[str] | None = None) -> DependencyFile | None:
-    """Return a file that declares packages which may be a GPU project's. `locked` are those in the folder's uv.lock."""
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    tools = pyproject.get("tool", {})
-    others = list(_other_formats(folder, pyproject))
-    if locked is not None:
-        # A file may be left over from a conversion, so it counts only if it names a GPU package that the lock lacks.
-        others = [each for each in others if names_gpu_package(_words(folder / each.file))]
-    if others and tools.keys() & {"poetry", "pixi"}:
-        return others[0]
-
-    dynamic = "dependencies" in pyproject.get("project", {}).get("dynamic", ())
-    unlisted = locked is None and (dynamic or "workspace" in tools.get("uv", {}))
-    harmless = () if locked is None else (*locked, *_PLAIN_LIBRARIES)
-    if unlisted or _may_need_gpu(requirements(pyproject), harmless):
-        return DependencyFile("pyproject.toml", "Run `uv lock` there, or for a workspace member give -C the workspace")
-    for name in _files(folder, _REQUIREMENTS_FILES):
-        if _may_need_gpu(config_file.read_text(folder / name).splitlines(), harmless):
-            return DependencyFile(name, _conversion(pyproject, name))
-    return others[0] if others else None
-
-
-def of_other_tool(folder: Path, readable: Sequence[str]) -> DependencyFile | None:
-    """Return a file of Poetry, Pipenv, pixi or conda, unless the `readable` files are what the project installs."""
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    for other in _other_formats(folder, pyproject):
-        if other.file.startswith(("setup.", "pylock.")):
-            continue
-        if not other.conversion.startswith(_MIGRATE) and readable and other.file != "pyproject.toml":
-            # A conda environment beside requirements files often only provides Python, or serves the docs.
-            texts = [name for name in [*readable, "pyproject.toml", "setup.py"] if (folder / name).is_file()]
-            has_gpu = any(names_gpu_package(_words(folder / name)) for name in texts)
-            if has_gpu or not names_gpu_package(_words(folder / other.file)):
-                continue
-        return other
-    return None
-
-
-def states_dependencies(folder: Path) -> bool:
-    project = config_file.read_toml(folder / "pyproject.toml").get("project", {})
-    scripts = [config_file.read_text(folder / name) for name in _files(folder, ("setup.py", "setup.cfg"))]
-    stated = project.get("dependencies") or "dependencies" in project.get("dynamic", ())
-    return bool(stated) or any("install_requires" in text for text in scripts)
-
-
-def _words(path: Path) -> list[str]:
-    return re.findall(r"[a-z][\w-]*", config_file.read_text(path).lower())
-
-
-def _other_formats(folder: Path, pyproject: Mapping[str, Any]) -> Iterator[DependencyFile]:
-    tools = pyproject.get("tool", {})
-    if "poetry" in tools:
-        yield DependencyFile("pyproject.toml", _MIGRATE)
-    if "pixi" in tools:
-        yield DependencyFile("pyproject.toml", _conversion(pyproject, "requirements.txt", f"pixi run {_FREEZE}"))
-    for name in _files(folder, ("poetry.lock", "Pipfile", "Pipfile.lock")):
-        yield DependencyFile(name, _MIGRATE)
-    for patterns, export in _EXPORTS:
-        for name in _files(folder, patterns):
-            yield DependencyFile(
-                name, _conversion(pyproject, "requirements.txt", export.format(file=shlex.quote(name)))
-            )
-    for name in _files(folder, ("setup.cfg",)):
-        if "install_requires" in config_file.read_text(folder / name):
-            export = "uv pip compile setup.cfg -o requirements.txt"
-            yield DependencyFile(name, _conversion(pyproject, "requirements.txt", export))
-
-
-def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
-    paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
-
-
-def _may_need_gpu(lines: Iterable[str], harmless: Collection[str]) -> bool:
-    entries = [line for line in map(str.strip, lines) if line and not line.startswith(("#", "--hash"))]
-    return any(name not in harmless and not _TOOLING.fullmatch(name) for name in map(_name_in, entries))
-
-
-def _conversion(pyproject: Mapping[str, Any], requirements_file: str, export: str | None = None) -> str:
-    commands = [export] if export else []
-    if not pyproject:
-        commands.append("uv init --bare")
-    commands.append(f"uv add -r {shlex.quote(requirements_file)} --no-sync")
-    if pyproject and "project" not in pyproject:
-        return f"Give pyproject.toml a [project] table with a name and a version, and run `{' && '.join(commands)}`"
-    return f"Convert it with `{' && '.join(commands)}`"
+def require_in_use(lock: Lockfile, has_config: bool) -> None:
+    """Refuse a uv.lock that has no GPU package, if another file of the folder seems to be what the project installs."""
+    root, locked = lock.pyproject, {*(entry["name"] for entry in lock.entries), *lock.overridden}
+    if not root.path.is_file():
+        raise BadInput(f"{lock.folder} has a uv.lock and no pyproject.toml.", f"Restore that file. {FOR_STACK}")
+    if has_config or any(map(_GPU_PACKAGE.fullmatch, locked)):
+        return
+    # A file may be left over from a conversion, so it counts only if it names a package that the lock lacks.
+    others = [(name, step) for name, step in _of_other_tools(root) if _names_gpu_package(root.folder / name)]
+    for name in _files(root.folder, _REQUIREMENTS_FILES):
+        if not all(map(_PLAIN_LIBRARY.fullmatch, _named_in(config_file.read_text(root.folder / name)) - locked)):
+            others.append((name, _conversion(root, name)))
+    for name, step in others:
+        cause = f"{lock.folder} declares its packages in {name}, and has no uv.lock of them for imgtool to read."
+        raise BadInput(cause, f"{step}. {FOR_STACK}")
 
 
 def are_named(config: Config) -> bool:
     return any(venv.requirements is not None for venv in config.venvs.values())
 
 
-def default_sources(folder: Path, config: Config) -> tuple[str, ...]:
+def default_sources(root: Pyproject, config: Config) -> tuple[str, ...]:
     """Return the files of a venv that has no `requirements`. "." is the project itself."""
+    folder = root.folder
     if config.venvs and all(venv.requirements is not None for venv in config.venvs.values()):
         return ()
     if are_named(config) and (folder / "uv.lock").is_file():
@@ -187,37 +80,35 @@ def default_sources(folder: Path, config: Config) -> tuple[str, ...]:
             "Some venvs name `requirements`, and the others would come from uv.lock. One image cannot mix the two.",
             "Make those requirements a dependency group with `uv add --group NAME -r FILE`, or give them to each venv.",
         )
-    _refuse_workspace_member(folder)
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    has_project = pip_inputs.declares_project(folder) or "workspace" in pyproject.get("tool", {}).get("uv", {})
-    sources = [pip_inputs.PROJECT] if has_project else []
-    sources += [name for name in _USUAL if (folder / name).is_file()][:1]
+    for parent in folder.resolve().parents:
+        if (parent / "uv.lock").is_file() and folder.resolve() in pyproject.read(parent).members:
+            raise BadInput(
+                f"{folder.resolve()} is a member of the workspace {parent}, which has the uv.lock.",
+                f"Give -C the workspace, and name the member in the venv's `package`. {FOR_STACK}",
+            )
+    sources = [PROJECT] if root.declares_package or "workspace" in root.uv else []
+    sources += _files(folder, _USUAL)[:1]
     if (folder / pylock_file.NAME).is_file():
         return tuple(sources) or _only_other(folder, required=False) or (pylock_file.NAME,)
 
-    if foreign := of_other_tool(folder, sources):
-        raise BadInput(
-            f"{folder.resolve()} declares its packages in {foreign.file}, which imgtool cannot read.",
-            f"{foreign.conversion}. {FOR_STACK}",
-        )
-    if sources == [pip_inputs.PROJECT] and not states_dependencies(folder):
+    _refuse_other_tools(root, sources)
+    states_dependencies = root.dependencies or "dependencies" in root.project.get("dynamic", ())
+    if sources == [PROJECT] and not states_dependencies and "install_requires" not in str(root.setup_files):
         sources += [name for name in _only_other(folder, required=False) if not pylock_file.is_named(name)]
-    return tuple(sources) or _only_other(folder, required=not pyproject.get("dependency-groups"))
+    return tuple(sources) or _only_other(folder, required=not root.groups)
 
 
 def lines(folder: Path, config: Config, sources: tuple[str, ...]) -> pip_inputs.RequirementLines:
     """Read the requirements files of every venv."""
     names = [*sources, *(name for venv in config.venvs.values() for name in venv.requirements or ())]
-    files = [name for name in names if name != pip_inputs.PROJECT and not pylock_file.is_named(name)]
-    return pip_inputs.read_requirements(folder / name for name in files)
+    return pip_inputs.read_requirements(folder / x for x in names if x != PROJECT and not pylock_file.is_named(x))
 
 
 def _only_other(folder: Path, required: bool) -> tuple[str, ...]:
-    names = list(dict.fromkeys(_matching(folder)))
-    if len(names) == 1:
-        return tuple(names)
-    if not required:
-        return ()
+    names = _files(folder, ("pylock.*.toml", *_REQUIREMENTS_FILES))
+    names = [name for name in names if not (name.endswith(".in") and f"{name[:-3]}.txt" in names)]
+    if len(names) == 1 or not required:
+        return tuple(names) if len(names) == 1 else ()
     if names:
         raise BadInput(
             f"{folder.resolve()} has several files of requirements: {', '.join(names[:8])}.",
@@ -229,22 +120,53 @@ def _only_other(folder: Path, required: bool) -> tuple[str, ...]:
     )
 
 
-def _matching(folder: Path) -> Iterator[str]:
-    for path in (path for pattern in _OTHERS for path in sorted(folder.glob(pattern))):
-        if path.is_file() and not (path.suffix == ".in" and path.with_suffix(".txt").is_file()):
-            yield path.relative_to(folder).as_posix()
+def _refuse_other_tools(root: Pyproject, readable: Sequence[str]) -> None:
+    """Refuse a file of Poetry, Pipenv, pixi or conda, unless the `readable` files are what the project installs."""
+    for name, step in _of_other_tools(root):
+        if name.startswith(("setup.", "pylock.")):
+            continue
+        if step != _MIGRATE and readable and name != pyproject.NAME:
+            # A conda environment beside requirements files often only provides Python, or serves the docs.
+            own = filter(Path.is_file, (root.folder / each for each in [*readable, pyproject.NAME, "setup.py"]))
+            if any(map(_names_gpu_package, own)) or not _names_gpu_package(root.folder / name):
+                continue
+        cause = f"{root.folder.resolve()} declares its packages in {name}, which imgtool cannot read."
+        raise BadInput(cause, f"{step}. {FOR_STACK}")
 
 
-def _refuse_workspace_member(folder: Path) -> None:
-    own = folder.resolve()
-    for parent in own.parents:
-        if (parent / "uv.lock").is_file():
-            workspace = config_file.read_toml(parent / "pyproject.toml").get("tool", {}).get("uv", {}).get("workspace")
-            matches = {
-                key: {p for each in globs for p in parent.glob(each)} for key, globs in (workspace or {}).items()
-            }
-            if own in matches.get("members", set()) - matches.get("exclude", set()):
-                raise BadInput(
-                    f"{own} is a member of the workspace {parent}, which has the uv.lock.",
-                    f"Give -C the workspace, and name the member in the venv's `package`. {FOR_STACK}",
-                )
+def _of_other_tools(root: Pyproject) -> Iterator[tuple[str, str]]:
+    """Yield each such file, with a sentence that says how to make a locked uv project from it."""
+    if "poetry" in root.table("tool"):
+        yield pyproject.NAME, _MIGRATE
+    if "pixi" in root.table("tool"):
+        yield pyproject.NAME, _conversion(root, "requirements.txt", f"pixi run {_FREEZE}")
+    yield from ((name, _MIGRATE) for name in _files(root.folder, ("poetry.lock", "Pipfile", "Pipfile.lock")))
+    for patterns, export in _EXPORTS:
+        for name in _files(root.folder, patterns):
+            if name != "setup.cfg" or "install_requires" in root.setup_files[name]:
+                yield name, _conversion(root, "requirements.txt", export.format(file=shlex.quote(name)))
+
+
+def _conversion(root: Pyproject, requirements_file: str, export: str | None = None) -> str:
+    commands = [export, not root.tables and "uv init --bare", f"uv add -r {shlex.quote(requirements_file)} --no-sync"]
+    line = " && ".join(each for each in commands if each)
+    if root.tables and not root.project:
+        return f"Give pyproject.toml a [project] table with a name and a version, and run `{line}`"
+    return f"Convert it with `{line}`"
+
+
+def _names_gpu_package(path: Path) -> bool:
+    return any(map(_GPU_PACKAGE.fullmatch, re.findall(r"[a-z][\w-]*", config_file.read_text(path).lower())))
+
+
+def _named_in(requirements: str) -> set[str]:
+    """Return the packages that these lines name, apart from tooling."""
+    entries = [
+        line for line in map(str.strip, requirements.splitlines()) if line and not line.startswith(("#", "--hash"))
+    ]
+    return {name for name in map(name_in, entries) if not _TOOLING.fullmatch(name)}
+
+
+def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
+    paths = dict.fromkeys(path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from imgprobe.errors import BadInput
 from imgtool import process
-from imgtool.config import config_file
+from imgtool.config.pyproject import Pyproject
 from imgtool.plan.inputs import Revision
 
 # The other options write files, or name code of the project's.
@@ -41,17 +41,15 @@ def _answer(folder: Path, *arguments: str) -> str:
     return process.answer(*command, env=_ENVIRONMENT, errors="surrogateescape")
 
 
-def version(folder: Path, name: str) -> str | None:
+def version(package: Pyproject, name: str) -> str | None:
     """Return the version that setuptools-scm or hatch-vcs gives the package, or None if it takes none from git."""
-    pyproject = config_file.read_toml(folder / "pyproject.toml")
-    setup = (folder / "setup.py").read_text(errors="replace") if (folder / "setup.py").is_file() else ""
-    if not _PLUGINS.search(f"{pyproject.get('build-system', {}).get('requires')} {setup}"):
+    if not _PLUGINS.search(f"{package.table('build-system').get('requires')} {package.setup_files.get('setup.py')}"):
         return None
 
     # It takes a while to import, and few projects need it.
     import setuptools_scm
 
-    settings = _settings(pyproject.get("tool", {}))
+    settings = _settings(package.table("tool"))
     options = {key: settings[key] for key in _OPTIONS if key in settings}
     describe = settings.get("scm", {}).get("git", {}).get("describe_command") or settings.get("git_describe_command")
     if describe and (describe.split() if isinstance(describe, str) else describe)[:2] == ["git", "describe"]:
@@ -60,8 +58,8 @@ def version(folder: Path, name: str) -> str | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             found: str = setuptools_scm.get_version(
-                root=folder / settings.get("root", "."),
-                fallback_root=folder,
+                root=package.folder / settings.get("root", "."),
+                fallback_root=package.folder,
                 search_parent_directories=bool(settings.get("search_parent_directories")),
                 dist_name=name,
                 **options,

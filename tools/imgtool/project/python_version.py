@@ -10,7 +10,7 @@ from imgtool import uv
 from imgtool.config import config_file
 
 # The default base's Python comes first.
-_PREFERRED = ("3.13", "3.12", "3.14", "3.11", "3.10")
+PREFERRED = ("3.13", "3.12", "3.14", "3.11", "3.10")
 # uv has no download for a release that is newer than itself, a pyenv build such as 3.12-dev, or a program's path.
 _SPELT_OUT = re.compile(r"(?:.*/python|c?python[@-]?|==)?(3\.\d+)(?:\.\d+)?(?:$|[\s/]|-(?!.*(?:freethreaded|debug)))")
 _NEXT_STEP = 'Write a version such as 3.12 there, or set python = "3.12" in the config.'
@@ -39,8 +39,8 @@ def _minors(request: str, path: Path) -> tuple[str, ...]:
     else:
         # uv ignores a bare name, such as pyenv's `system` or that of a virtual environment.
         return ()
-    newer = sorted(each for each in minors if re.fullmatch(r"3\.[1-9]\d", each) and each not in _PREFERRED)
-    if usable := (*(each for each in _PREFERRED if each in minors), *newer):
+    newer = sorted(each for each in minors if re.fullmatch(r"3\.[1-9]\d", each) and each not in PREFERRED)
+    if usable := (*(each for each in PREFERRED if each in minors), *newer):
         return usable
     raise BadInput(
         f"{path} asks for {request!r}, and an image can have only CPython 3.10 or later, "

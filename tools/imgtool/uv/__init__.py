@@ -1,18 +1,13 @@
 """Runs the uv that imgtool depends on. A lock's graph is resolved and walked by uv, never by hand."""
 
-import contextlib
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from uv import find_uv_bin
 
-from imgprobe.errors import BadInput
 from imgtool import process
-from imgtool.config import config_file
 from imgtool.uv import working_copy
 from imgtool.uv.working_copy import WorkingCopy
 
@@ -34,46 +29,6 @@ _IGNORED = (
     "UV_NO_INSTALL",
     "UV_NO_EMIT",
 )
-
-# Only a project's own pyproject.toml can have these.
-_OF_THE_PROJECT = (
-    "workspace",
-    "sources",
-    "managed",
-    "package",
-    "conflicts",
-    "environments",
-    "required-environments",
-    "default-groups",
-    "dependency-groups",
-    "dev-dependencies",
-    "build-backend",
-)
-# `uv lock` reads these from pyproject.toml even beside a uv.toml.
-_OF_THE_LOCK = ("override-dependencies", "exclude-dependencies", "constraint-dependencies")
-
-
-def in_pyproject(folder: Path) -> dict[str, Any]:
-    table: dict[str, Any] = config_file.read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {})
-    return table
-
-
-def settings_folder(folder: Path) -> Path:
-    """Return the nearest folder, from this one upwards, that has a uv.toml or a [tool.uv] table, as uv looks for it."""
-    for each in (folder.resolve(), *folder.resolve().parents):
-        with contextlib.suppress(BadInput, PermissionError):  # uv passes over what it cannot read.
-            if (each / "uv.toml").is_file() or in_pyproject(each):
-                return each
-    return folder
-
-
-def settings(folder: Path) -> dict[str, Any]:
-    """Return the project's settings for uv. A uv.toml takes the place of [tool.uv], and is not merged with it."""
-    own, source = in_pyproject(folder), settings_folder(folder)
-    found = config_file.read_toml(source / "uv.toml") if (source / "uv.toml").is_file() else in_pyproject(source)
-    if source != folder.resolve():
-        found = {key: value for key, value in found.items() if key not in _OF_THE_PROJECT}
-    return {**{key: own[key] for key in (*_OF_THE_PROJECT, *_OF_THE_LOCK) if key in own}, **found}
 
 
 class UvFailed(Exception):
@@ -111,12 +66,3 @@ def _run(folder: Path, arguments: Sequence[str], env: Mapping[str, str | None] |
     if arguments[0] == "pip" and (unread := _UNREAD_SETTINGS.search(done.stderr)):
         raise UvFailed(unread[0].strip(), done.stderr)
     return done.stdout
-
-
-def lock(folder: Path, env: Mapping[str, str]) -> None:
-    run(folder, "lock", "--python", sys.executable, env=env)
-
-
-def export(folder: Path, *selection: str) -> str:
-    """Return part of a lock as requirements. The pylock format is avoided, since uv downloads files to hash them."""
-    return run(folder, "export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)

@@ -46,6 +46,7 @@ class WorkingCopy:
         place = self._place(folder) / original.name
         place.unlink(missing_ok=True)
         place.write_text(text, encoding="utf-8")
+        _copied_without_pin(place, place)
 
     def fill(self, copied: Sequence[Path], linked: Path) -> None:
         for folder in copied:
