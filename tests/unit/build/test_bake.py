@@ -30,12 +30,10 @@ def test_a_stage_that_meets_a_damaged_record_is_run_afresh_once(monkeypatch, hea
     monkeypatch.setattr(buildx.Buildx, "bake", bake)
     monkeypatch.setattr(buildx.Buildx, "__init__", lambda self: None)
     files = {"Dockerfile": (b"FROM scratch", False)}
-    image = SimpleNamespace(
-        name="a", tag="app:1", files=files, bake_options=bakefile.Options(), findings=[], image_ids=()
-    )
-    bake_all([image], Builder("default", ()), buildx.Buildx(), str)
+    image = SimpleNamespace(name="a", tag="app:1", files=files, bake_options=bakefile.Options(), findings=[])
+    baked = bake_all([image], Builder("default", ()), buildx.Buildx(), str)
     assert asked == [None, ["image"]]
     if heals:
-        assert (image.image_ids, image.findings) == (["sha256:1"], [])
+        assert (baked["a"].image_ids, image.findings) == (["sha256:1"], [])
     else:
         assert "Restart Docker" in image.findings[0].remedy

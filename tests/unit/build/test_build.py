@@ -21,7 +21,7 @@ from imgtool.config.schema import Config
 from imgtool.engine import docker_command, gpu_access
 from imgtool.engine.buildx import Builder, BuildFailed
 from imgtool.engine.daemon import Image
-from imgtool.layers import digests
+from imgtool.layers import Stages, digests
 from imgtool.locks import File, Package
 from imgtool.project.cells import Cell
 from imgtool.registry import Registry, errors
@@ -139,10 +139,10 @@ class World:
         wheel = Package(
             "big", "1", "https://index.example", (File("https://files.example/b.whl", "", self.wheel_size),)
         )
-        layer = SimpleNamespace(name="big", parts=[SimpleNamespace(packages=[wheel])])
+        layer = SimpleNamespace(name="big", packages=[wheel])
         plan = SimpleNamespace(
             base="debian:13-slim",
-            build_base=None,
+            bases=["debian:13-slim"],
             addresses=[],
             venvs=[],
             layers=[layer],
@@ -351,4 +351,4 @@ def test_a_warm_cache_counts_though_no_image_is_left(attempted, cached_gb, said)
         own_build_cache=lambda: {"record": cached_gb * GB},
     )
     with pytest.raises(MachineLacks, match=said) if said else contextlib.nullcontext():
-        preflight.check_disk(daemon, [plan], None, attempted=attempted)
+        preflight.check_disk(daemon, Stages(), [plan], None, 0, attempted)

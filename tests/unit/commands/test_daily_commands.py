@@ -12,7 +12,8 @@ from imgprobe.audit.contents import Contents, InstalledPackage
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import console
-from imgtool.build import bake, reuse
+from imgtool.build import reuse
+from imgtool.build.progress import watch
 from imgtool.engine import gpu_access
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.daemon import Image
@@ -29,11 +30,11 @@ def test_a_rebuilt_layer_names_its_packages_and_a_cached_one_is_left_out():
 
     old = inputs("a", **{"bucket-0": {"idna": "3.9", "six": "1"}, "wheel-torch-2.9": {"torch": "2.9"}, "bucket-1": {}})
     parts = {"bucket-0": {"idna": "3.10", "rich": "2"}, "wheel-torch-2.10": {"torch": "2.10"}, "bucket-1": {}}
-    assert list(reuse.reasons(old, inputs("a", **parts), {"bucket-0", "wheel-torch-2.10"})) == [
+    assert list(reuse.reasons(old, inputs("a", **parts), {"bucket-0", "wheel-torch-2.10"}, ())) == [
         "bucket-0: idna 3.9 to 3.10, rich 2 is new, six is gone",
         "wheel-torch-2.10: torch 2.9 to 2.10",
     ]
-    assert list(reuse.reasons(old, inputs("b", **parts), {"bucket-1"})) == ["bucket-1: the base a to b"]
+    assert list(reuse.reasons(old, inputs("b", **parts), {"bucket-1"}, ())) == ["bucket-1: the base a to b"]
 
 
 def test_a_silent_build_says_what_runs_and_what_waits(monkeypatch, capsys):
@@ -41,7 +42,7 @@ def test_a_silent_build_says_what_runs_and_what_waits(monkeypatch, capsys):
     progress, said = Progress(), ""
     for line in ("#1 [a 1/1] RUN --mount=sharing=locked x", "#2 [b 1/1] RUN y", "#2 0.1 compiling"):
         progress.feed(line)
-    with console.heartbeat(), bake.watch(progress):
+    with console.heartbeat(), watch(progress):
         for _ in range(3000):
             said += capsys.readouterr().err
             if "--jobs" in said:

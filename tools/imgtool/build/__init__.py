@@ -1,9 +1,12 @@
-"""The record that goes through a build, and the options that steer it. The steps are in build.py."""
+"""What each step of a build knows about an image, and the options that steer it. The steps are in build.py.
 
-from collections.abc import Collection, Mapping, Sequence
+Each record extends the one before it, so no step can be given an image too early. They share one list of findings.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from imgprobe import findings
 from imgprobe.findings import Finding
@@ -14,10 +17,10 @@ from imgtool.console import note
 from imgtool.context import Item
 from imgtool.engine.bakefile import Caches, Options
 from imgtool.engine.buildx import Builder
+from imgtool.layers import Maker
 from imgtool.plan import Plan
 from imgtool.plan.inputs import Resolved
 from imgtool.project.cells import Cell
-from imgtool.store.image_inputs import ImageInputs
 
 if TYPE_CHECKING:
     from imgtool.engine.daemon import Daemon, Image
@@ -48,40 +51,11 @@ class BuildOptions:
 
 @dataclass(eq=False, repr=False)
 class Build:
-    """One image: a cell on one platform. The fields are in the order in which the steps fill them."""
+    """One image, whose lock has been checked: a cell on one platform."""
 
     cell: Cell
     resolved: Resolved
     findings: list[Finding]
-
-    builder: Builder = field(init=False)
-    daemon: "Daemon" = field(init=False)
-    """The image is verified here: in the builder's daemon if it has one, and otherwise in the current one."""
-
-    plan: Plan = field(init=False)
-    files: Mapping[str, Item] = field(init=False)
-    bake_options: Options = field(init=False)
-
-    inputs: ImageInputs = field(init=False)
-    fingerprint: str | None = None
-    """This is a digest of everything that decides the image, if all of that is known."""
-
-    stages_that_ran: Collection[str] = ()
-    image_ids: Sequence[str] = ()
-    """The image has one of these ids. There are none if the build failed."""
-    pushed_digest: str | None = None
-    """A builder outside any daemon pushes by digest, before verification."""
-    image: "Image | None" = None
-
-    verification: Literal["native", "emulated", "audited", "none"] = "none"
-    verification_reused: bool = False
-    python_is_broken: bool = False
-    """The probes were started, but the image's Python does not run, so none of them did."""
-    sbom: Path | None = None
-
-    @property
-    def probed(self) -> bool:
-        return self.verification == "native"
 
     @property
     def registry(self) -> "Registry":
@@ -108,26 +82,54 @@ class Build:
     def ok(self) -> bool:
         return findings.ok(self.findings)
 
+
+@dataclass(eq=False, repr=False)
+class Placed(Build):
+    builder: Builder
+    daemon: "Daemon"
+    """The image is verified here: in the builder's daemon if it has one, and otherwise in the current one."""
+    layers: Maker
+
     @property
     def keeps_manifests(self) -> bool:
         """zstd layers, attestations and exported caches all need this."""
         return not self.builder.in_engine or self.daemon.keeps_compressed_layers()
 
 
-def passing(builds: Sequence[Build]) -> list[Build]:
+@dataclass(eq=False, repr=False)
+class Planned(Placed):
+    plan: Plan
+    files: Mapping[str, Item]
+    bake_options: Options
+
+
+@dataclass(eq=False, repr=False)
+class Verified(Planned):
+    image: "Image"
+    pushed_digest: str | None
+    """A builder outside any daemon pushes by digest, before verification."""
+    verification: Literal["native", "emulated", "audited", "none"] = "none"
+    verification_reused: bool = False
+    python_is_broken: bool = False
+    """The probes were started, but the image's Python does not run, so none of them did."""
+    sbom: Path | None = None
+
+    @property
+    def probed(self) -> bool:
+        return self.verification == "native"
+
+
+_Build = TypeVar("_Build", bound=Build)
+
+
+def passing(builds: Sequence[_Build]) -> list[_Build]:
     """Leave out each cell that has failed on any platform."""
     failed = {build.cell.name for build in builds if not build.ok}
     return [build for build in builds if build.cell.name not in failed]
 
 
-def by_cell(builds: Sequence[Build]) -> list[list[Build]]:
-    names = dict.fromkeys(build.cell.name for build in builds)
-    return [[build for build in builds if build.cell.name == name] for name in names]
-
-
-def by_builder(builds: Sequence[Build]) -> list[list[Build]]:
-    builders = dict.fromkeys(build.builder for build in builds)
-    return [[build for build in builds if build.builder == builder] for builder in builders]
+def grouped(builds: Sequence[_Build], key: Callable[[_Build], object]) -> list[list[_Build]]:
+    return [[build for build in builds if key(build) == each] for each in dict.fromkeys(map(key, builds))]
 
 
 def reports(builds: Sequence[Build]) -> dict[str, list[Finding]]:

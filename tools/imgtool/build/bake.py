@@ -1,50 +1,37 @@
 """Runs buildx bake with its progress shown, and runs it again where that can help."""
 
 import contextlib
-import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, TextIO
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.text import Text
+from typing import NamedTuple, Protocol, TextIO
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgprobe.report.summary import printable
 from imgtool import ci, context, store
 from imgtool.access import logins
-from imgtool.build import Build, by_builder
+from imgtool.build import Planned, grouped
+from imgtool.build.progress import watch
 from imgtool.config import references
-from imgtool.console import doing, note
+from imgtool.console import note
 from imgtool.context import Item
 from imgtool.engine.bakefile import BakeTarget, Options
-from imgtool.engine.buildlog import BuildStep, Progress
+from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import Builder, BuildFailed, Buildx
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.project import Project
 from imgtool.registry.errors import Retries
 from imgtool.store import history
 
-_LOGS_KEPT = 20
-_OWN_LOG = re.compile(r"\d{8}-\d{6}-\w{8}\.log")
-
-_MOST_SHOWN = 8
-_WIDTH = 100
-
 
 class Bakeable(Protocol):
-    """What baking reads and fills in. `Build` is one, and the layer that `patch IMAGE` adds is another."""
+    """`Planned` is one, and the layer that `patch IMAGE` adds is another."""
 
     files: Mapping[str, Item]
     bake_options: Options
-    stages_that_ran: Collection[str]
-    image_ids: Sequence[str]
     findings: list[Finding]
 
     @property
@@ -54,16 +41,27 @@ class Bakeable(Protocol):
     def tag(self) -> str: ...
 
 
-def bake_builds(builds: Sequence[Build], buildx: Buildx) -> None:
-    for group in by_builder(builds):
-        bake(group, group[0].builder, buildx, _redactor([build.cell.project for build in group]))
+class Baked(NamedTuple):
+    image_ids: Sequence[str]
+    """The image has one of these ids."""
+    stages_that_ran: Collection[str]
 
 
-def bake(images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: Callable[[str], str]) -> None:
+def bake_builds(builds: Sequence[Planned], buildx: Buildx) -> dict[Planned, Baked]:
+    """A build that fails gets a finding, and is left out of the result."""
+    baked: dict[str, Baked] = {}
+    for group in grouped(builds, lambda build: build.builder):
+        baked |= bake(group, group[0].builder, buildx, _redactor([build.cell.project for build in group]))
+    return {build: baked[build.name] for build in builds if build.name in baked}
+
+
+def bake(
+    images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: Callable[[str], str]
+) -> dict[str, Baked]:
     """Build all in one run, and then again without each that fails, since bake stops them all at the first failure."""
-    log, started = _new_log(), time.monotonic()
+    log, started = store.new_log(), time.monotonic()
     note(f"Building. The whole log is {log}")
-    by_name = {image.name: image for image in images}
+    by_name, baked = {image.name: image for image in images}, dict[str, Baked]()
     tries = Retries(note)
     with tempfile.TemporaryDirectory(prefix="imgtool-") as scratch, log.open("w", 1, "utf-8") as file:
         runs = [[_target(image, Path(scratch)) for image in images]]
@@ -91,11 +89,11 @@ def bake(images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: C
                         runs.append(others)
             else:
                 for name, ids in made.items():
-                    by_name[name].image_ids = ids
-                    by_name[name].stages_that_ran = _stages_that_ran(progress)
+                    baked[name] = Baked(ids, _stages_that_ran(progress))
                     by_name[name].findings += _cache_warnings(progress, by_name[name].tag)
-    if any(image.image_ids for image in images):
+    if baked:
         note(f"Built in {time.monotonic() - started:.0f} s.")
+    return baked
 
 
 def find_built(daemon: Daemon, ids: Sequence[str]) -> Image:
@@ -181,66 +179,3 @@ def _cache_warnings(progress: Progress, tag: str) -> list[Finding]:
     remedy = "Check --cache-to, and `docker login`. The image itself is not affected."
     message = f"A cache was not written: {progress.redact(errors[0])}"
     return [Finding("check.cache", "warn", None, "read", tag, message, remedy)]
-
-
-def _new_log() -> Path:
-    folder = store.cache_folder("logs")
-    for old in sorted(path for path in folder.iterdir() if _OWN_LOG.fullmatch(path.name))[:-_LOGS_KEPT]:
-        old.unlink(missing_ok=True)
-    prefix = time.strftime("%Y%m%d-%H%M%S-")
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=prefix, suffix=".log", delete=False) as file:
-        return Path(file.name)
-
-
-@contextlib.contextmanager
-def watch(progress: Progress) -> Iterator[Callable[[BuildStep], None]]:
-    """Yields what to call when a step begins or ends."""
-    console = Console(stderr=True)
-    if not console.is_terminal or console.is_dumb_terminal or os.environ.get("CI"):
-        with doing(lambda: _still_running(progress)):
-            yield lambda step: _plain(progress, step)
-        return
-    started = time.monotonic()
-    live = Live(console=console, transient=True, redirect_stdout=False, get_renderable=lambda: _view(progress, started))
-    with live, doing(lambda: None):
-        yield lambda step: None
-
-
-def _plain(progress: Progress, step: BuildStep) -> None:
-    # Cached steps begin and end at once, and copying layers together is no news.
-    if step.state == "running" or "internal" in step.scope or (step.state == "done" and step.seconds < 1):
-        return
-    if step.state != "cached" and not (step.error and step.is_optional):
-        outcome = f"{step.seconds:.0f} s" if step.state == "done" else step.state
-        note(f"  {outcome:>8}  {progress.shown_title(step)[:_WIDTH]}")
-
-
-def _running(progress: Progress) -> list[BuildStep]:
-    """Those that wait come last."""
-    steps = [step for step in list(progress.steps.values()) if step.state == "running"]
-    return sorted(steps, key=lambda step: step.is_waiting)
-
-
-def _latest(progress: Progress, step: BuildStep) -> str:
-    if step.tail:
-        return progress.redact(step.tail[-1])
-    return "It is waiting for its turn, because of --jobs." if step.is_waiting else ""
-
-
-def _still_running(progress: Progress) -> str:
-    running = _running(progress)
-    lines = [f"building. Steps running: {len(running)}. Done: {len(progress.steps) - len(running)}."]
-    for step in running[:_MOST_SHOWN]:
-        lines.append(f"    {progress.shown_title(step)[:60]}  {_latest(progress, step)[:_WIDTH]}".rstrip())
-    return "\n".join(lines)
-
-
-def _view(progress: Progress, started: float) -> Group:
-    steps = list(progress.steps.values())
-    running = _running(progress)
-    cached = sum(step.state == "cached" for step in steps)
-    head = f"{time.monotonic() - started:.0f} s: {len(steps) - len(running)} steps done ({cached} cached)"
-    lines = [(f"{head}, {len(running)} running", "bold")]
-    for step in running[:_MOST_SHOWN]:
-        lines += [(f"  {progress.shown_title(step)}", ""), (f"    {_latest(progress, step)}", "dim")]
-    return Group(*(Text(printable(text), style, no_wrap=True, overflow="ellipsis") for text, style in lines))

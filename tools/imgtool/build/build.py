@@ -1,7 +1,7 @@
 """A whole build: check, plan, build, verify, publish.
 
-Each step adds to a `Build` record, of which there is one for each platform of each cell. A cell with a failed finding
-goes no further, on any of its platforms, and the other cells carry on.
+There is one record for each platform of each cell. A cell with a failed finding goes no further, on any of its
+platforms, and the other cells carry on.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ from imgtool.build import (
     Build,
     BuildOptions,
     bake,
-    by_cell,
     gate,
+    grouped,
     lock_check,
     passing,
     planning,
@@ -32,38 +32,37 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         builds = lock_check.checked_builds(cells)
         if len(passing(builds)) < len(builds):
             note("A lock that cannot work is not built. A finding can be waived in the config.")
-        preflight.assign_builders(passing(builds), options.builders, daemon, buildx, connections)
-        if options.caches.written:
-            preflight.require_cache_export(passing(builds))
-        if options.push:
-            preflight.require_registry_access(passing(builds))
-        preflight.require_writable_outputs(passing(builds), options)
+        placed = preflight.assign_builders(passing(builds), options.builders, daemon, buildx, connections)
+        preflight.require_destinations(placed, options)
 
         # Plan: describe each image and render its Dockerfile.
-        for build in passing(builds):
-            planning.plan_build(build, options)
-            preflight.require_few_layers(build)
-            build.findings += preflight.large_files(build)
-            if options.push:
-                build.findings += preflight.oversized_layers(build)
-            reuse.find_unchanged(build, options)
-        planned = passing(builds)
-        changed = [build for build in planned if not build.image_ids]
+        planned = [planning.plan_build(build, options) for build in placed]
+        for build in planned:
+            build.findings += preflight.check_sizes(build, options)
+        planned = passing(planned)
+        inputs = {build: reuse.inputs_of(build, options) for build in planned}
+        image_ids = {build: reuse.find_unchanged(build, inputs[build]) for build in planned}
+        changed = [build for build in planned if not image_ids[build]]
         # A reused image needs no room, but a limit that the user set holds for every build.
         preflight.require_disk_space(changed if options.min_free_gb is None else planned, options.min_free_gb)
 
         # Build: one bake run for each builder. The images arrive with no tag.
-        bake.bake_builds(changed, buildx)
-        for build in changed:
-            reuse.explain_rebuild(build)
+        for build, baked in bake.bake_builds(changed, buildx).items():
+            image_ids[build] = baked.image_ids
+            reuse.explain_rebuild(build, inputs[build], baked)
 
-        for cell_builds in by_cell(planned):
+        for cell in grouped(planned, lambda build: build.cell.name):
             # Verify: run the probes in each image that was built.
-            for build in cell_builds:
-                verification.verify_build(build, options)
-                reuse.remember(build, was_baked=build in changed)
+            verified = []
+            for build in cell:
+                if image_ids[build] and (image := verification.verify_build(build, image_ids[build], options)):
+                    reuse.remember(image, inputs[build], was_baked=build in changed)
+                    verified.append(image)
 
             # Publish: only if every platform of the cell passed.
-            gate.publish_cell(cell_builds, options)
-        gate.note_old_runtimes(builds)
+            if all(build.ok for build in cell):
+                gate.publish_cell(verified, options)
+            else:
+                gate.leave_untagged(verified)
+        gate.note_old_runtimes(planned)
     return builds

@@ -1,7 +1,7 @@
 """Patches an image that someone else built: try it in a container, add one layer, verify, tag."""
 
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,8 +43,6 @@ class _PatchLayer:
     findings: list[Finding]
     name: str = "patch"
     bake_options: Options = field(default_factory=lambda: Options(compression=None))
-    stages_that_ran: Collection[str] = ()
-    image_ids: Sequence[str] = ()
 
 
 def patch_image(options: ProjectOptions, name: str, verify: bool, timeout: int, as_json: bool) -> int:
@@ -68,16 +66,14 @@ def patch_image(options: ProjectOptions, name: str, verify: bool, timeout: int, 
         plan = make_patch(image.tags[0], image.user, image.env, wanted, found, command)
         files: dict[str, Item] = {**render_patch(plan), **{path: (content, True) for path, content in spare.items()}}
         layer = _PatchLayer(config.tag, files, findings=[])
-        bake.bake([layer], builder, buildx, redact=str)
-        if layer.findings:
+        if not (baked := bake.bake([layer], builder, buildx, redact=str)):
             return conclude([*found, *layer.findings], as_json)
-        patched = bake.find_built(daemon, layer.image_ids)
+        patched = bake.find_built(daemon, baked[layer.name].image_ids)
         if verify:
             note("Verifying.")
             request = Request(timeout=timeout, declarations=declarations.of_config(config))
-            found += waivers.apply(
-                bootstrap.with_skips(verify_image(daemon, patched, request, Sandbox(), note)), config.waive
-            )
+            probed = verify_image(daemon, patched, request, Sandbox(), note)
+            found += waivers.apply(bootstrap.with_skips(probed), config.waive)
         found += waivers.unmatched(found, config.waive)
         verified = verify and bootstrap.probes_ran(found)
         return conclude([*found, tag_if_passed(daemon, patched, config.tag, found, verified)], as_json)
@@ -88,31 +84,16 @@ def _trial(
 ) -> tuple[list[Finding], PatchRequest, dict[str, bytes]]:
     """Patches a throwaway container. Returns the findings, and the request and files that gave them."""
     request, spare = PatchRequest(str(wanted), config.ptxas), {}
-    found = try_patch(daemon, image, request, note)
+    found = in_docker.send(daemon, image, request, Lines(note), user="0")
     if config.ptxas == "auto" and any(f.id == "patch.assembler" and f.status == "fail" for f in found):
         note("The image has no ptxas that suits the targets. Fetching CUDA 12.9's.")
         with tempfile.TemporaryDirectory() as folder:
             target = Target("3.13", platforms.of_machine(image.machine))
             spare = {_SPARE: stacks.fetch_spare(target, indexes.access(ca_bundle), Path(folder)).read_bytes()}
-        request = PatchRequest(request.arch, request.mode, path_of(_SPARE))
-        found = try_patch(daemon, image, request, note, programs=spare)
+        request = PatchRequest(request.arch, request.mode, f"{in_docker.FOLDER}/{_SPARE}")
+        found = in_docker.send(daemon, image, request, Lines(note), user="0", programs=spare)
     # In the trial, the image's own environment variables were still in force. The layer replaces them.
     return [f for f in found if f.id != "patch.variable"], request, spare
-
-
-def path_of(program: str) -> str:
-    """Returns where a program that imgtool brings along is found in the container."""
-    return f"{in_docker.FOLDER}/{program}"
-
-
-def try_patch(
-    daemon: Daemon,
-    image: Image,
-    request: PatchRequest,
-    note: Callable[[str], None],
-    programs: Mapping[str, bytes] | None = None,
-) -> list[Finding]:
-    return in_docker.send(daemon, image, request, Lines(note), user="0", programs=programs)
 
 
 def layer_command(request: PatchRequest, waiver_arguments: Sequence[str]) -> list[str]:

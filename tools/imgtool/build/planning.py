@@ -5,15 +5,14 @@ from dataclasses import replace
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
-from imgtool import layers
 from imgtool.access import logins
-from imgtool.build import Build, BuildOptions, reuse
+from imgtool.build import Build, BuildOptions, Placed, Planned, reuse
 from imgtool.check import base_image, pinning
 from imgtool.config import references
 from imgtool.console import note
 from imgtool.context import Item, project_files, step_files
 from imgtool.engine.bakefile import Caches, Options
-from imgtool.layers import wheel_folder
+from imgtool.layers import cutting, wheel_folder
 from imgtool.plan import Plan
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
@@ -21,31 +20,31 @@ from imgtool.project import Project, build_hints, declarations
 from imgtool.render import render
 
 
-def plan_build(build: Build, options: BuildOptions) -> None:
+def plan_build(build: Placed, options: BuildOptions) -> Planned:
     cell = build.cell
-    cross = build.platform not in build.builder.native
-    build.plan, build.files, absent = context_of(cell.project, cell.arch, build.resolved, cross)
+    plan, files, absent = context_of(
+        cell.project, cell.arch, build.resolved, build.platform not in build.builder.native
+    )
     if absent:
         raise BadInput(
             f"These local packages have no pyproject.toml or setup.py: {abridged(absent, 8)}.",
             "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
         )
-    if options.jobs or options.wheels:
-        _render_again(build, options)
-    usual = bake_options(build, options.network, options.caches)
-    build.bake_options = replace(usual, pull=options.pull, no_cache=options.no_cache)
-    if not options.push:
-        return
-    if build.keeps_manifests:
-        # Provenance contains the time, so with it no two builds have the same digest.
-        build.bake_options = replace(build.bake_options, provenance=True)
-    else:
+    if options.push and not build.keeps_manifests:
         note("Docker does not use the containerd image store, so it will push gzip, and no provenance.")
-    if not build.builder.in_engine:
-        build.bake_options = replace(build.bake_options, repository=references.repository(cell.tag))
+    how = replace(
+        bake_options(build, plan, options.network, options.caches),
+        pull=options.pull,
+        no_cache=options.no_cache,
+        # Provenance contains the time, so with it no two builds have the same digest.
+        provenance=options.push and build.keeps_manifests,
+        repository=references.repository(cell.tag) if options.push and not build.builder.in_engine else None,
+    )
+    planned = Planned(**vars(build), plan=plan, files=files, bake_options=how)
+    return _rendered_again(planned, options) if options.jobs or options.wheels else planned
 
 
-def _render_again(build: Build, options: BuildOptions) -> None:
+def _rendered_again(build: Planned, options: BuildOptions) -> Planned:
     """Which wheels match is known only once the context's files are."""
     builds, files = list(build.plan.builds), dict(build.files)
     if options.wheels:
@@ -55,17 +54,15 @@ def _render_again(build: Build, options: BuildOptions) -> None:
             if wheel := folder.usable(name, inputs):
                 files.update({f"prebuilt/{each.name}/{file}": item for file, item in folder.context_files(wheel)})
                 builds[index] = replace(each, prebuilt=True)
+                note(f"{name} is taken from {options.wheels}, and is not compiled.")
             elif changes := folder.mismatch(name, inputs):
                 note(f"The wheel of {name} in {folder.path} is not used: {', '.join(changes)}.")
-    build.plan = replace(build.plan, builds=tuple(builds), jobs=options.jobs)
-    dockerfile = render(build.plan, project_files.templates(build.cell.project))["Dockerfile"]
-    build.files = {**files, "Dockerfile": dockerfile}
-    for each in builds:
-        if each.prebuilt:
-            note(f"{each.package.name} is taken from {options.wheels}, and is not compiled.")
+    plan = replace(build.plan, builds=tuple(builds), jobs=options.jobs)
+    files["Dockerfile"] = render(plan, project_files.templates(build.cell.project))["Dockerfile"]
+    return replace(build, plan=plan, files=files)
 
 
-def bake_options(build: Build, network: str | None, caches: Caches) -> Options:
+def bake_options(build: Build, plan: Plan, network: str | None, caches: Caches) -> Options:
     project, config = build.cell.project, build.cell.project.config
     # A cell keeps its cache whether its platforms are built together or apart, and projects may share one place.
     key = f"{project.name}.{build.cell.name}.{build.platform.name}"
@@ -73,7 +70,7 @@ def bake_options(build: Build, network: str | None, caches: Caches) -> Options:
         config.compression,
         network,
         project.access.ca_bundle,
-        project.access.netrc(build.plan.addresses),
+        project.access.netrc(plan.addresses),
         logins.secret_sources(project.folder, config),
         config.ssh,
         build.platform,
@@ -88,7 +85,9 @@ def context_of(
     """Return the plan, the files of its context, and the local packages that have nothing to build from."""
 
     files = project_files.ProjectFiles(project)
-    plan = make_plan(project.config, wanted, build_hints.inputs(project, resolved, files.of_package), layers.cut, cross)
+    plan = make_plan(
+        project.config, wanted, build_hints.inputs(project, resolved, files.of_package), cutting.cut, cross
+    )
     waived = {waiver.id for waiver in project.config.waive}
     of_base = {line for each in resolved.resolutions.values() for line in each.base_requirements}
     declared = declarations.of_project(project, resolved)

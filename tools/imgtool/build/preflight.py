@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgtool import context, plan
-from imgtool.build import Build, BuildOptions, by_builder
+from imgtool import context
+from imgtool.build import Build, BuildOptions, Placed, Planned, grouped
 from imgtool.check import base_image
 from imgtool.config import limits, references
 from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.engine.buildx import Builder, Buildx
 from imgtool.engine.daemon import Daemon, connect
+from imgtool.layers import Maker, Stages
 from imgtool.locks import Package
 from imgtool.plan import Plan, labels, size
 from imgtool.publish import GB, LARGE_LAYER_REMEDY, image_file
@@ -22,16 +23,11 @@ from imgtool.registry.errors import RegistryFailed
 from imgtool.render import layer_count
 from imgtool.store import history
 
-_GB = 10**9
-# A wheel is held unpacked in its stage, in its layer and in the image, and compressed once more.
-_PER_DOWNLOADED_BYTE = 7
-# The build cache keeps all of that but the image's copy.
-_CACHED_PER_DOWNLOADED_BYTE = 5
 # A file of the project is held in the context, in its layer and in the image, and compressed once more.
 _PER_PROJECT_BYTE = 4
 # A base is held as it was downloaded, and unpacked to about twice that.
 _PER_BASE_BYTE = 3
-_SYSTEM = 2 * _GB
+_SYSTEM = 2 * GB
 
 
 def assign_builders(
@@ -40,39 +36,37 @@ def assign_builders(
     daemon: Daemon,
     buildx: Buildx,
     connections: contextlib.ExitStack,
-) -> None:
+) -> list[Placed]:
     default = buildx.default_builder(daemon.machine())
     known: dict[str, tuple[Builder, Daemon]] = {}
+    placed = []
     for build in builds:
         name = names.get(build.platform) or names.get(None) or default.name
         if name not in known:
             builder = buildx.find_builder(name, default)
             known[name] = builder, connections.enter_context(connect(name)) if builder.context else daemon
-        build.builder, build.daemon = known[name]
+        placed.append(Placed(build.cell, build.resolved, build.findings, *known[name], Stages()))
 
-    needs = dict.fromkeys((build.builder, build.platform, build.cell.project.config.base) for build in builds)
-    for builder, platform, base in needs:
+    for builder, platform, base in dict.fromkeys((x.builder, x.platform, x.cell.project.config.base) for x in placed):
         if platform not in builder.native:
             buildx.require_emulation(builder, platform, base)
+    return placed
 
 
-def require_cache_export(builds: Sequence[Build]) -> None:
+def require_destinations(builds: Sequence[Placed], options: BuildOptions) -> None:
+    """Raise unless the cache, the registry and the files that were asked for can be written."""
     for build in builds:
-        if not build.keeps_manifests:
+        if options.caches.written and not build.keeps_manifests:
             raise MachineLacks(
                 f"The builder {build.builder.name} cannot write a cache, since Docker uses the classic image store.",
                 "Turn on the containerd image store, or give --builder a docker-container builder, as in buildkit/.",
             )
+    if options.push:
+        if not all(build.cell.tag_was_chosen for build in builds):
+            raise BadInput("--push needs a tag that names a repository.", "Give one with --tag, or in the config.")
+        for build in {references.repository(each.tag): each for each in builds}.values():
+            build.registry.require_write_access(build.tag)
 
-
-def require_registry_access(builds: Sequence[Build]) -> None:
-    if not all(build.cell.tag_was_chosen for build in builds):
-        raise BadInput("--push needs a tag that names a repository.", "Give one with --tag, or in the config.")
-    for build in {references.repository(each.tag): each for each in builds}.values():
-        build.registry.require_write_access(build.tag)
-
-
-def require_writable_outputs(builds: Sequence[Build], options: BuildOptions) -> None:
     paths = [path for build in builds if (path := options.export_path(build))]
     if len(set(paths)) < len(paths):
         raise BadInput("Several images would be exported to one file.", "Put {name} in the name given to --export.")
@@ -84,61 +78,49 @@ def require_writable_outputs(builds: Sequence[Build], options: BuildOptions) -> 
             raise BadInput(f"An SBOM cannot be written to {folder}.", "Give --sbom a writable folder.")
 
 
-def require_few_layers(build: Build) -> None:
-    """A base that Docker does not have yet counts as one layer."""
+def check_sizes(build: Planned, options: BuildOptions) -> Iterator[Finding]:
+    """Check the number of layers, the project's files, and for a push each layer's size."""
     bases = {}
-    for base in filter(None, (build.plan.base, build.plan.build_base)):
+    for base in build.plan.bases:
+        # A base that Docker does not have yet counts as one layer.
         with contextlib.suppress(BadInput):
             bases[base] = len(build.daemon.find_image(base).layer_ids)
     dockerfile = build.files["Dockerfile"]
     assert isinstance(dockerfile, tuple)
     limits.require(limits.LAYERS, layer_count(dockerfile[0].decode(), bases), f"{build.tag}, with its base")
 
-
-def oversized_layers(build: Build) -> list[Finding]:
-    """A layer is about as large as its wheels, which are compressed too."""
-    limit = build.cell.project.config.max_layer_gb
-    found = []
-    for layer in build.plan.layers:
-        packages = {package for part in layer.parts for package in part.packages}
-        size = sum(map(plan.size, packages)) / GB
-        if size > limit:
-            message = (
-                f"The layer {layer.name} contains {size:.3g} GB of wheels, and the limit is {limit:g} GB. "
-                "Nothing was built."
-            )
-            found.append(Finding("check.push", "fail", None, "read", build.cell.tag, message, LARGE_LAYER_REMEDY))
-    return found
-
-
-def large_files(build: Build) -> list[Finding]:
-    found = context.check_size(build.cell.project.folder, build.files)
-    for finding in found:
+    for finding in context.check_size(build.cell.project.folder, build.files):
         # The report comes only after the time has been spent.
         note(f"{finding.message} {finding.remedy}")
-    return found
+        yield finding
+
+    limit = build.cell.project.config.max_layer_gb
+    for layer in build.plan.layers if options.push else ():
+        # A layer is about as large as its wheels, which are compressed too.
+        if (found := sum(map(size, layer.packages)) / GB) > limit:
+            message = f"The layer {layer.name} contains {found:.3g} GB of wheels, and the limit is {limit:g} GB."
+            yield Finding(
+                "check.push", "fail", None, "read", build.tag, f"{message} Nothing was built.", LARGE_LAYER_REMEDY
+            )
 
 
-def require_disk_space(builds: Sequence[Build], min_free_gb: float | None) -> None:
-    for group in by_builder(builds):
-        plans = [build.plan for build in group if build.builder.in_engine]
-        files = {item for build in group if build.builder.in_engine for item in build.files.values()}
-        bases = _absent_base_bytes(group) if plans and min_free_gb is None else 0
-        folder = group[0].cell.project.folder
-        check_disk(group[0].daemon, plans, min_free_gb, context.size(files), bases, history.attempted(folder))
+def require_disk_space(builds: Sequence[Planned], min_free_gb: float | None) -> None:
+    for group in grouped(builds, lambda build: build.builder):
+        here, first = [build for build in group if build.builder.in_engine], group[0]
+        besides = _PER_PROJECT_BYTE * context.size({item for build in here for item in build.files.values()})
+        if min_free_gb is None:
+            besides += _PER_BASE_BYTE * _absent_base_bytes(here)
+        plans, folder = [build.plan for build in here], first.cell.project.folder
+        check_disk(first.daemon, first.layers, plans, min_free_gb, besides, history.attempted(folder))
         history.add_attempted(folder, wheel_names(plans))
 
 
-def _absent_base_bytes(builds: Sequence[Build]) -> int:
-    sizes = {}
-    for build in builds:
-        for base in filter(None, (build.plan.base, build.plan.build_base)):
-            if not base_image.is_bare_system(base) and (base, build.platform) not in sizes:
-                sizes[base, build.platform] = _download_size(build, base)
-    return sum(sizes.values())
+def _absent_base_bytes(builds: Sequence[Planned]) -> int:
+    users = {(base, x.platform): x for x in builds for base in x.plan.bases if not base_image.is_bare_system(base)}
+    return sum(_download_size(build, base) for (base, _), build in users.items())
 
 
-def _download_size(build: Build, base: str) -> int:
+def _download_size(build: Planned, base: str) -> int:
     with contextlib.suppress(BadInput):
         build.daemon.find_image(base)
         return 0
@@ -160,50 +142,38 @@ def wheel_names(plans: Iterable[Plan]) -> set[str]:
     return {package.wheels[0].name for package in _packages(plans) if package.wheels}
 
 
-def needed_bytes(plans: Iterable[Plan]) -> int:
-    return _SYSTEM + _PER_DOWNLOADED_BYTE * sum(map(size, _packages(plans)))
-
-
-def _cached_bytes(daemon: Daemon, plans: Iterable[Plan], attempted: Collection[str]) -> int:
-    """The cache does not say whose wheels it has, so only those that this project began to install count."""
-    known = [package for package in _packages(plans) if package.wheels and package.wheels[0].name in attempted]
-    most = _CACHED_PER_DOWNLOADED_BYTE * sum(map(size, known))
-    return most and min(most, sum(daemon.own_build_cache().values()))
-
-
 def built_before(daemon: Daemon, plan: Plan) -> bool:
     return daemon.has_image_with([labels.SCHEMA, f"{labels.TITLE}={plan.name}"])
 
 
 def check_disk(
     daemon: Daemon,
+    layers: Maker,
     plans: Sequence[Plan],
     least_gb: float | None,
-    project_bytes: int = 0,
-    base_bytes: int = 0,
-    attempted: Collection[str] = (),
+    besides: int,
+    attempted: Collection[str],
 ) -> None:
-    """`base_bytes` is the download of the base images that Docker does not have yet.
-
-    `attempted` has the names of the wheels that earlier builds of the project set out to install.
-    """
+    """`besides` is what the project's files and the bases need. Earlier builds set out to install `attempted`."""
     if not (known := daemon.free_space()):
         return
     folder, free = known
     is_warm = bool(wheel_names(plans).intersection(attempted))
     if least_gb is None:
-        besides = _PER_PROJECT_BYTE * project_bytes + _PER_BASE_BYTE * base_bytes
-        needed = besides + needed_bytes(plans)
+        needed = _SYSTEM + besides + layers.peak_disk * sum(map(size, _packages(plans)))
         # An earlier image of a project probably shares most of its layers with this one. Asking takes a while.
         if needed > free:
-            imageless = [plan for plan in plans if not built_before(daemon, plan)]
-            needed = besides + needed_bytes(imageless) - _cached_bytes(daemon, imageless, attempted)
-        least_gb = needed / _GB
-    if free < least_gb * _GB:
+            packages = _packages(plan for plan in plans if not built_before(daemon, plan))
+            needed = _SYSTEM + besides + layers.peak_disk * sum(map(size, packages))
+            # The cache does not say whose wheels it has, so only those that this project began to install count.
+            if begun := sum(size(each) for each in packages if each.wheels and each.wheels[0].name in attempted):
+                needed -= min(layers.cached_disk * begun, sum(daemon.own_build_cache().values()))
+        least_gb = needed / GB
+    if free < least_gb * GB:
         prune = "`imgtool prune` or `docker buildx prune`"
         if is_warm:
             prune = "`imgtool prune --keep-cache`, which spares the cache that this build reuses"
         raise MachineLacks(
-            f"The build needs about {least_gb:.0f} GB in {folder}, and {free / _GB:.1f} GB is free.",
+            f"The build needs about {least_gb:.0f} GB in {folder}, and {free / GB:.1f} GB is free.",
             f"Free disk space with {prune}, or set another limit with --min-free-gb.",
         )

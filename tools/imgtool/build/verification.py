@@ -8,7 +8,7 @@ from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgtool import __version__, ci, console, resources
-from imgtool.build import Build, BuildOptions, bake
+from imgtool.build import BuildOptions, Planned, Verified, bake
 from imgtool.config import waivers
 from imgtool.console import note
 from imgtool.engine import gpu_access
@@ -21,31 +21,26 @@ from imgtool.store import history
 
 
 @console.doing("verifying the image.")
-def verify_build(build: Build, options: BuildOptions) -> None:
-    if not build.image_ids:
-        return
-    try:
-        image = build.image = _built_image(build)
-    except RegistryFailed as error:
-        build.findings.append(Finding("check.push", "fail", None, "read", build.tag, error.cause, error.next_step))
-        return
+def verify_build(planned: Planned, image_ids: Sequence[str], options: BuildOptions) -> Verified | None:
+    """Return None, with a finding, if the image cannot be had."""
+    pushed_digest = None
+    # A builder outside any daemon has pushed by digest, and what is verified is that digest.
+    if repository := planned.bake_options.repository:
+        pushed_digest, image_ids = image_ids[0], [f"{repository}@{image_ids[0]}"]
+        note(f"Pulling {image_ids[0]}, to verify it.")
+        try:
+            planned.registry.pull(image_ids[0], planned.platform)
+        except RegistryFailed as error:
+            planned.findings += [Finding("check.push", "fail", None, "read", planned.tag, error.cause, error.next_step)]
+            return None
+    image = bake.find_built(planned.daemon, image_ids)
+    build = Verified(**vars(planned), image=image, pushed_digest=pushed_digest)
     found = _verify_once(build, image, options) if options.verify else _patch_report(build.daemon, image)
     found = waivers.apply(found, build.cell.project.config.waive)
     build.findings += found
     if options.verify:
         history.add_findings(image.id, found)
-
-
-def _built_image(build: Build) -> Image:
-    """A builder outside any daemon has pushed by digest, and what is verified is that digest."""
-    repository = build.bake_options.repository
-    if repository is None:
-        return bake.find_built(build.daemon, build.image_ids)
-    build.pushed_digest = build.image_ids[0]
-    reference = f"{repository}@{build.pushed_digest}"
-    note(f"Pulling {reference}, to verify it.")
-    build.registry.pull(reference, build.platform)
-    return bake.find_built(build.daemon, [reference])
+    return build
 
 
 def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
@@ -56,7 +51,7 @@ def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
     return findings.from_json(report) if report else []
 
 
-def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[Finding]:
+def _verify_once(build: Verified, image: Image, options: BuildOptions) -> Sequence[Finding]:
     route = _route(build.daemon, image)
     conditions = _conditions(build, route, options.timeout)
     if not options.reverify and (kept := history.kept_findings(image.id, conditions)):
@@ -80,7 +75,7 @@ def _verify_once(build: Build, image: Image, options: BuildOptions) -> Sequence[
     return found
 
 
-def _conditions(build: Build, route: str, timeout: int) -> list[object]:
+def _conditions(build: Verified, route: str, timeout: int) -> list[object]:
     """Return all that decides a verification besides the image."""
     probes = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
     has_gpus = route == "native" and gpu_access.machine_has_driver()
@@ -97,7 +92,7 @@ def _route(daemon: Daemon, image: Image) -> Literal["native", "emulated", "audit
     return "emulated" if in_docker.can_emulate(daemon, image) else "audited"
 
 
-def _with_probes(build: Build, image: Image, earlier: Sequence[Finding], timeout: int) -> list[Finding]:
+def _with_probes(build: Verified, image: Image, earlier: Sequence[Finding], timeout: int) -> list[Finding]:
     note("Verifying, as an unknown user with a read-only root and no network.")
     venvs = [venv.path for venv in build.plan.venvs]
     request = Request(timeout=timeout, declarations=build.plan.declarations)
@@ -109,9 +104,10 @@ def _with_probes(build: Build, image: Image, earlier: Sequence[Finding], timeout
     return found
 
 
-def _of_other_cpu(build: Build, image: Image, emulated: bool, timeout: int) -> list[Finding]:
-    has_triton = any(venv.triton for venv in build.plan.venvs)
-    probes = in_docker.emulated_probes(has_triton) if emulated else ()
+def _of_other_cpu(build: Verified, image: Image, emulated: bool, timeout: int) -> list[Finding]:
+    # The others compile C++ or train a model, which takes an emulator too long.
+    quick = ("imports", "triton") if any(venv.triton for venv in build.plan.venvs) else ("imports",)
+    probes = quick if emulated else ()
     more = f", and running {' and '.join(probes)} under emulation" if probes else ""
     note(f"Auditing{more}. The other probes need Docker on an {image.machine} machine.")
     found = audit_image(build.daemon, image, build.cell.arch, None, note)

@@ -1,14 +1,14 @@
 """`imgtool init`: writes a first imgtool.toml, from the project's packages and its Dockerfile."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from imgprobe import arch, files
+from imgprobe import arch as architectures
+from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.gpus import Gpu
 from imgprobe.versions import Version, parse
@@ -25,7 +25,6 @@ from imgtool.migration import dockerfile, training_command
 from imgtool.migration.draft import Draft, config_text
 from imgtool.plan import PlannedVenv
 from imgtool.project import cells, dependency_files, load_project, resolve
-from imgtool.project.cells import ProjectOptions
 
 _HEADER = "# For imgtool. `imgtool schema` describes every key.\n"
 _IDEAS = """# tag = "team/train:latest"
@@ -67,31 +66,28 @@ def init(
     if dockerfile and no_dockerfile:
         raise BadInput("--dockerfile and --no-dockerfile contradict each other.", "Leave one out.")
     values = dict(each.split("=", 1) for each in build_arg or ())
-    old = DockerfileOptions(dockerfile, no_dockerfile, target, values)
-    return _write_config(flags.project_options(context, folder), old)
-
-
-@dataclass(frozen=True)
-class DockerfileOptions:
-    path: Path | None = None
-    ignored: bool = False
-    target: str | None = None
-    build_args: Mapping[str, str] = field(default_factory=dict)
-
-
-def _write_config(options: ProjectOptions, old: DockerfileOptions | None = None) -> int:
-    folder, path = options.folder, options.folder / config_file.NAME
+    options, path = flags.project_options(context, folder), folder / config_file.NAME
     _, origin = config_file.find(folder)
     if origin:
         raise BadInput(f"{origin} already contains a config.", "Edit it, or move it away first.")
     given = config_file.with_flags(Config(), options.settings)
-    read, draft = _read_dockerfile(folder, old or DockerfileOptions(), given.stack is not None)
+    read, draft = None, Draft()
+    if (
+        found := [dockerfile]
+        if dockerfile
+        else []
+        if no_dockerfile or given.stack is not None
+        else migration.dockerfile.find(folder)
+    ):
+        read, draft = _read_dockerfile(folder, found, target, values)
+    elif target or values:
+        raise BadInput("--target and --build-arg are about a Dockerfile, and none is read.", "Pass --dockerfile.")
 
     keys: dict[str, Any] = {"arch": ["9.0", "10.0", "10.3"], "base": given.base, **draft.keys}
     if given.arch:
         # An H200 keeps its name, since its number would stand for an H100.
-        keeps_names = not set(given.systems) <= set(arch.systems(given.arch))
-        keys["arch"] = arch.words(str(options.settings["arch"])) if keeps_names else given.arch.split(",")
+        keeps_names = not set(given.systems) <= set(architectures.systems(given.arch))
+        keys["arch"] = architectures.words(str(options.settings["arch"])) if keeps_names else given.arch.split(",")
     if options.settings.get("base"):
         keys["base"] = given.base
     if given.implied_platforms:
@@ -122,17 +118,12 @@ def _write_config(options: ProjectOptions, old: DockerfileOptions | None = None)
     return 0
 
 
-def _read_dockerfile(folder: Path, old: DockerfileOptions, for_stack: bool) -> tuple[str | None, Draft]:
-    """Return the name of the Dockerfile that was read, if any, and what it says."""
-    found = [old.path] if old.path else [] if old.ignored or for_stack else dockerfile.find(folder)
-    if not found:
-        if old.target or old.build_args:
-            raise BadInput("--target and --build-arg are about a Dockerfile, and none is read.", "Pass --dockerfile.")
-        return None, Draft()
+def _read_dockerfile(folder: Path, found: list[Path], target: str | None, values: dict[str, str]) -> tuple[str, Draft]:
+    """Return the name of the first Dockerfile, and what it says."""
     name, *others = (os.path.relpath(each, folder) for each in found)
     root = pyproject.read(folder)
-    stages = dockerfile.stages(found[0], old.build_args, public=" ".join([str(root.tables), *os.listdir(folder)]))
-    stage = dockerfile.target(stages, old.target) if old.target else migration.default_target(stages)
+    stages = dockerfile.stages(found[0], values, public=" ".join([str(root.tables), *os.listdir(folder)]))
+    stage = dockerfile.target(stages, target) if target else migration.default_target(stages)
     note(f"Reading {name}" + (f", up to its stage {stage.name} (see --target)." if len(stages) > 1 else "."))
     if others:
         note(f"--dockerfile chooses another, such as {', '.join(others[:3])}.")
@@ -164,7 +155,7 @@ def _complete(keys: dict[str, Any], folder: Path, base_is_free: bool) -> None:
         kept = _for_one_cuda(kept)
         keys["venvs"] = {configs[v][0]: configs[v][1].model_dump(exclude_defaults=True, by_alias=True) for v in kept}
 
-    gpus = arch.parse(config.arch).gpus
+    gpus = architectures.parse(config.arch).gpus
     lacking = [each for each in check_lock(config, gpus, resolved) if each.id == "check.nvcc" and each.status != "skip"]
     if base_is_free and any(each.subject == venv.path for each in lacking for venv in kept):
         keys["base"] = base_with_nvcc(kept, gpus)

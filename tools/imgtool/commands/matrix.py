@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ import typer
 import yaml
 
 from imgprobe import findings
-from imgtool import ci, context, store
+from imgtool import ci, store
 from imgtool.access import indexes
 from imgtool.build import Build, lock_check, planning, reports
 from imgtool.commands import flags
@@ -20,6 +20,7 @@ from imgtool.config import config_file, references
 from imgtool.config.matrix import varied
 from imgtool.console import note
 from imgtool.console.conclusion import conclude_each
+from imgtool.context import write as write_context
 from imgtool.engine import bakefile
 from imgtool.engine.bakefile import Caches
 from imgtool.project import cells
@@ -63,27 +64,13 @@ def matrix(
 ) -> int:
     if as_json and format is None:
         format = Format.JSON
-    stores = flags.caches(folder, cache_from, cache_to, branch)
-    listing = ListingOptions(format, only or (), output, gitlab_include, network, stores)
-    return _list_cells(flags.project_options(context, folder, ca_bundle), listing)
-
-
-@dataclass(frozen=True)
-class ListingOptions:
-    format: str | None
-    only: Sequence[str]
-    output: Path | None
-    gitlab_include: str | None
-    network: str | None
-    caches: Caches
-
-
-def _list_cells(project: ProjectOptions, listing: ListingOptions) -> int:
-    chosen = cells.of_matrix(project, listing.only)
+    caches = flags.caches(folder, cache_from, cache_to, branch)
+    project = flags.project_options(context, folder, ca_bundle)
+    chosen = cells.of_matrix(project, only or ())
     builds = lock_check.checked_builds(chosen)
     found = reports(builds)
     rows = [_row(cell, [build for build in builds if build.cell is cell]) for cell in chosen]
-    if listing.format is None:
+    if format is None:
         print(_table(rows) + "\n")
         return conclude_each(found, as_json=False)
 
@@ -92,14 +79,14 @@ def _list_cells(project: ProjectOptions, listing: ListingOptions) -> int:
         ci.publish(name, some)
         for each in (finding for finding in some if finding.status == "fail"):
             note(f"FAIL {name}: {each.message} {each.remedy}")
-    if listing.format == "json":
+    if format == "json":
         print(json.dumps({**json.loads(findings.to_json(everything)), "cells": rows}, indent=2))
-    elif listing.format == "github":
+    elif format == "github":
         print(json.dumps(for_github(rows)))
-    elif listing.format == "gitlab":
-        print(for_gitlab(rows, _repeated(project), listing.gitlab_include), end="")
+    elif format == "gitlab":
+        print(for_gitlab(rows, _repeated(project), gitlab_include), end="")
     else:
-        print(_bake(builds, listing, listing.output or store.cache_folder("contexts", history.key(project.folder))))
+        print(_bake(builds, network, caches, output or store.cache_folder("contexts", history.key(project.folder))))
     return 0 if findings.ok(everything) else 1
 
 
@@ -137,18 +124,18 @@ def _repeated(project: ProjectOptions) -> list[str]:
     return words
 
 
-def _bake(builds: Sequence[Build], listing: ListingOptions, folder: Path) -> str:
+def _bake(builds: Sequence[Build], network: str | None, caches: Caches, folder: Path) -> str:
     """A Dockerfile is for one platform, so a cell with several is a group of targets."""
     targets, groups = [], dict[str, list[str]]()
     for build in builds:
         cell, cross = build.cell, cells.is_foreign(build.platform)
-        build.plan, files, _ = planning.context_of(cell.project, cell.arch, build.resolved, cross)
-        context.write(files, folder / build.name)
+        plan, files, _ = planning.context_of(cell.project, cell.arch, build.resolved, cross)
+        write_context(files, folder / build.name)
         tag = cell.tag
         if len(cell.platforms) > 1:
             tag = references.suffixed(tag, build.platform.name)
             groups.setdefault(cell.name, []).append(build.name)
-        options = replace(planning.bake_options(build, listing.network, listing.caches), tags=[tag])
+        options = replace(planning.bake_options(build, plan, network, caches), tags=[tag])
         if options.netrc:
             note(f"{build.name} takes its index credentials from {indexes.netrc_path()}.")
             options = replace(options, netrc="", secrets={**options.secrets, "netrc": indexes.netrc_path()})

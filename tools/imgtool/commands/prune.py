@@ -26,7 +26,7 @@ def prune(
     with connect() as daemon:
         for container in daemon.leftover_containers(_ABANDONED_AFTER):
             if not dry_run:
-                daemon.remove_container(container)
+                daemon.end_container(container)
             print(f"{verb} the container {container[:12]}.")
         for id, tags in _images(daemon, every):
             name = ", ".join(tags) or id.removeprefix("sha256:")[:12]

@@ -29,6 +29,17 @@ from imgtool.store import history
 _LAUNCHERS = ("docker", "srun", "apptainer", "kubernetes")
 
 
+@dataclass(frozen=True)
+class LaunchOptions:
+    image: str | None
+    user: str | None
+    read_only: bool
+    launcher: str | None
+    launcher_arguments: tuple[str, ...]
+    gpus: int | None
+    runtime_class: str | None
+
+
 def verify(
     image: Annotated[str | None, typer.Argument(help="Default: the image last built for the project.")] = None,
     venv: flags.Venvs = None,
@@ -90,23 +101,6 @@ def verify(
     )
     arguments = tuple(launcher_arg or ())
     where = LaunchOptions(image, user, read_only, launcher and launcher.lower(), arguments, gpus, runtime_class)
-    return _verify(where, folder, request, report, baseline, as_json)
-
-
-@dataclass(frozen=True)
-class LaunchOptions:
-    image: str | None
-    user: str | None
-    read_only: bool
-    launcher: str | None
-    launcher_arguments: tuple[str, ...]
-    gpus: int | None
-    runtime_class: str | None = None
-
-
-def _verify(
-    where: LaunchOptions, folder: Path, request: Request, report: Path | None, baseline: Path | None, as_json: bool
-) -> int:
     _refuse_conflicts(where, request, report or baseline)
     config, origin = config_file.find(folder)
     request = _completed(request, where, folder, config)

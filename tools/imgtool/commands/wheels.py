@@ -12,7 +12,7 @@ import typer
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool import console
-from imgtool.build import Build, BuildOptions, bake, lock_check, passing, planning, preflight, reports, reuse
+from imgtool.build import BuildOptions, Planned, bake, lock_check, passing, planning, preflight, reports, reuse
 from imgtool.commands import flags
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
@@ -42,37 +42,31 @@ def wheels(
     with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
         buildx, scratch = Buildx(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
         builds = lock_check.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
-        preflight.assign_builders(passing(builds), {}, daemon, buildx, cleanup)
-        for build in passing(builds):
-            planning.plan_build(build, BuildOptions(network=network))
-            _ask_for_wheels(build, scratch / build.name)
-        inputs = {build: reuse.compile_inputs(build) for build in passing(builds)}
-        bake.bake_builds(passing(builds), buildx)
-        for build in passing(builds):
+        placed = preflight.assign_builders(passing(builds), {}, daemon, buildx, cleanup)
+        planned = [_for_wheels(planning.plan_build(x, BuildOptions(network=network)), scratch / x.name) for x in placed]
+        inputs = {build: reuse.compile_inputs(build) for build in planned}
+        bake.bake_builds(planned, buildx)
+        for build in passing(planned):
             build.findings += _added(build, inputs[build], scratch / build.name, output)
     return conclude_each(reports(builds), as_json)
 
 
-def _exported(build: Build) -> list[SourceBuild]:
-    """An editable package's wheel only points to its folder."""
-    return [each for each in build.plan.builds if not each.package.editable]
-
-
-def _ask_for_wheels(build: Build, folder: Path) -> None:
-    if not _exported(build):
+def _for_wheels(build: Planned, folder: Path) -> Planned:
+    # An editable package's wheel only points to its folder.
+    if not (exported := [each for each in build.plan.builds if not each.package.editable]):
         raise BadInput(
             "Nothing in this project is built from source, apart from editable packages.",
             "There are no wheels to export. uv can install every package from its index.",
         )
     dockerfile = build.files["Dockerfile"]
     assert isinstance(dockerfile, tuple)
-    copies = "".join(f"COPY --from=compile-{each.name} /wheel/ /{each.name}/\n" for each in _exported(build))
-    build.files = {**build.files, "Dockerfile": (dockerfile[0] + f"\nFROM scratch\n{copies}".encode(), False)}
-    build.bake_options = replace(build.bake_options, folder=folder)
+    copies = "".join(f"COPY --from=compile-{each.name} /wheel/ /{each.name}/\n" for each in exported)
+    files = {**build.files, "Dockerfile": (dockerfile[0] + f"\nFROM scratch\n{copies}".encode(), False)}
+    return replace(build, files=files, bake_options=replace(build.bake_options, folder=folder))
 
 
 def _added(
-    build: Build, compiled: list[tuple[SourceBuild, dict[str, str]]], built: Path, output: Path
+    build: Planned, compiled: list[tuple[SourceBuild, dict[str, str]]], built: Path, output: Path
 ) -> Iterator[Finding]:
     if compiled != reuse.compile_inputs(build):
         raise BadInput("A source or the base changed while the wheels were compiled.", "Run `imgtool wheels` again.")

@@ -66,10 +66,6 @@ class _Source(_Shape):
     git: _Address = ""
     url: _Address = ""
     path: str = ""
-    index: str = ""
-    rev: str = ""
-    tag: str = ""
-    branch: str = ""
 
 
 class _Workspace(_Shape):
@@ -161,7 +157,6 @@ class _LockedRequirement(_Shape):
     name: str
     specifier: str = ""
     marker: str = ""
-    extras: list[str] = []
 
 
 class _LockedMetadata(_Shape):
@@ -175,8 +170,6 @@ class _LockedPackage(_Shape):
     source: _LockedSource
     sdist: _LockedFile | None = None
     wheels: list[_LockedFile] = []
-    dependencies: list[_Named] = []
-    optional_dependencies: dict[str, list[_Named]] = {}
     dev_dependencies: dict[str, list[_Named]] = {}
     metadata: _LockedMetadata | None = None
 
@@ -189,16 +182,13 @@ class _LockedPackage(_Shape):
 
 class _LockedOverride(_Shape):
     name: str = ""
-    specifier: str = ""
     dependencies: list[Annotated[_Named, _as_table("name")]] = []
 
 
 class _LockedManifest(_Shape):
     members: list[str] = []
     overrides: list[_LockedOverride] = []
-    constraints: list[_LockedOverride] = []
     excludes: list[Annotated[_LockedOverride, _as_table("name")]] = []
-    requirements: list[_Named] = []
     dependency_groups: dict[str, list[_Named]] = {}
 
 

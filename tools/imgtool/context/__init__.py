@@ -14,6 +14,7 @@ from pathlib import Path
 from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
+from imgtool import store
 
 LISTING = ".imgtool-files"
 _FOLDER = "folder"
@@ -114,10 +115,7 @@ def _refuse_hand_edits(earlier: Mapping[str, str | None], folder: Path) -> None:
 def _digest(path: Path) -> str | None:
     if path.is_symlink():
         return f"link to {os.readlink(path)}"
-    if not path.is_file():
-        return _FOLDER if path.exists() else None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return store.file_digest(path) or (_FOLDER if path.exists() else None)
 
 
 def _put(item: Item, path: Path) -> str | None:

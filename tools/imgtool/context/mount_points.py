@@ -16,6 +16,8 @@ from pathlib import Path
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import store
 
+# Runs take turns to prepare what they mount.
+TURN = "mount points"
 # To this machine's Python, a module with this text is as absent as it was before. A folder's mark is its sticky bit.
 _TEXT = b'raise ModuleNotFoundError("Only the image has this file. imgtool removes it when the container ends.")\n'
 
@@ -31,20 +33,12 @@ def is_marked(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def turn(subject: str = "mount-points") -> Iterator[None]:
-    """Runs take turns to prepare what they mount."""
-    with (store.cache_folder("turns") / subject).open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-@contextlib.contextmanager
 def held(is_folder: Mapping[Path, bool]) -> Iterator[None]:
     """Make these paths exist during the block. Each must come after its parent."""
     _allow_open_files(len(is_folder))
     try:
         with contextlib.ExitStack() as locks:
-            with turn():
+            with store.turn(TURN):
                 for path, folder in is_folder.items():
                     _create(path, folder)
                     if is_marked(path):
@@ -81,7 +75,7 @@ def _create(path: Path, folder: bool) -> None:
 
 def release(paths: Iterable[Path]) -> None:
     """Remove those that no run holds. What has been written to is the user's, and stays."""
-    with turn():
+    with store.turn(TURN):
         for path in filter(is_marked, sorted(paths, reverse=True)):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 # NFS gives an exclusive lock only on a file that is open for writing.

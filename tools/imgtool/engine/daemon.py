@@ -224,7 +224,7 @@ class Daemon:
         return None
 
     def run(
-        self, image: Image, command: list[str], on_stderr: Callable[[str], None], **settings: Any
+        self, image: Image, command: list[str], on_stderr: Callable[[str], None] = lambda _: None, **settings: Any
     ) -> tuple[int, bytes]:
         """Run a command in a temporary container, and return its exit status and standard output."""
         with self.container(image, command, **settings) as container:
@@ -236,7 +236,7 @@ class Daemon:
         image: Image,
         command: list[str],
         *,
-        environment: Mapping[str, str],
+        environment: Mapping[str, str] | None = None,
         user: str | None = None,
         host: Mapping[str, Any] | None = None,
         volumes: Mapping[str, Mapping[str, bytes]] | None = None,
@@ -249,6 +249,9 @@ class Daemon:
         `host` is the SDK's host config. `volumes` gives each volume's folder, and the files to put in it.
         """
         volumes = volumes or {}
+        if not (host and host.get("device_requests")):
+            # Where NVIDIA's runtime is the default, it would obey the image's own value and fail with no GPU.
+            environment = {**(environment or {}), "NVIDIA_VISIBLE_DEVICES": "void"}
         with contextlib.ExitStack() as stack:
             if not name:
                 name = containers.new_name()
@@ -307,11 +310,6 @@ class Daemon:
                 file = tar.extractfile(tar.getmembers()[0])
                 return file.read() if file else None
 
-    def unpack(self, image: Image, folder: str) -> None:
-        """Links keep their text, so the folder may be read only by code that resolves them inside it."""
-        with self.exported(image) as chunks:
-            containers.unpack(chunks, folder)
-
     @contextlib.contextmanager
     def exported(self, image: Image) -> Iterator[Iterable[bytes]]:
         """Yield the image's files as the chunks of a tar archive."""
@@ -341,9 +339,6 @@ class Daemon:
         filters: dict[str, Any] = {"label": containers.LABEL, "status": ["created", "exited"]}
         stopped = self._api.containers(all=True, filters=filters)
         return [each["Id"] for each in stopped if time.time() - each["Created"] > older_than_seconds]
-
-    def remove_container(self, id: str) -> None:
-        self._api.remove_container(id, v=True)
 
     def own_build_cache(self) -> dict[str, int]:
         """Return the size of each unused cache record that imgtool's steps made, by id."""

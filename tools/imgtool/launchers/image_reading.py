@@ -11,6 +11,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.protocol import AnyRequest, AuditRequest, ContentsRequest
 from imgprobe.report.progress import Lines
 from imgprobe.versions import Version, show
+from imgtool.engine import containers
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import in_docker
 
@@ -39,7 +40,8 @@ def from_container(daemon: Daemon, image: Image, request: AnyRequest, note: Call
 def copied_out(daemon: Daemon, image: Image, note: Callable[[str], None]) -> Iterator[str]:
     note("The image has no Python that runs here, so its files are copied out to be read.")
     with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
-        daemon.unpack(image, folder)
+        with daemon.exported(image) as chunks:
+            containers.unpack(chunks, folder)
         yield folder
 
 

@@ -53,8 +53,6 @@ def send(
     programs: Mapping[str, bytes] | None = None,
 ) -> list[Finding]:
     """`host` is the Docker SDK's host config, and `programs` are put in `FOLDER` beside imgprobe."""
-    # Where NVIDIA's runtime is the default, it would obey the image's NVIDIA_VISIBLE_DEVICES and fail with no GPU.
-    environment = {} if host and host.get("device_requests") else {"NVIDIA_VISIBLE_DEVICES": "void"}
     volumes = {FOLDER: {**resources.probe_sources(), **(programs or {})}}
     command = bootstrap.request_command(code_to_run(bootstrap.RESPONDER), request)
     events = EventReader(watcher)
@@ -65,9 +63,7 @@ def send(
             other_lines.append(line)
 
     try:
-        status, stdout = daemon.run(
-            image, command, on_stderr, environment=environment, user=user, host=host, volumes=volumes, hostname=HOSTNAME
-        )
+        status, stdout = daemon.run(image, command, on_stderr, user=user, host=host, volumes=volumes, hostname=HOSTNAME)
     except ContainerRefused as error:
         raise NotStarted.of(image, error) from error
     found = bootstrap.findings_of(events, image.name, stdout)
@@ -136,9 +132,7 @@ class DockerLauncher:
     def _start_without_gpu(self) -> None:
         """Docker may have refused the image or the user, and not the GPU."""
         try:
-            environment = {"NVIDIA_VISIBLE_DEVICES": "void"}
-            command = ["/bin/sh", "-c", ":"]
-            self.daemon.run(self.image, command, lambda line: None, environment=environment, user=self.sandbox.user)
+            self.daemon.run(self.image, ["/bin/sh", "-c", ":"], user=self.sandbox.user)
         except ContainerRefused as error:
             raise NotStarted.of(self.image, error) from error
 
@@ -169,16 +163,9 @@ def _withheld_gpu(reason: str) -> Finding:
 
 def can_emulate(daemon: Daemon, image: Image) -> bool:
     try:
-        environment = {"NVIDIA_VISIBLE_DEVICES": "void"}
-        status, _ = daemon.run(image, ["/bin/sh", "-c", ":"], lambda line: None, environment=environment)
+        return daemon.run(image, ["/bin/sh", "-c", ":"])[0] == 0
     except ContainerRefused:
         return False
-    return status == 0
-
-
-def emulated_probes(has_triton: bool) -> tuple[str, ...]:
-    """The others compile C++ or train a model, which takes an emulator too long."""
-    return ("imports", "triton") if has_triton else ("imports",)
 
 
 def verify_emulated(daemon: Daemon, image: Image, request: Request, note: Callable[[str], None]) -> list[Finding]:
@@ -198,8 +185,7 @@ def _allowing_for_emulator(finding: Finding) -> Finding:
 def start_as_own_user(daemon: Daemon, image: Image, python: str) -> Finding:
     said: list[str] = []
     try:
-        environment = {"NVIDIA_VISIBLE_DEVICES": "void"}
-        status, _ = daemon.run(image, [python, "-c", "pass"], said.append, environment=environment)
+        status, _ = daemon.run(image, [python, "-c", "pass"], said.append)
         problem = f"Python ended with status {status}. {' '.join(said[-1:])}" if status else None
     except ContainerRefused as error:
         problem = error.explanation

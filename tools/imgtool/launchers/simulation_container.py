@@ -79,7 +79,7 @@ def run_in_container(
         with daemon.container(
             image,
             bootstrap.request_command(in_docker.code_to_run(bootstrap.RESPONDER), request),
-            environment={**settings.env, "NVIDIA_VISIBLE_DEVICES": "void"},
+            environment=settings.env,
             user=settings.user,
             workdir=settings.workdir,
             host=host,

@@ -28,7 +28,6 @@ from imgtool.store.image_inputs import ImageInputs
 # A generated folder with more entries than this is one mount. A smaller one is a real folder, which can be written to.
 _MOST_MOUNTS = 64
 _GIT_EXCLUDES = "/.imgtool-git-excludes"
-_NO_GPU = {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 
 def mounted(daemon: Daemon, image: Image, inputs: ImageInputs, project: Path) -> tuple[list[Mount], dict[str, str]]:
@@ -37,7 +36,7 @@ def mounted(daemon: Daemon, image: Image, inputs: ImageInputs, project: Path) ->
     mounts = []
     for target, source in inputs.folders.items():
         mounts += [tree := Mount(Path(source), target), *protected_venvs(tree)]
-    with mount_points.turn():
+    with store.turn(mount_points.TURN):
         for target, source in inputs.folders.items():
             mounts += generated(kept / generated_files.FILES / target.lstrip("/"), Path(source), target)
     mounts += _venv_volumes(daemon, image, json.loads((kept / generated_files.VENVS).read_bytes()), project)
@@ -88,7 +87,7 @@ def generated(own: Path, tree: Path, target: str) -> Iterator[Mount]:
 def _copied_out(daemon: Daemon, image: Image, inputs: ImageInputs) -> Path:
     """Return a folder with what the build generated. It is written once for each image, and then never changes."""
     folder = history.folder_of(image.id) / "generated"
-    with mount_points.turn(image.id.removeprefix("sha256:")):
+    with store.turn(image.id):
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 _copy_out(daemon, image, inputs, unfinished := Path(scratch, "generated"))
@@ -104,7 +103,7 @@ def _copy_out(daemon: Daemon, image: Image, inputs: ImageInputs, folder: Path) -
     command = bootstrap.in_any_python(code, [f"{in_docker.FOLDER}/asked.json"], "It has no Python.")
     said = bytearray()
     with tempfile.TemporaryFile(dir=folder.parent) as packed:
-        with daemon.container(image, command, environment=_NO_GPU, user="0", volumes=volumes) as container:
+        with daemon.container(image, command, user="0", volumes=volumes) as container:
             container.start()
             if container.follow(packed.write, said.extend):
                 cause = "".join(said.decode(errors="replace").splitlines()[-1:])
@@ -130,16 +129,15 @@ def _venv_volumes(daemon: Daemon, image: Image, digests: Mapping[str, str], proj
     prefix = f"{VENV_VOLUME}{history.key(project)}-"
     mounts = {prefix + digest[:16]: path for path, digest in digests.items()}
     records = store.cache_folder("venv-volumes")
-    with mount_points.turn(prefix):
+    with store.turn(prefix):
         for name, created in daemon.volumes(prefix).items():
             # One with no record may be a copy that was cut short. Docker keeps one that a container uses.
-            is_whole = (records / name).is_file() and (records / name).read_text() == created
-            if not (is_whole and name in mounts) and daemon.remove_volume(name):
+            if not (store.read(records / name) == created and name in mounts) and daemon.remove_volume(name):
                 (records / name).unlink(missing_ok=True)
         for name in mounts.keys() - daemon.volumes(prefix).keys():
             note(f"Copying the image's {mounts[name]} to a volume, since the working tree would hide it.")
             # Docker fills a new volume with what the image has at its path.
             host = {"mounts": [Mount(name, mounts[name]).for_api()]}
-            daemon.run(image, ["/bin/sh", "-c", ":"], note, environment=_NO_GPU, host=host)
+            daemon.run(image, ["/bin/sh", "-c", ":"], note, host=host)
             files.write(records / name, daemon.volumes(prefix)[name])
     return [Mount(name, path, read_only=True) for name, path in mounts.items()]

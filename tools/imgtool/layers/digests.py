@@ -1,7 +1,6 @@
 """Works out what goes into each stage of a build, by content and never by a file's size or time."""
 
 import hashlib
-import json
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,8 @@ from imgtool.config import config_file
 from imgtool.context import Item, project_files
 from imgtool.plan import Plan, PlannedStep, SourceBuild
 from imgtool.project import Project
-from imgtool.store.image_inputs import ImageInputs, file_digest
+from imgtool.store import digest, file_digest
+from imgtool.store.image_inputs import ImageInputs
 
 SYSTEM = "system"
 BASE_CONTENT = "the base's content"
@@ -33,25 +33,20 @@ def _digest(item: Item) -> str:
         return f"link {os.readlink(item)}"
     if item is None or item.is_dir():
         return "folder"
-    with item.open("rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()} {bool(item.stat().st_mode & 0o100)}"
-
-
-def combined(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return f"{file_digest(item)} {bool(item.stat().st_mode & 0o100)}"
 
 
 def of_plan(project: Project, plan: Plan, context: Mapping[str, str], base_id: str | None) -> ImageInputs:
     """`context` has the digests of the context's files."""
     parts = {SYSTEM: {"the base": plan.base, "Python": plan.python_request}}
     if base_id:
-        parts[SYSTEM][BASE_CONTENT] = combined(base_id)
+        parts[SYSTEM][BASE_CONTENT] = digest(base_id)
     for layer in plan.layers:
-        parts[layer.name] = {package.name: package.version for part in layer.parts for package in part.packages}
+        parts[layer.name] = {package.name: package.version for package in layer.packages}
     for build in plan.builds:
         parts[f"compile-{build.name}"] = of_source_build(project, plan, build, context, None)
     for step in (*plan.system_steps, *plan.build_steps, *plan.final_steps):
-        parts[step.key] = {"its command or files": combined(_below(f"steps/{step.name}", context))}
+        parts[step.key] = {"its command or files": digest(_below(f"steps/{step.name}", context))}
 
     root = project.folder.resolve()
     folders = {each: os.path.normpath(root / posixpath.relpath(each, plan.home)) for each in plan.project_folders}
@@ -80,13 +75,13 @@ def of_source_build(
     env = {name: value for name, value in build.env if name != "UV_DEFAULT_INDEX"}
     found = {
         "version": package.version,
-        "source": combined(_source_of(build, context)),
+        "source": digest(_source_of(build, context)),
         "Python": plan.python_request,
         "platform": plan.platform.docker,
         "the base": base,
     }
     if base_id:
-        found[BASE_CONTENT] = combined(base_id)
+        found[BASE_CONTENT] = digest(base_id)
     if build.compiles:
         compiler = next((version for name, version in locked.items() if name.startswith("nvidia-cuda-nvcc")), "wheels")
         found["torch"] = locked.get("torch") or ("the base's" if build.venvs[0].system_site_packages else "none")
@@ -115,7 +110,7 @@ def of_source_build(
         },
         "imgtool's scripts": [context[f"tools/{name}"] for name in scripts],
     }
-    return found | {name: combined(value) for name, value in digested.items()}
+    return found | {name: digest(value) for name, value in digested.items()}
 
 
 def _source_of(build: SourceBuild, context: Mapping[str, str]) -> list[object]:
@@ -153,4 +148,4 @@ def _is_digest(value: str) -> bool:
 
 
 def _below(top: str, context: Mapping[str, str]) -> dict[str, str]:
-    return {name.removeprefix(top): digest for name, digest in context.items() if name.startswith(f"{top}/")}
+    return {name.removeprefix(top): each for name, each in context.items() if name.startswith(f"{top}/")}

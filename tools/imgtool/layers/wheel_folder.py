@@ -1,6 +1,5 @@
 """A folder of compiled wheels, with a list of what each was compiled from."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import pydantic
 from imgprobe import files
 from imgprobe.audit.survey import BUILT_MARKER
 from imgprobe.errors import BadInput, MachineLacks
+from imgtool import store
 from imgtool.context import Item
 from imgtool.layers import digests
 
@@ -59,7 +59,7 @@ class WheelFolder:
     def context_files(self, wheel: ListedWheel) -> Iterator[tuple[str, Item]]:
         """Yield what the compile would have made."""
         path = self.path / wheel.file
-        if not path.is_file() or _sha256(path) != wheel.sha256:
+        if store.file_digest(path) != wheel.sha256:
             raise BadInput(f"{path} is missing, or is not the file that was exported.", "Run `imgtool wheels` again.")
         yield path.name, path.resolve()
         yield BUILT_MARKER, (json.dumps({"cuda_sources": wheel.cuda_sources}).encode(), False)
@@ -87,7 +87,7 @@ def add(folder: Path, package: str, inputs: Mapping[str, str], built: Path) -> P
     name = same.file if same else wheel.name
     if not same and (folder / name).exists():
         # A wheel's name does not show its torch or its targets.
-        name = f"{digests.combined(dict(inputs))[:12]}/{wheel.name}"
+        name = f"{store.digest(dict(inputs))[:12]}/{wheel.name}"
     try:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -95,12 +95,9 @@ def add(folder: Path, package: str, inputs: Mapping[str, str], built: Path) -> P
     with files.replacing(folder / name) as unfinished:
         shutil.copyfile(wheel, unfinished)
     has_cuda = json.loads((built / BUILT_MARKER).read_bytes())["cuda_sources"]
-    entry = ListedWheel(package=package, file=name, sha256=_sha256(wheel), inputs=dict(inputs), cuda_sources=has_cuda)
+    entry = ListedWheel(
+        package=package, file=name, sha256=store.file_digest(wheel), inputs=dict(inputs), cuda_sources=has_cuda
+    )
     listing = Listing(wheels=[*(each for each in known.wheels if each is not same), entry])
     files.write(folder / LISTING, listing.model_dump_json(indent=2) + "\n")
     return folder / name
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,7 +6,6 @@ that this machine lacks.
 
 import contextlib
 import copy
-import hashlib
 import platform
 import re
 import shlex
@@ -99,8 +98,8 @@ def _judge(lock: Lockfile, present: Mapping[str, Pyproject], trust: Mapping[str,
     doubts = [f"{abridged(sorted(absent), 5)}, which is not checked out"] if absent else []
 
     # A backend takes seconds and may need the network, so it is not asked again until its files change.
-    inputs = f"{lock.sha256}{local_packages.digest([lock.pyproject, *(present[name] for name in sorted(dynamic))])}"
-    confirmed = store.cache_folder("fresh") / hashlib.sha256(inputs.encode()).hexdigest()
+    inputs = local_packages.digest([lock.pyproject, *(present[name] for name in sorted(dynamic))])
+    confirmed = store.cache_folder("fresh") / store.digest([lock.sha256, inputs])
     _ask_uv(lock, absent | dynamic, trust, [_QUICKLY, _FROM_CACHE, _ONLINE])
     if dynamic and not confirmed.exists():
         try:

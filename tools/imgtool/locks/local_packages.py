@@ -1,13 +1,12 @@
 """Finds a project's local packages, and the files that decide what each one requires."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
+from imgtool import store
 from imgtool.access import placeholders
 from imgtool.config import config_file, pyproject
 from imgtool.config.pyproject import Pyproject
@@ -54,7 +53,7 @@ def digest(packages: Iterable[Pyproject]) -> str:
         inputs += [each.tables.get("project"), each.uv, each.tables.get("dependency-groups")]
         if is_dynamic(each):
             inputs += [{os.path.relpath(path, each.folder): text for path, text in _read_by_backend(each).items()}]
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
+    return store.digest(inputs)
 
 
 def _read_by_backend(package: Pyproject) -> dict[Path, str]:

@@ -1,7 +1,6 @@
 """The built-in stacks and tools. Each is locked on first use, against the user's index, inside its pins and hashes."""
 
 import copy
-import hashlib
 import re
 import sys
 import tempfile
@@ -94,9 +93,8 @@ def _locked(stack: Path, pins: list[str], access: Access) -> Path:
     project = copy.deepcopy(dict(pyproject.read(stack).tables))
     project.setdefault("tool", {}).setdefault("uv", {})["constraint-dependencies"] = pins
     text = tomlkit.dumps(project)
-    key = hashlib.sha256(f"{text}{indexes.fingerprint()}".encode()).hexdigest()[:16]
-    folder = store.cache_folder("locks", f"{stack.name}-{key}")
-    if not _is_intact(folder):
+    folder = store.cache_folder("locks", f"{stack.name}-{store.digest([text, indexes.fingerprint()])[:16]}")
+    if store.read(folder / "checksum") != _checksum(folder):
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             Path(scratch, "pyproject.toml").write_text(text)
             try:
@@ -108,20 +106,12 @@ def _locked(stack: Path, pins: list[str], access: Access) -> Path:
                 ) from None
             locked = Path(scratch, "uv.lock")
             locked.write_bytes(indexes.without_logins(locked.read_bytes(), access.placeholders))
-            Path(scratch, "checksum").write_bytes(_checksum(Path(scratch)))
+            Path(scratch, "checksum").write_text(_checksum(Path(scratch)))
             # The checksum comes last, since another build may be looking for the lock.
             for name in ("pyproject.toml", "uv.lock", "checksum"):
                 files.write(folder / name, Path(scratch, name).read_bytes())
     return folder
 
 
-def _checksum(folder: Path) -> bytes:
-    content = (folder / "pyproject.toml").read_bytes() + (folder / "uv.lock").read_bytes()
-    return hashlib.sha256(content).hexdigest().encode()
-
-
-def _is_intact(folder: Path) -> bool:
-    try:
-        return (folder / "checksum").read_bytes() == _checksum(folder)
-    except OSError:
-        return False
+def _checksum(folder: Path) -> str:
+    return "".join(store.file_digest(folder / name) for name in (pyproject.NAME, "uv.lock")) or "none"

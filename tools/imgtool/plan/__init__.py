@@ -86,6 +86,10 @@ class Layer:
     """None of imgtool's own steps reads its files."""
 
     @property
+    def packages(self) -> list[Package]:
+        return list(dict.fromkeys(package for part in self.parts for package in part.packages))
+
+    @property
     def targets(self) -> tuple[str, ...]:
         """These arguments tell install_wheels.py which lock file to install into which venv."""
         return tuple(f"{part.venv.path}=/locks/{part.lock_name}" for part in self.parts)
@@ -241,6 +245,10 @@ class Plan:
     """At most this many layers of wheels are installed at once."""
 
     @property
+    def bases(self) -> list[str]:
+        return list(filter(None, (self.base, self.build_base)))
+
+    @property
     def names_a_user(self) -> bool:
         """Return whether `user` has a name in it, which unlike a number must exist in the image."""
         return self.user is not None and not self.user.replace(":", "").isdecimal()
@@ -310,7 +318,7 @@ class Plan:
     @cached_property
     def layer_folders(self) -> dict[str, str]:
         """Each leads to a stage's /imgtool-layer/ by way of its packages' names, which `docker history` then shows."""
-        contents = {x.name: [each for part in x.parts for each in part.packages] for x in self.layers}
+        contents = {layer.name: layer.packages for layer in self.layers}
         contents |= {f"built-{build.name}": [build.package] for build in self.builds}
         contents |= {name: [x for stage in stages for x in contents[stage]] for name, stages in self.bundles.items()}
         return {stage: f"/{_named(packages)}/../imgtool-layer/" for stage, packages in contents.items()}

@@ -71,9 +71,7 @@ class BasePackages:
         from imgtool.engine.daemon import connect
 
         def ask() -> Any:
-            command = ["sh", "-c", _START, _LISTING]
-            environment = {"NVIDIA_VISIBLE_DEVICES": "void"}
-            status, output = daemon.run(image, command, lambda line: None, environment=environment)
+            status, output = daemon.run(image, ["sh", "-c", _START, _LISTING])
             if status:
                 raise MachineLacks(f"The Python of {self.config.base} does not run.", "Check that image.")
             return json.loads(output.splitlines()[-1])

@@ -1,10 +1,8 @@
 """Gives verified images their tag, in the Docker daemon and then in a registry, where it moves last."""
 
 import contextlib
-import fcntl
-import hashlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from imgprobe import findings
 from imgprobe.errors import BadInput, ToolError
@@ -21,26 +19,12 @@ GB = 10**9
 LARGE_LAYER_REMEDY = "Split what goes into that layer, or raise `max-layer-gb` if the registry allows."
 
 
-class TagMoves:
-    """Moves local tags, and moves them back at the end of its block unless `keep` was called."""
-
-    def __init__(self) -> None:
-        self._undoing = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._undoing.close()
-
-    def move(self, daemon: Daemon, image: Image, tag: str) -> None:
-        with tag_lock(tag):
-            before = _named_by(daemon, tag)
-            daemon.tag(image, tag)
-        self._undoing.callback(_move_back, daemon, image, tag, before)
-
-    def keep(self) -> None:
-        self._undoing.pop_all()
+def move_tag(daemon: Daemon, image: Image, tag: str, undoing: contextlib.ExitStack) -> None:
+    """Move a local tag. Closing `undoing` moves it back."""
+    with store.turn(tag):
+        before = _named_by(daemon, tag)
+        daemon.tag(image, tag)
+    undoing.callback(_move_back, daemon, image, tag, before)
 
 
 def _named_by(daemon: Daemon, tag: str) -> Image | None:
@@ -51,7 +35,7 @@ def _named_by(daemon: Daemon, tag: str) -> Image | None:
 
 
 def _move_back(daemon: Daemon, image: Image, tag: str, before: Image | None) -> None:
-    with tag_lock(tag):
+    with store.turn(tag):
         now = _named_by(daemon, tag)
         # Another build may have moved it since.
         if now is None or now.id != image.id:
@@ -65,7 +49,7 @@ def _move_back(daemon: Daemon, image: Image, tag: str, before: Image | None) -> 
 def tag_if_passed(daemon: Daemon, image: Image, tag: str, found: Sequence[Finding], verified: bool) -> Finding:
     if not findings.ok(found):
         return refusal(image, tag)
-    with tag_lock(tag):
+    with store.turn(tag):
         daemon.tag(image, tag)
     return tagged(image, tag, verified, "" if verified else "No probe ran in it.")
 
@@ -88,14 +72,6 @@ def tagged(image: Image, tag: str, verified: bool, remark: str) -> Finding:
 
 def _short_id(image: Image) -> str:
     return image.id.removeprefix("sha256:")[:12]
-
-
-@contextlib.contextmanager
-def tag_lock(tag: str) -> Iterator[None]:
-    """Keep another build from moving the daemon's tag while this one pushes it."""
-    with (store.cache_folder("tags") / hashlib.sha256(tag.encode()).hexdigest()[:16]).open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 class Upload(NamedTuple):
@@ -149,7 +125,8 @@ def _push_for_index(remote: Registry, upload: Upload, repository: str) -> str:
 
 def _push_as(remote: Registry, upload: Upload, tag: str) -> str:
     daemon = upload.daemon
-    with tag_lock(tag):
+    # Another build must not move the daemon's tag while this one pushes it.
+    with store.turn(tag):
         daemon.tag(upload.image, tag)
         digest = remote.push(tag, daemon.context)
     if digest not in daemon.find_image(upload.image.id).digests:

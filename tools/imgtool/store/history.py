@@ -27,20 +27,15 @@ def remember(folder: Path, image: str) -> None:
 
 def last_built_anywhere() -> set[str]:
     """Return the image that `run` would take in each folder, unless that folder is known to be gone."""
-    images = set()
-    for path in store.cache_folder("last-built").iterdir():
-        folder = store.cache_folder("folders") / path.name
-        if path.is_file() and (not folder.is_file() or os.path.isdir(folder.read_bytes())):
-            images.add(path.read_text(errors="replace").strip())
-    return images
+    folders = {
+        path: store.read(store.cache_folder("folders") / path.name)
+        for path in store.cache_folder("last-built").iterdir()
+    }
+    return {store.read(path).strip() for path, folder in folders.items() if not folder or os.path.isdir(folder)}
 
 
 def last_built(folder: Path) -> str | None:
-    path = store.cache_folder("last-built") / key(folder)
-    if not path.is_file():
-        return None
-    name = path.read_text(errors="replace").strip()
-    # A damaged record counts as none, and the next build writes it again.
+    name = store.read(store.cache_folder("last-built") / key(folder)).strip()
     return name if re.fullmatch(r"[\w.:/@\[\]-]+", name, re.ASCII) else None
 
 
@@ -52,8 +47,7 @@ def image_or_last_built(name: str | None, folder: Path) -> str:
 
 def attempted(folder: Path) -> set[str]:
     """Return the wheels that the folder's builds have set out to install, whether or not an image came of it."""
-    path = store.cache_folder("attempted") / key(folder)
-    return set(path.read_text(errors="replace").split()) if path.is_file() else set()
+    return set(store.read(store.cache_folder("attempted") / key(folder)).split())
 
 
 def add_attempted(folder: Path, wheels: set[str]) -> None:
@@ -143,5 +137,4 @@ def _record_of(image: str) -> Path:
 
 
 def _findings_of(image: str, conditions: object) -> Path:
-    digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
-    return store.cache_folder("verified") / f"{_record_of(image).name}-{digest}.json"
+    return store.cache_folder("verified") / f"{_record_of(image).name}-{store.digest(conditions)[:16]}.json"

@@ -1,7 +1,6 @@
 """What each of a folder's recent images was built from. `run` reads this, and so does the next build."""
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from imgprobe import files
-from imgtool.store import cache_folder, history
+from imgtool.store import cache_folder, file_digest, history
 
 _KEPT = 100
 _UNKNOWN = "unknown"
@@ -28,10 +27,6 @@ class ImageInputs:
 
     def changed_files(self) -> list[str]:
         return [os.path.basename(path) for path, old in self.dependency_files.items() if file_digest(Path(path)) != old]
-
-
-def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
 
 
 def store(folder: Path, name: str, fingerprint: str | None, image: str, inputs: ImageInputs) -> None:
