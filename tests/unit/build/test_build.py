@@ -20,7 +20,7 @@ from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
 from imgtool.engine import docker_command, gpu_access
 from imgtool.engine.buildx import Builder, BuildFailed
-from imgtool.engine.daemon import Image
+from imgtool.engine.daemon import Daemon, Image
 from imgtool.layers import Stages, digests
 from imgtool.locks import File, Package
 from imgtool.project.cells import Cell
@@ -44,8 +44,11 @@ class FakeDaemon:
         self.layer_size = 1
 
     def find_image(self, name):
+        return Daemon.find_image(self, name)
+
+    def image(self, name):
         if ":" in name and name not in self.tags:
-            raise BadInput("There is no such image.", "Build it.")
+            return None
         id = self.tags.get(name, name)
         return Image(id, id, {}, [], "", {}, "amd64", [], [id, DIGEST])
 
@@ -332,7 +335,7 @@ def test_the_layers_of_a_deep_base_count_towards_dockers_limit(world, monkeypatc
     plan, _, _ = world.context_of(None, None, None, False)
     monkeypatch.setattr(planning, "context_of", lambda *arguments: (plan, {"Dockerfile": (dockerfile, False)}, []))
     base = replace(world.daemon.find_image("base"), layer_ids=["layer"] * 124)
-    monkeypatch.setattr(world.daemon, "find_image", lambda name: base)
+    monkeypatch.setattr(world.daemon, "image", lambda name: base)
     with pytest.raises(BadInput, match="126 layers"):
         world.build("a")
     assert world.buildx.runs == []

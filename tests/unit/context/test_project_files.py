@@ -181,7 +181,7 @@ def test_large_files_get_a_warning_and_too_many_bytes_are_refused(tmp_path):
 
     assert check(10**6) == []
     (warning,) = check(1, 3 * 10**8)
-    assert "runs/1.pt (300 MB)" in warning.message
+    assert "runs/1.pt (300.0 MB)" in warning.message
     assert ".dockerignore" in warning.remedy
     assert "runs/ (1.5 GB)" in check(*[5 * 10**7] * 30)[0].message
     with pytest.raises(BadInput, match=r"limit is 50.0 GB.*runs/0.pt.*\.dockerignore"):

@@ -1,6 +1,5 @@
 """Runs buildx bake with its progress shown, and runs it again where that can help."""
 
-import contextlib
 import re
 import tempfile
 import time
@@ -9,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, TextIO
 
-from imgprobe.errors import BadInput, MachineLacks
+from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding
 from imgtool import ci, context, store
 from imgtool.access import logins
@@ -97,11 +96,9 @@ def bake(
 
 
 def find_built(daemon: Daemon, ids: Sequence[str]) -> Image:
-    for id in ids:
-        with contextlib.suppress(BadInput):
-            image = daemon.find_image(id)
-            history.record(image.id)
-            return image
+    if image := next(filter(None, map(daemon.image, ids)), None):
+        history.record(image.id)
+        return image
     raise MachineLacks(
         "The build ended, but its image is not in the Docker daemon.",
         "Check that DOCKER_HOST and the Docker context name the same daemon.",

@@ -80,11 +80,8 @@ def require_destinations(builds: Sequence[Placed], options: BuildOptions) -> Non
 
 def check_sizes(build: Planned, options: BuildOptions) -> Iterator[Finding]:
     """Check the number of layers, the project's files, and for a push each layer's size."""
-    bases = {}
-    for base in build.plan.bases:
-        # A base that Docker does not have yet counts as one layer.
-        with contextlib.suppress(BadInput):
-            bases[base] = len(build.daemon.find_image(base).layer_ids)
+    # A base that Docker does not have yet counts as one layer.
+    bases = {base: len(image.layer_ids) for base in build.plan.bases if (image := build.daemon.image(base))}
     dockerfile = build.files["Dockerfile"]
     assert isinstance(dockerfile, tuple)
     limits.require(limits.LAYERS, layer_count(dockerfile[0].decode(), bases), f"{build.tag}, with its base")
@@ -121,11 +118,8 @@ def _absent_base_bytes(builds: Sequence[Planned]) -> int:
 
 
 def _download_size(build: Planned, base: str) -> int:
-    with contextlib.suppress(BadInput):
-        build.daemon.find_image(base)
-        return 0
     # BuildKit keeps a base that it pulled, though Docker does not list it.
-    if built_before(build.daemon, build.plan):
+    if build.daemon.image(base) or built_before(build.daemon, build.plan):
         return 0
     try:
         return Registry(note, False, build.cell.project.access.ca_bundle).download_size(base, build.platform)

@@ -1,10 +1,8 @@
 """Compares a build with earlier ones: what it may take from them, and why the rest ran again."""
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from imgprobe.errors import BadInput
 from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
 from imgtool import store
@@ -38,8 +36,7 @@ def inputs_of(build: Planned, options: BuildOptions) -> Inputs:
 def find_unchanged(build: Planned, inputs: Inputs) -> Sequence[str]:
     """Return the id of the image that the same inputs gave before, if Docker still has it."""
     for id in image_inputs.images_with(build.cell.project.folder, inputs.fingerprint) if inputs.fingerprint else ():
-        with contextlib.suppress(BadInput):
-            image = build.daemon.find_image(id)
+        if image := build.daemon.image(id):
             note(f"Nothing that goes into {build.tag} has changed, so its image is reused.")
             return [image.id]
     return []
@@ -87,8 +84,7 @@ def _base_id(build: Planned, base: str) -> str | None:
     """BuildKit takes the daemon's image of that name, and otherwise asks the registry."""
     if digest := identity.digest_in(base):
         return digest
-    with contextlib.suppress(BadInput):
-        image = build.daemon.find_image(base)
+    if image := build.daemon.image(base):
         # For another platform, BuildKit may take either.
         return image.id if image.machine == build.platform.name and not build.plan.cross else None
     return _in_registry(build, base)
@@ -98,11 +94,9 @@ def _portable_id(build: Planned, base: str, pull: bool) -> str | None:
     """Prefer the registry's digest, by which a machine that has not pulled the base knows it too."""
     if digest := identity.digest_in(base):
         return digest
-    if build.builder.in_engine and not pull:
-        with contextlib.suppress(BadInput):
-            image = build.daemon.find_image(base)
-            if image.machine == build.platform.name:
-                return min(image.digests[1:], default=image.id)
+    image = build.daemon.image(base) if build.builder.in_engine and not pull else None
+    if image and image.machine == build.platform.name:
+        return min(image.digests[1:], default=image.id)
     return _in_registry(build, base)
 
 

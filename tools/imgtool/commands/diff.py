@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
+from imgprobe.arch import parse
 from imgprobe.errors import BadInput
 from imgtool import console, inspection, registry
 from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.inspection import describe, differences, presentation, validate_targets
+from imgtool.inspection import describe, differences, presentation
 from imgtool.store import history
 
 
@@ -23,10 +24,9 @@ def diff(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     verbose: flags.Verbose = False,
 ) -> int:
-    targets = flags.joined(arch)
+    targets = parse(flags.joined(arch)) if arch else None
     if as_markdown and as_json:
         raise BadInput("--markdown and --json cannot be used together.", "Give one of them.")
-    validate_targets(targets)
     with connect() as daemon:
         images = [registry.find_or_pull(daemon, name, note) for name in (old_name, new_name)]
         old, new = (describe(daemon, image) for image in images)

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from imgprobe.arch import parse
 from imgtool import inspection, registry
 from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.engine.daemon import connect
-from imgtool.inspection import describe, presentation, validate_targets
+from imgtool.inspection import describe, presentation
 from imgtool.store import history
 
 
@@ -22,8 +23,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
     verbose: flags.Verbose = False,
 ) -> int:
-    targets = flags.joined(arch)
-    validate_targets(targets)
+    targets = parse(flags.joined(arch)) if arch else None
     with connect() as daemon:
         described = describe(daemon, registry.find_or_pull(daemon, history.image_or_last_built(image, folder), note))
     if as_json:

@@ -16,12 +16,13 @@ from imgprobe.probe_list import DEFAULT_TIMEOUT, NAMES
 from imgprobe.report import identity
 from imgprobe.report.destination import Reporting
 from imgprobe.report.progress import Watcher
+from imgprobe.system import devices
 from imgtool import ci, store
 from imgtool.commands import flags
 from imgtool.config import config_file, waivers
 from imgtool.config.schema import Config
 from imgtool.console import note
-from imgtool.launchers import JobToSubmit, Launcher, LocalLauncher, bootstrap
+from imgtool.launchers import bootstrap
 from imgtool.plan.make import commands_json
 from imgtool.project import declarations
 from imgtool.store import history
@@ -105,25 +106,22 @@ def verify(
     config, origin = config_file.find(folder)
     request = _completed(request, where, folder, config)
 
-    # A Kubernetes Job runs later, so it leaves no report here.
-    kept = report
-    if kept is None and where.launcher != "kubernetes":
-        kept = store.new_report_folder(baseline)
+    if where.launcher == "kubernetes":
+        from imgtool.launchers import clusters
+
+        name, count = clusters.checked_name(image or ""), gpus or request.ranks or 1
+        print(clusters.kubernetes_job(name, request, count, as_json, runtime_class), end="")
+        return 0
+
+    kept = report or store.new_report_folder(baseline)
     reporting = Reporting(kept, baseline)
     with reporting.watcher as watcher:
-        if where.launcher in ("srun", "apptainer", "kubernetes"):
-            found = _cluster_launcher(where, request, as_json).launch(request, watcher)
+        if where.launcher in ("srun", "apptainer"):
+            found = _on_cluster(where, request, watcher)
         elif request.venvs:
-            found = LocalLauncher().launch(request, watcher)
+            found = probing.verify(request, None, devices.detect(), watcher)
         else:
             found = _in_image(where, folder, request, config, watcher)
-    if isinstance(found, JobToSubmit):
-        print(found.text, end="")
-        return 0
-    if where.image and where.launcher in ("srun", "apptainer"):
-        from imgtool.publish import image_file
-
-        found = [image_file.tied_if_unchanged(finding, Path(where.image)) for finding in found]
     found = bootstrap.with_skips(found, request.probes)
     checked = _checked(where, folder, request, origin)
     found = [checked, *waivers.unmatched(found, config.waive), *waivers.apply(found, config.waive)]
@@ -204,17 +202,16 @@ def _in_image(where: LaunchOptions, folder: Path, request: Request, config: Conf
     return found
 
 
-def _cluster_launcher(where: LaunchOptions, request: Request, as_json: bool) -> Launcher:
+def _on_cluster(where: LaunchOptions, request: Request, watcher: Watcher) -> list[Finding]:
     from imgtool.launchers import clusters
-    from imgtool.launchers.clusters import ApptainerLauncher, KubernetesLauncher, SrunLauncher
+    from imgtool.publish import image_file
 
-    if where.launcher == "kubernetes":
-        gpus = where.gpus or request.ranks or 1
-        return KubernetesLauncher(clusters.checked_name(where.image or ""), gpus, as_json, where.runtime_class)
-    image = (
-        where.image if not where.image or clusters.is_image_file(where.image) else clusters.checked_name(where.image)
-    )
+    image = where.image
+    if image and not clusters.is_image_file(image):
+        image = clusters.checked_name(image)
     note(f"Verifying {image or ', '.join(request.venvs)} with {where.launcher}.")
     if image and where.launcher == "apptainer":
-        return ApptainerLauncher(image, where.launcher_arguments)
-    return SrunLauncher(image, where.gpus, where.launcher_arguments)
+        found = clusters.ApptainerLauncher(image, where.launcher_arguments).launch(request, watcher)
+    else:
+        found = clusters.SrunLauncher(image, where.gpus, where.launcher_arguments).launch(request, watcher)
+    return [image_file.tied_if_unchanged(each, Path(where.image)) if where.image else each for each in found]

@@ -156,10 +156,8 @@ def with_flags(config: Config, flags: Mapping[str, object]) -> Config:
         return config.overridden({key: value for key, value in flags.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise BadInput(
-            f"{flag_of(str(problem['loc'][0]))}: {_message(problem)}.",
-            "Run the command with --help to see the values that it takes.",
-        ) from None
+        cause = f"{flag_of(str(problem['loc'][0]))}: {_message(problem)}."
+        raise BadInput(cause, "Run the command with --help to see the values that it takes.") from None
 
 
 def flag_of(key: str) -> str:

@@ -19,10 +19,6 @@ HEARTBEAT_SECONDS = 25.0
 _activities: list[Callable[[], str | None]] = []
 
 
-def last_note_time() -> float:
-    return _last_note_time
-
-
 def note(text: str) -> None:
     global _last_note_time
     _last_note_time = time.monotonic()
@@ -52,7 +48,7 @@ def heartbeat() -> Iterator[None]:
     def beat() -> None:
         while not stop.wait(HEARTBEAT_SECONDS / 25):
             latest = _activities[-1:]
-            is_due = time.monotonic() - max(started, last_note_time()) >= HEARTBEAT_SECONDS
+            is_due = time.monotonic() - max(started, _last_note_time) >= HEARTBEAT_SECONDS
             if is_due and latest and (text := latest[0]()):
                 note(text)
 

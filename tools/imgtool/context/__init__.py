@@ -15,6 +15,7 @@ from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgtool import store
+from imgtool.console import readable_size
 
 LISTING = ".imgtool-files"
 _FOLDER = "folder"
@@ -25,10 +26,9 @@ _NANOSECONDS = 10**9
 # Content and whether it is executable; or a file, link or folder to copy as it is; or None for an empty folder.
 Item = tuple[bytes, bool] | Path | None
 
-_MB, _GB = 10**6, 10**9
-MOST_BYTES = 50 * _GB
-LARGE_FILE = 100 * _MB
-_LARGE_PROJECT = _GB
+MOST_BYTES = 50 * 10**9
+LARGE_FILE = 100 * 10**6
+_LARGE_PROJECT = 10**9
 _REMEDY = "Name checkpoints and data in .dockerignore, and mount them when the image runs."
 
 
@@ -169,11 +169,11 @@ def check_size(folder: Path, files: Mapping[str, Item]) -> list[Finding]:
         return []
     if large.total() < total / 2 and total > _LARGE_PROJECT:
         large = _by_top_folder(folder.resolve(), sizes)
-    largest = ", ".join(f"{name} ({_shown(size)})" for name, size in large.most_common(5))
+    largest = ", ".join(f"{name} ({readable_size(size)})" for name, size in large.most_common(5))
     if total > MOST_BYTES:
-        cause = f"The project's files come to {_shown(total)}, and the limit is {_shown(MOST_BYTES)}."
+        cause = f"The project's files come to {readable_size(total)}, and the limit is {readable_size(MOST_BYTES)}."
         raise BadInput(f"{cause} The largest: {largest}.", _REMEDY)
-    message = f"Every build copies {_shown(total)} of the project's files. The largest: {largest}."
+    message = f"Every build copies {readable_size(total)} of the project's files. The largest: {largest}."
     evidence = {"bytes": total, "largest": dict(large.most_common(5))}
     return [Finding("check.large-files", "warn", None, "read", str(folder.resolve()), message, _REMEDY, evidence)]
 
@@ -184,7 +184,3 @@ def _by_top_folder(root: Path, sizes: Mapping[Path, int]) -> Counter[str]:
         top, slash, _ = os.path.relpath(path, root).partition("/")
         found[top + slash] += size
     return found
-
-
-def _shown(size: int) -> str:
-    return f"{size / _GB:.1f} GB" if size >= _GB else f"{size / _MB:.0f} MB"

@@ -17,7 +17,7 @@ from imgtool.config import platforms
 from imgtool.config.platforms import Platform
 from imgtool.engine import bakefile, compatibility, docker_command
 from imgtool.engine.bakefile import BakeTarget
-from imgtool.engine.buildlog import BuildStep, Progress
+from imgtool.engine.buildlog import Progress
 
 # A build that is cancelled just as BuildKit commits a step leaves a record whose files are gone. Every later build
 # then fails on it, and no prune removes it while the engine runs.
@@ -103,10 +103,6 @@ def parse_builders(flags: Iterable[str]) -> dict[Platform | None, str]:
     return names
 
 
-def _stage_of(step: BuildStep | None) -> str:
-    return step.stage if step and step.stage else "image"
-
-
 class BuildFailed(Exception):
     def __init__(self, progress: Progress, targets: Sequence[str]) -> None:
         step = progress.failed
@@ -122,7 +118,7 @@ class BuildFailed(Exception):
         named = [name for name in targets if len(targets) == 1 or (step and step.scope[:1] == [name])]
         self.target = named[0] if named else None
         """This target failed, if the log says which. bake cancels the others."""
-        self.damaged_stage = _stage_of(step) if re.search(_LOST, self.unmasked_tail) else None
+        self.damaged_stage = ((step and step.stage) or "image") if re.search(_LOST, self.unmasked_tail) else None
         """This stage met a damaged cache record. Running it again makes a newer record, which BuildKit prefers."""
 
 

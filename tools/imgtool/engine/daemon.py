@@ -141,14 +141,19 @@ class Daemon:
 
     def find_image(self, name: str) -> Image:
         """Never pulls: an image of many gigabytes should not arrive because of a typing mistake."""
+        if image := self.image(name):
+            return image
+        raise BadInput(
+            f"Docker has no image {name!r}.", "Build it, fetch it with `docker pull`, or see `docker images`."
+        )
+
+    def image(self, name: str) -> Image | None:
         try:
             found = self._api.inspect_image(name)
         except (docker.errors.APIError, docker.errors.NullResource) as error:
             if isinstance(error, docker.errors.APIError) and error.is_server_error():
                 raise
-            raise BadInput(
-                f"Docker has no image {name!r}.", "Build it, fetch it with `docker pull`, or see `docker images`."
-            ) from error
+            return None
         config = found["Config"]
         env = {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
         tags = found.get("RepoTags") or []

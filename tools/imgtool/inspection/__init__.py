@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from imgprobe import __version__, arch, drivers, gpus, masking, versions
+from imgprobe.arch import ArchSet
 from imgprobe.audit.contents import Contents
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
@@ -89,14 +90,9 @@ class Description:
         }
 
 
-def targets(asked: str | None, *described: Description) -> Sequence[Gpu]:
+def targets(asked: ArchSet | None, *described: Description) -> Sequence[Gpu]:
     named = ",".join(gpu.arch for each in described for gpu in each.built_for)
-    return arch.parse(asked or named or _USUAL_TARGETS).gpus
-
-
-def validate_targets(targets: str | None) -> None:
-    if targets is not None:
-        arch.parse(targets)
+    return (asked or arch.parse(named or _USUAL_TARGETS)).gpus
 
 
 def describe(daemon: Daemon, image: Image) -> Description:

@@ -18,7 +18,7 @@ from imgprobe.report import identity
 from imgprobe.report.progress import Watcher
 from imgtool.config import references
 from imgtool.config.schema import Base
-from imgtool.launchers import JobToSubmit, piped
+from imgtool.launchers import piped
 from imgtool.launchers.piped import CommandPrefix
 
 # The scheduler's choice of GPUs must reach the container, though the rest of the environment does not.
@@ -70,21 +70,6 @@ class ApptainerLauncher:
             return piped.run(CommandPrefix(words, remedy, kept), replace(request, image=self.image), watcher)
 
 
-@dataclass(frozen=True)
-class KubernetesLauncher:
-    image: str
-    gpus: int
-    as_json: bool
-    runtime_class: str | None = None
-
-    def launch(self, request: Request, watcher: Watcher) -> JobToSubmit:
-        arguments = [*_flags(request), f"--image={self.image}"]
-        if self.as_json:
-            # A pod's log mixes both streams, so it is a valid report only without the progress.
-            arguments += ["--json", "--quiet"]
-        return JobToSubmit(_job(self.image, arguments, self.gpus, self.runtime_class))
-
-
 def _flags(request: Request) -> list[str]:
     """The image's imgprobe may be older than this imgtool, so only flags that every release has may be used."""
     repeated = {"venv": request.venvs, "probe": request.probes, "recipe": request.recipes}
@@ -98,7 +83,10 @@ def _flags(request: Request) -> list[str]:
     return flags
 
 
-def _job(image: str, arguments: list[str], gpus: int, runtime_class: str | None) -> str:
+def kubernetes_job(image: str, request: Request, gpus: int, as_json: bool, runtime_class: str | None) -> str:
+    """Return a file that runs the verification once the user submits it."""
+    # A pod's log mixes both streams, so it is a valid report only without the progress.
+    arguments = [*_flags(request), f"--image={image}", *(["--json", "--quiet"] if as_json else [])]
     container = {
         "name": "verify",
         "image": image,
@@ -143,17 +131,11 @@ def checked_name(name: str) -> str:
         ) from None
 
 
-def _parts(name: str) -> tuple[str, str]:
-    """Returns the repository, and the digest or else the tag. Older launchers refuse a name that has both."""
-    repository, tag = references.split(name)
-    return repository, identity.digest_in(name) or tag or "latest"
-
-
 def for_pyxis(name: str) -> str:
-    """Returns enroot's form, REGISTRY#IMAGE:TAG, with a digest as the tag. Older releases refuse Docker's form."""
+    """Returns enroot's form, REGISTRY#IMAGE:TAG, with a digest as the tag. Older releases refuse a name with both."""
     if is_image_file(name):
         return os.path.abspath(name)
-    repository, version = _parts(name)
+    repository, version = references.repository(name), references.version(name)
     registry = references.named_registry(repository)
     path = repository.partition("/")[2] if registry else repository
     return f"{path}:{version}" if registry in (None, "docker.io") else f"{registry}#{path}:{version}"
@@ -162,5 +144,5 @@ def for_pyxis(name: str) -> str:
 def for_apptainer(name: str) -> str:
     if is_image_file(name):
         return os.path.abspath(name)
-    repository, version = _parts(name)
+    repository, version = references.repository(name), references.version(name)
     return f"docker://{repository}{'@' if identity.digest_in(name) else ':'}{version}"

@@ -184,11 +184,6 @@ def is_not_needed(command: ShellCommand) -> bool:
     return bool(_HOUSEKEEPING.fullmatch(text) or _INSTALLS_UV.search(command.text.partition("\n")[0]))
 
 
-def flattened(commands: Sequence[ShellCommand]) -> Iterator[ShellCommand]:
-    for command in commands:
-        yield from command.inner or [command]
-
-
 def venv_of(sync: Arguments, default_groups: Sequence[str]) -> dict[str, Any]:
     """Return the [venvs.NAME] table that installs what this `uv sync` does."""
     table: dict[str, Any] = {key: True for key in ("all-packages", "all-extras") if f"--{key}" in sync.options}

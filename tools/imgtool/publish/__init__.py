@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from imgprobe import findings
-from imgprobe.errors import BadInput, ToolError
+from imgprobe.errors import ToolError
 from imgprobe.findings import Finding
 from imgtool import store
 from imgtool.config import references
@@ -22,21 +22,14 @@ LARGE_LAYER_REMEDY = "Split what goes into that layer, or raise `max-layer-gb` i
 def move_tag(daemon: Daemon, image: Image, tag: str, undoing: contextlib.ExitStack) -> None:
     """Move a local tag. Closing `undoing` moves it back."""
     with store.turn(tag):
-        before = _named_by(daemon, tag)
+        before = daemon.image(tag)
         daemon.tag(image, tag)
     undoing.callback(_move_back, daemon, image, tag, before)
 
 
-def _named_by(daemon: Daemon, tag: str) -> Image | None:
-    try:
-        return daemon.find_image(tag)
-    except BadInput:
-        return None
-
-
 def _move_back(daemon: Daemon, image: Image, tag: str, before: Image | None) -> None:
     with store.turn(tag):
-        now = _named_by(daemon, tag)
+        now = daemon.image(tag)
         # Another build may have moved it since.
         if now is None or now.id != image.id:
             return

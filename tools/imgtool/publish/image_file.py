@@ -10,10 +10,9 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from imgprobe import files, manifest
 from imgprobe.errors import BadInput, MachineLacks, ToolError
@@ -27,13 +26,15 @@ _BLOCK = 4096
 _CHECKSUM_PREFIX = b"imgtool-checksum sha256:"
 
 
-@dataclass(frozen=True)
-class FileFormat:
-    require_programs: Callable[[], None]
-    source_record: Callable[[Path], str | None]
-    write: Callable[[Daemon, Image, str, Path, Callable[[int], None]], None]
-    copies: int
+class FileFormat(Protocol):
+    COPIES: int
     """This many copies of the image are on the disk at once."""
+
+    def require_programs(self) -> None: ...
+
+    def source_record(self, path: Path) -> str | None: ...
+
+    def write(self, daemon: Daemon, image: Image, record: str, path: Path) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,7 @@ class _EarlierExport:
     """Release 0.1.0 wrote none, so nothing shows whether its files were changed."""
 
 
-_SQUASHFS = FileFormat(squashfs.require_programs, squashfs.source_record, squashfs.write, copies=1)
-_FORMATS = {
-    ".sqsh": _SQUASHFS,
-    ".squashfs": _SQUASHFS,
-    ".sif": FileFormat(sif.require_programs, sif.source_record, sif.write, copies=2),
-}
+_FORMATS: dict[str, FileFormat] = {".sqsh": squashfs, ".squashfs": squashfs, ".sif": sif}
 
 
 def require_writable(path: Path) -> None:
@@ -94,11 +90,10 @@ def tied_if_unchanged(finding: Finding, path: Path) -> Finding:
 
 def _write(daemon: Daemon, image: Image, path: Path) -> None:
     kind, size = _FORMATS[path.suffix], daemon.unpacked_size(image)
-    _require_room(path.resolve().parent, size * kind.copies)
+    _require_room(path.resolve().parent, size * kind.COPIES)
     note(f"Exporting about {size / _GB:.1f} GB to {path}.")
     with files.replacing(path) as unfinished:
-        record = manifest.source_record(image.digests)
-        kind.write(daemon, image, record, unfinished, lambda done: note(f"  {done / _GB:.1f} GB exported"))
+        kind.write(daemon, image, manifest.source_record(image.digests), unfinished)
         with unfinished.open("r+b") as file:
             file.write(_checksum_block(file, unfinished.stat().st_size))
         # An export can take minutes, in which the file may have been saved over.

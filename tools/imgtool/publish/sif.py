@@ -9,7 +9,6 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from imgprobe import manifest
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.publish import programs, squashfs
 
+COPIES = 2
 _RECORD_LABEL = "imgtool.source"
 _OCI = "application/vnd.oci.image"
 # These are the numbers that `apptainer sif add --help` gives.
@@ -38,7 +38,7 @@ def source_record(path: Path) -> str | None:
     return record
 
 
-def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Callable[[int], None]) -> None:
+def write(daemon: Daemon, image: Image, record: str, path: Path) -> None:
     """The folder of `path` is also used for scratch files."""
     layout, empty, root = (path.with_name(name) for name in ("oci", "empty", "root.squashfs"))
     _write_empty_image(image, record, layout)
@@ -50,7 +50,7 @@ def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Ca
     wanted = (each for each in empty.rglob("*") if each.is_symlink() or each.is_dir() or ".singularity.d" in each.parts)
     additions = [squashfs.copy_of(each, each.relative_to(empty).as_posix()) for each in wanted]
     additions.append(squashfs.added_file(manifest.SOURCE_PATH, record))
-    squashfs.pack(daemon, image, additions, _OPTIONS, root, on_progress)
+    squashfs.pack(daemon, image, additions, _OPTIONS, root)
 
     for number in re.findall(r"^(\d+) .*Squashfs", programs.run("apptainer", "sif", "list", path), re.MULTILINE):
         programs.run("apptainer", "sif", "del", number, path)

@@ -10,17 +10,19 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from imgprobe import manifest
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
+from imgtool.console import note
 from imgtool.engine.containers import read_tar
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.publish import programs
 
+COPIES = 1
 # Like enroot, this leaves large files uncompressed, so that they load fast. Every kernel can read gzip.
 _OPTIONS = "-comp gzip -Xcompression-level 1 -noD"
 _OPTIONS_VARIABLE = "ENROOT_SQUASH_OPTIONS"
@@ -44,22 +46,16 @@ def source_record(path: Path) -> str | None:
     return None if done.returncode else done.stdout
 
 
-def write(daemon: Daemon, image: Image, record: str, path: Path, on_progress: Callable[[int], None]) -> None:
+def write(daemon: Daemon, image: Image, record: str, path: Path) -> None:
     chosen = os.environ.get(_OPTIONS_VARIABLE)
     # enroot splits this variable at spaces, and reads no quotes in it.
     options = (chosen or _OPTIONS).split()
     additions = [*_for_enroot(image), added_file(manifest.SOURCE_PATH, record)]
-    pack(daemon, image, additions, options, path, on_progress, _OPTIONS_VARIABLE if chosen else None)
+    pack(daemon, image, additions, options, path, _OPTIONS_VARIABLE if chosen else "")
 
 
 def pack(
-    daemon: Daemon,
-    image: Image,
-    additions: Iterable[Addition],
-    options: list[str],
-    path: Path,
-    on_progress: Callable[[int], None],
-    suspect: str | None = None,
+    daemon: Daemon, image: Image, additions: Iterable[Addition], options: list[str], path: Path, suspect: str = ""
 ) -> None:
     """The files go from Docker to mksquashfs as a stream, so no root is needed to keep their owners."""
     root = ["-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
@@ -70,7 +66,7 @@ def pack(
         try:
             # If mksquashfs stops reading, its own message says why.
             with contextlib.suppress(BrokenPipeError), packer.stdin:
-                write_archive(chunks, additions, packer.stdin, on_progress)
+                write_archive(chunks, additions, packer.stdin)
             if packer.wait():
                 log.seek(0)
                 raise programs.failure("mksquashfs", packer.returncode, log.read(), suspect)
@@ -139,9 +135,7 @@ def copy_of(path: Path, name: str) -> Addition:
     )
 
 
-def write_archive(
-    chunks: Iterable[bytes], additions: Iterable[Addition], output: IO[bytes], on_progress: Callable[[int], None]
-) -> None:
+def write_archive(chunks: Iterable[bytes], additions: Iterable[Addition], output: IO[bytes]) -> None:
     """An added file replaces the image's. An added folder or link is made only if the image has nothing there."""
     added = {member.name: (member, content) for member, content in additions if member.name}
     seen: dict[str, tarfile.TarInfo] = {}
@@ -157,7 +151,7 @@ def write_archive(
             target.addfile(member, source.extractfile(member) if member.isfile() else None)
             written += member.size
             if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
-                on_progress(written)
+                note(f"  {written / 10**9:.1f} GB exported")
                 last_note = time.monotonic()
         for member, content in _missing(added.values(), seen):
             target.addfile(member, io.BytesIO(content))

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from imgprobe.errors import BadInput
 from imgprobe.report import identity
 from imgtool.access import indexes
 from imgtool.config import references
@@ -229,11 +228,7 @@ def _copy_blob(blob: Mapping[str, Any], source: Repository, target: Repository) 
 
 
 def find_or_pull(daemon: Daemon, name: str, note: Callable[[str], None]) -> Image:
-    try:
-        return daemon.find_image(name)
-    except BadInput:
-        if not (identity.digest_in(name) and references.named_registry(name)):
-            raise
-    note(f"Pulling {name}.")
-    Registry(note).pull(name)
+    if identity.digest_in(name) and references.named_registry(name) and not daemon.image(name):
+        note(f"Pulling {name}.")
+        Registry(note).pull(name)
     return daemon.find_image(name)

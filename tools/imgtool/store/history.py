@@ -94,9 +94,7 @@ def remembered(image: str, name: str, find_out: Callable[[], object]) -> Any:
 
 
 def latest_findings(image: str) -> list[Finding]:
-    with contextlib.suppress(OSError, ValueError):
-        return findings.from_json((folder_of(image) / "findings.json").read_bytes())
-    return []
+    return _findings_in(folder_of(image) / "findings.json")
 
 
 def add_findings(image: str, found: Sequence[Finding]) -> None:
@@ -126,10 +124,14 @@ def keep_findings(image: str, conditions: object, found: Sequence[Finding]) -> N
     files.write(_findings_of(image, conditions), findings.to_json(found))
 
 
-def kept_findings(image: str, conditions: object) -> list[Finding] | None:
+def kept_findings(image: str, conditions: object) -> list[Finding]:
+    return _findings_in(_findings_of(image, conditions))
+
+
+def _findings_in(path: Path) -> list[Finding]:
     with contextlib.suppress(OSError, ValueError):
-        return findings.from_json(_findings_of(image, conditions).read_bytes())
-    return None
+        return findings.from_json(path.read_bytes())
+    return []
 
 
 def _record_of(image: str) -> Path:
