@@ -1,12 +1,14 @@
 """A folder's pyproject.toml as a value, with the settings that uv would use there. The file need not exist."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tomlkit
 from packaging.utils import canonicalize_name
 
 from imgprobe.errors import BadInput
@@ -44,7 +46,7 @@ class Pyproject:
 
     @property
     def text(self) -> str:
-        return config_file.read_text(self.path) if self.tables else ""
+        return config_file.read_text(self.path) if self.path.is_file() else ""
 
     def table(self, *keys: str) -> Table:
         found = self.tables
@@ -150,6 +152,13 @@ class Pyproject:
         if path.parent.resolve() != self.folder.resolve():
             found = {key: value for key, value in found.items() if key not in _OF_THE_PROJECT}
         return {**{key: value for key, value in self.uv.items() if key in _OF_THE_PROJECT | _OF_THE_LOCK}, **found}
+
+    def settings_with(self, key: str, more: Sequence[object]) -> str:
+        """Return a text for `settings_file` with more entries in a list for which uv has no flag."""
+        document = copy.deepcopy(dict(config_file.read_toml(self.settings_file)))
+        table = document if self.settings_file.name != NAME else document.setdefault("tool", {}).setdefault("uv", {})
+        table[key] = [*table.get(key, ()), *more]
+        return tomlkit.dumps(document)
 
     def uv_setting(self, key: str, package: str) -> Any:
         """Return the package's entry in one of the tables of uv's settings, or None."""

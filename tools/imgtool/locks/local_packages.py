@@ -11,7 +11,7 @@ from imgtool.access import placeholders
 from imgtool.config import config_file, pyproject
 from imgtool.config.pyproject import Pyproject
 
-_SCRIPTS = (pyproject.NAME, *pyproject.SETUP_FILES, "hatch.toml", "hatch_build.py", "pdm_build.py")
+_SCRIPTS = (*pyproject.SETUP_FILES, "hatch.toml", "hatch_build.py", "pdm_build.py")
 _ABOUT_REQUIREMENTS = re.compile(r"(?i)(req|dep|constraint).*\.(txt|in|pip)$")
 _LARGEST_INPUT = 2**20
 
@@ -65,12 +65,17 @@ def _read_by_backend(package: Pyproject) -> dict[Path, str]:
     module = system.get("build-backend", "").partition(":")[0].replace(".", "/")
     scripts = [folder / str(below) / f"{module}.py" for below in system.get("backend-path", ())]
     pending += scripts
-    texts: dict[Path, str] = {}
+    texts = {Path(os.path.normpath(package.path)): package.text} if package.path.is_file() else {}
+    pending += _named_in(package.text, folder)
     while pending:
         path = Path(os.path.normpath(pending.pop()))
         if path not in texts and os.access(path, os.R_OK) and path.is_file() and path.stat().st_size < _LARGEST_INPUT:
             texts[path] = config_file.decode(path.read_bytes(), "replace").replace("\r\n", "\n")
-            if path.name in _SCRIPTS or path in scripts or (path.suffix == ".py" and path.parent == folder):
+            if (
+                path.name in (pyproject.NAME, *_SCRIPTS)
+                or path in scripts
+                or (path.suffix == ".py" and path.parent == folder)
+            ):
                 pending += _named_in(texts[path], folder)
             elif path.suffix in (".txt", ".in"):
                 pending += _named_in(texts[path], path.parent)

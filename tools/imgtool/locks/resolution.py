@@ -5,17 +5,14 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import tomlkit
 from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
 from imgtool import uv
 from imgtool.access.indexes import Access
-from imgtool.config import config_file
 from imgtool.config.pyproject import Pyproject
 from imgtool.locks import Package, Resolution, Target, hashes, pip_inputs, pylock_file, stacks, uv_lock
 from imgtool.locks.pip_inputs import PipInputs
@@ -40,7 +37,7 @@ def resolve(
                 if not published or published in metadata:
                     raise
                 metadata.append(published)
-                copy.replace(root.settings_file, _stating(root, metadata))
+                copy.replace(root.settings_file, root.settings_with("dependency-metadata", metadata))
 
     built = [each.folder for each in inputs.packages]
     with tempfile.TemporaryDirectory() as scratch, working_copy.of(folder, built) as copy:
@@ -84,15 +81,6 @@ def resolve(
     graph = {name: frozenset(names) for name, names in requires.items()}
     digests = {"inputs-sha256": inputs.digest, "indirect-inputs-sha256": inputs.indirect_digest}
     return Resolution(tuple(packages), graph, frozenset(direct), "", unpinned, inputs.excluded, digests=digests)
-
-
-def _stating(root: Pyproject, metadata: Sequence[dict[str, object]]) -> str:
-    """Return a text for uv's file of settings with more `dependency-metadata`, for which uv has no flag."""
-    path = root.settings_file
-    document = deepcopy(dict(config_file.read_toml(path)))
-    settings = document if path.name == "uv.toml" else document.setdefault("tool", {}).setdefault("uv", {})
-    settings["dependency-metadata"] = [*settings.get("dependency-metadata", ()), *metadata]
-    return tomlkit.dumps(document)
 
 
 def _published_metadata(folder: Path, error: str) -> dict[str, object] | None:

@@ -57,7 +57,7 @@ def require_in_use(lock: Lockfile, has_config: bool) -> None:
     if has_config or any(map(_GPU_PACKAGE.fullmatch, locked)):
         return
     # A file may be left over from a conversion, so it counts only if it names a package that the lock lacks.
-    others = [(name, step) for name, step in _of_other_tools(root) if _names_gpu_package(root.folder / name)]
+    others = [(name, step) for name, step in _of_other_tools(root) if _names_gpu_package(root, name)]
     for name in _files(root.folder, _REQUIREMENTS_FILES):
         if not all(map(_PLAIN_LIBRARY.fullmatch, _named_in(config_file.read_text(root.folder / name)) - locked)):
             others.append((name, _conversion(root, name)))
@@ -127,8 +127,8 @@ def _refuse_other_tools(root: Pyproject, readable: Sequence[str]) -> None:
             continue
         if step != _MIGRATE and readable and name != pyproject.NAME:
             # A conda environment beside requirements files often only provides Python, or serves the docs.
-            own = filter(Path.is_file, (root.folder / each for each in [*readable, pyproject.NAME, "setup.py"]))
-            if any(map(_names_gpu_package, own)) or not _names_gpu_package(root.folder / name):
+            own = [each for each in [*readable, pyproject.NAME, "setup.py"] if (root.folder / each).is_file()]
+            if any(_names_gpu_package(root, each) for each in own) or not _names_gpu_package(root, name):
                 continue
         cause = f"{root.folder.resolve()} declares its packages in {name}, which imgtool cannot read."
         raise BadInput(cause, f"{step}. {FOR_STACK}")
@@ -155,8 +155,9 @@ def _conversion(root: Pyproject, requirements_file: str, export: str | None = No
     return f"Convert it with `{line}`"
 
 
-def _names_gpu_package(path: Path) -> bool:
-    return any(map(_GPU_PACKAGE.fullmatch, re.findall(r"[a-z][\w-]*", config_file.read_text(path).lower())))
+def _names_gpu_package(root: Pyproject, name: str) -> bool:
+    text = root.text if name == pyproject.NAME else config_file.read_text(root.folder / name)
+    return any(map(_GPU_PACKAGE.fullmatch, re.findall(r"[a-z][\w-]*", text.lower())))
 
 
 def _named_in(requirements: str) -> set[str]:
