@@ -30,7 +30,7 @@ def test_verbose_shows_a_docker_command_without_its_secrets(monkeypatch, tmp_pat
     with console.commands_shown():
         docker_command.run("pull", "made-up-value", "https://me:word@r.example")
     logging.getLogger("imgtool.commands").info("This comes after the command has ended.")
-    assert capsys.readouterr().err == "+ docker pull **** https://****@r.example\n"
+    assert capsys.readouterr().err == "+ docker pull '****' 'https://****@r.example'\n"
 
 
 def test_a_matrix_overrides_an_environment_variable_and_refuses_the_flag(tmp_path):

@@ -10,14 +10,13 @@ from imgprobe.findings import Finding
 from imgprobe.harness import nodes
 from imgprobe.harness.steps import Outcome
 from imgprobe.probes.common import transport
-from imgtool import layers
 from imgtool.check import base_image
 from imgtool.engine import compatibility
 from imgtool.engine.daemon import Daemon
 from imgtool.launchers import bootstrap, piped
 from imgtool.layers import cutting
 from imgtool.locks import File, Package
-from imgtool.plan import PlannedVenv
+from imgtool.plan import LARGE, PlannedVenv
 
 CUDA_128 = "cuda>=12.8 brand=tesla,driver>=535,driver<536 brand=unknown,driver>=550,driver<551"
 
@@ -75,7 +74,7 @@ def test_the_disk_that_is_measured_is_the_one_with_the_images(tmp_path):
 
 
 def test_a_base_with_many_layers_gets_fewer_of_imgtools():
-    files = [File(f"https://files.example/p{number}.whl", "0", layers.LARGE + number) for number in range(200)]
+    files = [File(f"https://files.example/p{number}.whl", "0", LARGE + number) for number in range(200)]
     packages = tuple(Package(f"p{number}", "1", "index", (file,)) for number, file in enumerate(files))
     venvs = [PlannedVenv("main", "/opt/venv", "3.12", packages, {}, False)]
     assert len(cutting.cut(venvs, "nvcr.io/nvidia/pytorch:26.06-py3")) == 20

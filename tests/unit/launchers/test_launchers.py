@@ -79,7 +79,7 @@ def test_apptainer_keeps_the_schedulers_gpus_and_a_file_has_no_digest(launch, tm
 def test_a_launcher_that_is_absent_or_refuses_is_explained(launch):
     launch("srun", IMAGE, REFUSE="nowhere").refused(3, "invalid partition specified: nowhere", "--launcher-arg")
     launch("srun", IMAGE, REFUSE="tar: This does not look like a tar archive").refused(3, "--compression gzip")
-    launch("apptainer", IMAGE, PATH=sys.prefix).refused(3, "no `apptainer`")
+    launch("apptainer", IMAGE, PATH=sys.prefix).refused(3, "`apptainer` command is not on PATH")
 
 
 def test_a_launcher_is_stopped_when_imgtool_is_killed(tmp_path):
