@@ -94,6 +94,8 @@ class Evidence:
     cuda = _Text()
     needs_driver = _Switch()
     needs_torch = _Switch()
+    editable = _Switch()
+    reused = _Switch()
     direct = _Switch()
     modules = _Texts()
     venv = _Text()

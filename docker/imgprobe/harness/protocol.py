@@ -29,6 +29,7 @@ from imgprobe.assembler.selection import Mode
 from imgprobe.audit.run import ImageConfig
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
+from imgprobe.harness.reuse import Changeable
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
@@ -92,6 +93,7 @@ def decode_request(text: str) -> AnyRequest:
         return SimulationRequest(**data)
     data["commands"] = [StoredCommand(**_with_tuples(each)) for each in data["commands"]]
     data["declarations"] = declarations.parse(json.dumps(data["declarations"]))
+    data["changeable"] = data["changeable"] and Changeable(**data["changeable"])
     return Request(**_with_tuples(data))
 
 

@@ -15,10 +15,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from imgprobe import known_errors
+from imgprobe import known_errors, probe_list
 from imgprobe.errors import MachineLacks
 from imgprobe.findings import Finding, Level
 from imgprobe.gpus import Gpu
+from imgprobe.harness import reuse
 from imgprobe.harness.steps import Outcome, StepKind
 from imgprobe.harness.supervision import Deadline, ProcessLog, SupervisedProcess
 from imgprobe.masking import mask
@@ -79,6 +80,24 @@ class Runner:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def run(self, task: Task) -> list[Finding]:
+        # A GPU can go bad, and a user's command may read anything.
+        if not reuse.is_on() or task.on_gpu or "run" in task.options:
+            return self._run(task)
+        if task.probe == probe_list.IMPORTS.name:
+            # It keeps the result of each import on its own.
+            return self._run(replace(task, env={**task.env, reuse.READS: reuse.new_log()}))
+        key = asdict(replace(task, venv=replace(task.venv, packages={})))
+        if (kept := reuse.recall(key)) is not None:
+            return [Finding(**{**each, "evidence": {**each["evidence"], "reused": True}}) for each in kept]
+        log = reuse.new_log()
+        found = self._run(replace(task, env={**task.env, reuse.READS: log}))
+        # On the simulator, a warning may stand for a crash or a time limit.
+        doubtful = ("fail", "warn") if task.simulated_gpus else ("fail",)
+        if not self.cancelled.is_set() and not any(each.status in doubtful for each in found):
+            reuse.keep(key, [asdict(each) for each in found], [log])
+        return found
+
+    def _run(self, task: Task) -> list[Finding]:
         findings: list[Finding] = []
         more = True
         while more and not self.cancelled.is_set():

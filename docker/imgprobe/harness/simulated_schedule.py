@@ -11,7 +11,7 @@ from imgprobe import probe_list, recipes
 from imgprobe.declarations import Compiler, Declarations
 from imgprobe.findings import Finding
 from imgprobe.gpus import Gpu
-from imgprobe.harness import compilers
+from imgprobe.harness import compilers, reuse
 from imgprobe.harness.runner import Task
 from imgprobe.recipes import Setting
 from imgprobe.simulation.hardware import MAX_DEVICES, model_of
@@ -36,6 +36,11 @@ class GpuPackage:
     folder: str | None
     """A folder to search for its modules too."""
     id: str = "imports.package"
+    editable: bool = False
+
+    @property
+    def is_the_projects(self) -> bool:
+        return self.editable or self.folder is not None or self.id != "imports.package"
 
 
 @dataclass
@@ -72,7 +77,11 @@ class SimulatedSchedule:
                 if probe_list.MEGATRON in usable:
                     slow += self._training(gpu, venv)
                 parts = [(probe.module, "gpu_steps") for probe in usable if probe is not probe_list.MEGATRON]
-                packages = [asdict(package) for package in self._gpu_packages(venv, earlier)]
+                found = list(self._gpu_packages(venv, earlier))
+                # With a task of their own, an edit of the project's files leaves the other task's results standing.
+                if own := [each for each in found if each.is_the_projects and reuse.is_on()]:
+                    quick.append(_simulated_task(gpu, venv, "project", 1, (), packages=list(map(asdict, own))))
+                packages = [asdict(package) for package in found if package not in own]
                 builds = compilers.options(self._compilers(venv, gpu, earlier), self.declared)
                 if parts or packages or builds["compilers"]:
                     quick.append(_simulated_task(gpu, venv, "", 1, parts, packages=packages, **builds))
@@ -114,7 +123,9 @@ class SimulatedSchedule:
             direct = seen.direct or is_named
             if seen.needs_driver or (finding.status == "pass" and (direct or seen.needs_torch)):
                 folder = self.folder if is_named else None
-                yield GpuPackage(finding.subject, seen.modules, direct, seen.needs_torch, folder)
+                yield GpuPackage(
+                    finding.subject, seen.modules, direct, seen.needs_torch, folder, editable=seen.editable
+                )
 
 
 def as_named(gpu: Gpu, systems: Sequence[str]) -> Gpu:

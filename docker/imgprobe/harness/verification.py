@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -19,7 +20,7 @@ from imgprobe.declarations import Declarations
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.gpus import BY_ARCH, Gpu
-from imgprobe.harness import node_findings
+from imgprobe.harness import node_findings, reuse
 from imgprobe.harness.nodes import NodePlace
 from imgprobe.harness.runner import Runner
 from imgprobe.harness.schedule import Schedule, place_command
@@ -60,6 +61,8 @@ class Request:
     """The image that a launcher started this container from, which the report is then tied to."""
     nodes: int = 1
     """Slurm starts the request once on each of this many nodes."""
+    changeable: reuse.Changeable | None = None
+    """If this is given, earlier results may be reused, and the new ones are sent back."""
 
 
 def validate(request: Request) -> None:
@@ -127,7 +130,8 @@ def verify(request: Request, manifest: Manifest | None, devices: Devices, watche
         roots = [] if whole else [venv.root for venv in environments]
         return _audit(request, roots, gpus) if probe_list.AUDIT in chosen and (whole or roots) else []
 
-    ran = _settle_statements(_run(schedule, simulated, audit, request.timeout, watcher), len(environments) > 1)
+    with _reusing(request.changeable, watcher):
+        ran = _settle_statements(_run(schedule, simulated, audit, request.timeout, watcher), len(environments) > 1)
     findings += schedule.skipped + settle([f for f in ran if f.probe != "imports" or probe_list.IMPORTS in chosen])
     if request.probes and probe_list.SIMULATE in chosen and all(finding.probe != "simulate" for finding in findings):
         why = "no venv has torch, and no command is marked `gpu`" if simulated.gpus else "every target GPU is present"
@@ -336,6 +340,19 @@ def _run(
             return findings + left_out + [finding for at, finding in enumerate(found) if finding not in found[:at]]
         finally:
             runner.cancelled.set()
+
+
+@contextlib.contextmanager
+def _reusing(changeable: reuse.Changeable | None, watcher: Watcher) -> Iterator[None]:
+    if not changeable:
+        yield
+        return
+    with _scratch() as folder:
+        memory = reuse.Memory(changeable, Path(folder))
+        try:
+            yield
+        finally:
+            watcher.log(reuse.LOG_NAME, memory.close())
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:

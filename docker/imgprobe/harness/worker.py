@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe.gpus import BY_ARCH
+from imgprobe.harness.reuse import LoggedVersions
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed, Unsupported, cause_of
 from imgprobe.system.venvs import Venv
 
@@ -43,7 +44,7 @@ def _main(request: dict[str, Any]) -> None:
         # The log's size marks where one step's output ends and the next one's begins.
         print(json.dumps([kind, value, os.fstat(1).st_size]), file=events, flush=True)
 
-    venv = Venv(**request["venv"])
+    venv = Venv(**{**request["venv"], "packages": LoggedVersions(request["venv"]["packages"])})
     gpus = tuple(replace(BY_ARCH[arch], names=tuple(names)) for arch, names in request["gpus"])
     context = Context(venv, gpus, Path.cwd(), request["options"], request["time_limit"], partial(tell, "status"))
     steps: Iterable[Step] = getattr(importlib.import_module(request["module"]), request["function"])(context)

@@ -28,7 +28,7 @@ _PASSED_OVER |= {"/proc", "/sys", "/dev", "/usr/include", "/usr/lib", "/usr/shar
 class Venv:
     root: str
     python: str
-    packages: dict[str, str]
+    packages: Mapping[str, str]
     folders: dict[str, str]
     """Where each module of interest lives."""
     tritons: dict[str, dict[str, str]] = field(default_factory=dict)

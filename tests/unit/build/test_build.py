@@ -151,6 +151,8 @@ class World:
             layers=[layer],
             declarations=Declarations(),
             user=None,
+            uv_pin=None,
+            changeable_layers=0,
             platform=AMD64,
         )
         return plan, {"Dockerfile": (b"FROM scratch", False)}, []

@@ -97,7 +97,7 @@ def test_verify_does_not_pass_when_docker_withholds_the_gpu(node, docker):
     with pytest.raises(BadInput if docker == "refuses the user" else MachineLacks, match=r"no user|not pass a GPU"):
         in_docker.DockerLauncher(daemon, IMAGE, sandbox).launch(Request(), Watcher())
     if docker != "refuses the user":
-        built = in_docker.verify_image(daemon, IMAGE, Request(), sandbox, print)
+        built = in_docker.verify_image(daemon, IMAGE, Request(), sandbox, Watcher())
         assert [each.status for each in built if each.id == "check.gpu"] == ["warn"]
 
 

@@ -72,7 +72,7 @@ def patch_image(options: ProjectOptions, name: str, verify: bool, timeout: int, 
         if verify:
             note("Verifying.")
             request = Request(timeout=timeout, declarations=declarations.of_config(config))
-            probed = verify_image(daemon, patched, request, Sandbox(), note)
+            probed = verify_image(daemon, patched, request, Sandbox(), Lines(note))
             found += waivers.apply(bootstrap.with_skips(probed), config.waive)
         found += waivers.unmatched(found, config.waive)
         verified = verify and bootstrap.probes_ran(found)

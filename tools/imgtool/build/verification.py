@@ -9,6 +9,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.verification import Request
 from imgtool import __version__, ci, console, resources
 from imgtool.build import BuildOptions, Planned, Verified, bake
+from imgtool.build.kept_results import KeptResults
 from imgtool.config import waivers
 from imgtool.console import note
 from imgtool.engine import gpu_access
@@ -35,11 +36,10 @@ def verify_build(planned: Planned, image_ids: Sequence[str], options: BuildOptio
             return None
     image = bake.find_built(planned.daemon, image_ids)
     build = Verified(**vars(planned), image=image, pushed_digest=pushed_digest)
-    found = _verify_once(build, image, options) if options.verify else _patch_report(build.daemon, image)
-    found = waivers.apply(found, build.cell.project.config.waive)
-    build.findings += found
     if options.verify:
-        history.add_findings(image.id, found)
+        _verify(build, options)
+    else:
+        build.findings += waivers.apply(_patch_report(build.daemon, image), build.cell.project.config.waive)
     return build
 
 
@@ -51,28 +51,34 @@ def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
     return findings.from_json(report) if report else []
 
 
-def _verify_once(build: Verified, image: Image, options: BuildOptions) -> Sequence[Finding]:
-    route = _route(build.daemon, image)
+def _verify(build: Verified, options: BuildOptions) -> None:
+    image, route = build.image, _route(build.daemon, build.image)
     conditions = _conditions(build, route, options.timeout)
-    if not options.reverify and (kept := history.kept_findings(image.id, conditions)):
+    results = KeptResults(build, conditions, afresh=options.reverify)
+    # A project's own template may leave these out of the image, so its id does not vouch for them.
+    conditions.append(declarations.to_json(build.plan.declarations))
+    if not options.reverify and (found := history.kept_findings(image.id, conditions)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         build.verification, build.verification_reused = route, True
-        return kept
-
-    # A run that breaks off, or whose failure is waived, must not leave an earlier pass standing either.
-    history.withdraw_passes(image.id)
-    found = _patch_report(build.daemon, image)
-    with ci.fold("Verify"):
-        if route == "native":
-            found = _with_probes(build, image, found, options.timeout)
-        else:
-            found += _of_other_cpu(build, image, route == "emulated", options.timeout)
-    build.verification = "none" if build.python_is_broken else route
-    # A failure may have been the machine's, and a GPU can go bad between builds.
-    depends_on_gpu = any(each.level == "ran-on-gpu" or each.id == "check.gpu" for each in found)
-    if findings.ok(found) and not depends_on_gpu and not build.python_is_broken:
-        history.keep_findings(image.id, conditions, found)
-    return found
+    else:
+        # A run that breaks off, or whose failure is waived, must not leave an earlier pass standing either.
+        history.withdraw_passes(image.id)
+        found = _patch_report(build.daemon, image)
+        with ci.fold("Verify"):
+            if route == "native":
+                found = _with_probes(build, found, options.timeout, results)
+            else:
+                found += _of_other_cpu(build, image, route == "emulated", options.timeout)
+        build.verification = "none" if build.python_is_broken else route
+        # A failure may have been the machine's, and a GPU can go bad between builds.
+        depends_on_gpu = any(each.level == "ran-on-gpu" or each.id == "check.gpu" for each in found)
+        if findings.ok(found) and not depends_on_gpu and not build.python_is_broken:
+            history.keep_findings(image.id, conditions, found)
+    found = waivers.apply(found, build.cell.project.config.waive)
+    build.findings += found
+    history.add_findings(image.id, found)
+    # These are only of the steps that passed, so they stand even if the image has failed.
+    results.save()
 
 
 def _conditions(build: Verified, route: str, timeout: int) -> list[object]:
@@ -80,9 +86,7 @@ def _conditions(build: Verified, route: str, timeout: int) -> list[object]:
     probes = hashlib.sha256(repr(resources.probe_sources()).encode()).hexdigest()
     has_gpus = route == "native" and gpu_access.machine_has_driver()
     machine = [build.daemon.id(), route, has_gpus and gpu_access.visible()]
-    # A project's own template may leave these out of the image, so its id does not vouch for them.
-    plan = build.plan
-    asked = [declarations.to_json(plan.declarations), [venv.path for venv in plan.venvs], plan.user]
+    asked = [[venv.path for venv in build.plan.venvs], build.plan.user]
     return [__version__, probes, machine, asked, str(build.cell.arch), timeout]
 
 
@@ -92,15 +96,23 @@ def _route(daemon: Daemon, image: Image) -> Literal["native", "emulated", "audit
     return "emulated" if in_docker.can_emulate(daemon, image) else "audited"
 
 
-def _with_probes(build: Verified, image: Image, earlier: Sequence[Finding], timeout: int) -> list[Finding]:
+def _with_probes(build: Verified, earlier: Sequence[Finding], timeout: int, results: KeptResults) -> list[Finding]:
     note("Verifying, as an unknown user with a read-only root and no network.")
     venvs = [venv.path for venv in build.plan.venvs]
-    request = Request(timeout=timeout, declarations=build.plan.declarations)
-    found = [*earlier, *verify_image(build.daemon, image, request, STRICT, note)]
+    request = Request(timeout=timeout, declarations=build.plan.declarations, changeable=results.changeable)
+    found = [*earlier, *verify_image(build.daemon, build.image, request, STRICT, results, results.files)]
+    if reused := [each for each in found if each.details.reused]:
+        probes = ", ".join(dict.fromkeys(each.probe for each in reused))
+        message = (
+            f"{len(reused)} results of {probes} are from an earlier build, since nothing that they read has changed. "
+            "--reverify runs every step."
+        )
+        note(message)
+        found.append(Finding("check.reuse", "pass", None, "read", build.image.id, message))
     build.python_is_broken = not bootstrap.probes_ran(found, venvs)
     found = bootstrap.with_skips(found)
     if not build.python_is_broken and build.plan.user:
-        found.append(in_docker.start_as_own_user(build.daemon, image, f"{venvs[0]}/bin/python"))
+        found.append(in_docker.start_as_own_user(build.daemon, build.image, f"{venvs[0]}/bin/python"))
     return found
 
 

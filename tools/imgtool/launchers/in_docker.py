@@ -93,6 +93,8 @@ class DockerLauncher:
     sandbox: Sandbox
     may_leave_out_gpu: bool = False
     """If Docker withholds this machine's GPU, the probes run without it, and a warning says so."""
+    files: Mapping[str, bytes] | None = None
+    """These are put in `FOLDER`."""
 
     def launch(self, request: Request, watcher: Watcher) -> list[Finding]:
         image = self.image
@@ -112,7 +114,7 @@ class DockerLauncher:
         refusals = []
         for gpu in () if visible == [] else daemon.gpu_requests(visible or ()):
             try:
-                found = send(daemon, image, request, watcher, user, {**host, "device_requests": [gpu]})
+                found = send(daemon, image, request, watcher, user, {**host, "device_requests": [gpu]}, self.files)
             except NotStarted as error:
                 refusals.append(error.cause)
                 continue
@@ -123,7 +125,7 @@ class DockerLauncher:
             if refusals and gpu_access.machine_has_driver():
                 self._start_without_gpu()
             withheld = self._withheld(refusals, request)
-            return [*withheld, *send(daemon, image, request, watcher, user, host)]
+            return [*withheld, *send(daemon, image, request, watcher, user, host, self.files)]
         except NotStarted as error:
             if user and "unable to find" in error.cause:
                 raise BadInput(f"The image has no user {user!r}.", "Give --user a number.") from error
@@ -146,10 +148,15 @@ class DockerLauncher:
 
 
 def verify_image(
-    daemon: Daemon, image: Image, request: Request, sandbox: Sandbox, note: Callable[[str], None]
+    daemon: Daemon,
+    image: Image,
+    request: Request,
+    sandbox: Sandbox,
+    watcher: Watcher,
+    files: Mapping[str, bytes] | None = None,
 ) -> list[Finding]:
-    """Verifies an image as part of a larger command, which shows a line for each finding and keeps no logs."""
-    return DockerLauncher(daemon, image, sandbox, may_leave_out_gpu=True).launch(request, Lines(note))
+    """Verifies an image as part of a larger command, which goes on if Docker withholds the GPU."""
+    return DockerLauncher(daemon, image, sandbox, may_leave_out_gpu=True, files=files).launch(request, watcher)
 
 
 def _withheld_gpu(reason: str) -> Finding:
@@ -169,7 +176,7 @@ def can_emulate(daemon: Daemon, image: Image) -> bool:
 
 
 def verify_emulated(daemon: Daemon, image: Image, request: Request, note: Callable[[str], None]) -> list[Finding]:
-    found = verify_image(daemon, image, replace(request, timeout=request.timeout * _SLOWDOWN), STRICT, note)
+    found = verify_image(daemon, image, replace(request, timeout=request.timeout * _SLOWDOWN), STRICT, Lines(note))
     message = f"The probes {', '.join(request.probes)} ran under emulation of {image.machine}, and not on such a CPU."
     return [Finding("check.emulation", "pass", None, "read", image.id, message), *map(_allowing_for_emulator, found)]
 

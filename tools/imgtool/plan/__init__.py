@@ -283,6 +283,14 @@ class Plan:
         return () if self.setup else tuple(layer.name for layer in self.layers if layer.unread)
 
     @property
+    def changeable_layers(self) -> int:
+        """So many of the image's top layers have only the `late` wheels, the project's files and its declarations."""
+        if self.final_steps or (self.user and not self.workdir):
+            return 0
+        of_project = 1 + ("editable" in self.bundles) if self.workdir else 0
+        return len(self.late) + 1 + bool(self.uv_pin) + of_project
+
+    @property
     def locks(self) -> tuple[tuple[str, WheelSet], ...]:
         """Return each stage that installs wheels, with each of its parts."""
         needs = [(builder.name, builder.needs) for builder in self.builders if builder.needs.packages]

@@ -20,7 +20,13 @@ from imgtool.plan.make import PatchPlan
 from imgtool.render import quoting
 
 _LIBRARY = "/opt/imgtool/lib"
-_IN_IMAGE = {"imgprobe": "/usr/local/bin/imgprobe", "imgtool_home.py": f"{_LIBRARY}/imgtool_home.py"}
+_IN_IMAGE = {name: f"{_LIBRARY}/{name}" for name in ("imgtool_home.py", "imgtool_reads.py")}
+_IN_IMAGE["imgprobe"] = "/usr/local/bin/imgprobe"
+# Each venv's Python runs this as it starts.
+STARTUP = f"""{_LIBRARY}
+import imgtool_home
+import os; "IMGPROBE_READS" in os.environ and __import__("imgtool_reads")
+"""
 
 # The base image's own would start workers with the system's Python, which does not see the venv.
 _TORCHRUN = b'#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n'
@@ -51,7 +57,7 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
 
     in_image = {f"{_LIBRARY}/{path}": source for path, source in resources.probe_sources().items()}
     for venv in plan.venvs:
-        in_image[f"{venv.site_packages}/imgtool.pth"] = f"{_LIBRARY}\nimport imgtool_home\n".encode()
+        in_image[f"{venv.site_packages}/imgtool.pth"] = STARTUP.encode()
     in_image["/etc/profile.d/imgtool.sh"] = _login_script(plan).encode()
     if plan.commands:
         files[f"declarations{manifest.COMMANDS_PATH}"] = ContextFile(plan.commands.encode())

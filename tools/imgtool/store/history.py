@@ -76,6 +76,8 @@ def forget(image: str) -> None:
 def withdraw_passes(image: str) -> None:
     """Have the next build verify the image again, under whichever conditions it passed before."""
     for path in store.cache_folder("verified").glob(f"{_record_of(image).name}-*"):
+        if path.suffix == ".results":
+            _results_at(store.read(path)).unlink(missing_ok=True)
         path.unlink(missing_ok=True)
 
 
@@ -132,6 +134,22 @@ def _findings_in(path: Path) -> list[Finding]:
     with contextlib.suppress(OSError, ValueError):
         return findings.from_json(path.read_bytes())
     return []
+
+
+def keep_results(image: str, key: str, text: str) -> None:
+    """Images that differ only in their top layers share a key. A failure of any of them withdraws the results."""
+    files.write(store.cache_folder("verified") / f"{_record_of(image).name}-{key}.results", key)
+    files.write(_results_at(key), text)
+
+
+def kept_results(key: str) -> str:
+    with contextlib.suppress(ValueError):
+        return json.dumps(dict(json.loads(store.read(_results_at(key)))))
+    return ""
+
+
+def _results_at(key: str) -> Path:
+    return store.cache_folder("results") / f"{key}.json"
 
 
 def _record_of(image: str) -> Path:

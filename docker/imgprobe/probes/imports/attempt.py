@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from imgprobe.harness import reuse
 from imgprobe.harness.steps import Context, cause_of
 from imgprobe.harness.supervision import Deadline, ProcessLog
 from imgprobe.masking import mask
@@ -48,6 +49,8 @@ class ImportAttempt:
     """The process's exit status if it crashed or was stopped, which is negative for a signal."""
     failed: dict[str, str] = field(default_factory=dict)
     """The details of each module or statement that failed, in a job that keeps going."""
+    reused: bool = False
+    """It was made in an earlier verification, and nothing that it read has changed."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,27 @@ class ImportJob:
 class ImportPool:
     """Runs jobs a few at a time, in order and ahead of need, and gives each result when it is asked for."""
 
-    def __init__(self, context: Context, jobs: Iterable[ImportJob]) -> None:
-        self._context = context
-        self._waiting = list(jobs)
+    def __init__(self, context: Context, jobs: Iterable[ImportJob], inherited: str = "") -> None:
+        """`inherited` is the log of what this process read for the forks. With one, attempts are kept and reused."""
+        self._context, self._inherited = context, inherited
+        self._kept = {job: reuse.recall(self._key(job)) if inherited else None for job in jobs}
+        self._waiting = [job for job, kept in self._kept.items() if not kept]
         self._started: dict[ImportJob, _ImportProcess] = {}
         self._width = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)
 
     def result(self, job: ImportJob) -> ImportAttempt:
+        if kept := self._kept.get(job):
+            return ImportAttempt(**{**kept, "reused": True})
+        process = self._finished(job)
+        attempt = process.conclude()
+        if self._inherited and not attempt.error and not attempt.failed:
+            reuse.keep(self._key(job), asdict(attempt), [self._inherited, process.reads])
+        return attempt
+
+    def _key(self, job: ImportJob) -> object:
+        return [self._context.venv.root, "torch" in sys.modules, asdict(job)]
+
+    def _finished(self, job: ImportJob) -> _ImportProcess:
         if job not in self._started:
             # The jobs before it were done by an earlier worker, or are no longer wanted.
             later = self._waiting[self._waiting.index(job) + 1 :] if job in self._waiting else self._waiting
@@ -80,9 +97,9 @@ class ImportPool:
             running = [process for process in self._started.values() if not process.has_ended()]
             if self._waiting and len(running) < self._width:
                 following = self._waiting.pop(0)
-                self._started[following] = _ImportProcess(following, self._context)
+                self._started[following] = _ImportProcess(following, self._context, bool(self._inherited))
             elif job in self._started and self._started[job] not in running:
-                return self._started.pop(job).conclude()
+                return self._started.pop(job)
             else:
                 time.sleep(_POLL)
             if time.monotonic() - reported > 0.5:
@@ -93,7 +110,8 @@ class ImportPool:
 class _ImportProcess:
     """This forks, unlike a SupervisedProcess, so that torch is not imported again for each package."""
 
-    def __init__(self, job: ImportJob, context: Context) -> None:
+    def __init__(self, job: ImportJob, context: Context, is_kept: bool) -> None:
+        self.reads = reuse.new_log() if is_kept else ""
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
         self._log, self._answer = folder / "log", folder / "answer"
         self._log.touch()
@@ -106,6 +124,8 @@ class _ImportProcess:
             log = os.open(self._log, os.O_WRONLY | os.O_APPEND)
             os.dup2(log, 1)
             os.dup2(log, 2)
+            if self.reads:
+                os.environ[reuse.READS] = self.reads
             if job.fresh:
                 request = [job.modules, job.folder, job.keep_going, str(self._answer)]
                 os.execv(sys.executable, child.command(sys.executable, __name__, request))

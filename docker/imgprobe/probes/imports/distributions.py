@@ -41,6 +41,10 @@ class Distribution:
         return any(_NATIVE.search(file) for file in self.files)
 
     @property
+    def is_editable(self) -> bool:
+        return '"editable"' in (self._found.read_text("direct_url.json") or "")
+
+    @property
     def script_modules(self) -> list[str]:
         """The modules that its console scripts start."""
         return [each.module for each in self._found.entry_points if each.group == "console_scripts"]
@@ -77,7 +81,7 @@ class Distribution:
                 yield module
 
     def _editable_modules(self) -> Iterator[str]:
-        if '"editable"' not in (self._found.read_text("direct_url.json") or ""):
+        if not self.is_editable:
             return
         for file in self.files:
             if file.startswith("__editable__") and file.endswith("_finder.py"):

@@ -30,8 +30,8 @@ class _Target:
 
 
 class PackageImporter:
-    def __init__(self, context: Context, graph: DependencyGraph, declared: Declarations) -> None:
-        self._context, self._graph, self._declared = context, graph, declared
+    def __init__(self, context: Context, graph: DependencyGraph, declared: Declarations, inherited: str) -> None:
+        self._context, self._graph, self._declared, self._inherited = context, graph, declared, inherited
         self._direct = graph.direct(declared.direct)
         self._closures = {name: graph.closure([name]) for name in graph.packages}
         self._used_modules: set[str] = set()
@@ -43,11 +43,14 @@ class PackageImporter:
 
     def steps(self) -> Iterator[Step]:
         targets = list(self._targets())
-        pool = ImportPool(self._context, (each.job for each in targets if not self._reason_to_skip(each)))
+        pool = ImportPool(
+            self._context, (each.job for each in targets if not self._reason_to_skip(each)), self._inherited
+        )
         for target in targets:
             evidence: dict[str, Any] = {"venv": self._context.venv.root, "modules": target.job.modules}
             if package := target.package:
                 evidence.update(package=package.name, package_version=package.version, direct=target.direct)
+                evidence.update({"editable": True} if package.is_editable else {})
             evidence["needs_torch"] = self._needs_torch(target)
             id = "imports.package" if package else "imports.module"
             run = partial(self._import, target, pool)
@@ -96,7 +99,7 @@ class PackageImporter:
 
         title = str(target.package or target.name)
         if not result.error:
-            outcome = Outcome(f"{title} imports.")
+            outcome = Outcome(f"{title} imports.", evidence={"reused": True} if result.reused else {})
         elif diagnosis.needs_gpu(result):
             message = f"{title} needs an NVIDIA driver or a GPU merely to import: {result.error}"
             outcome = Outcome(message, "skip", {"needs_driver": True})

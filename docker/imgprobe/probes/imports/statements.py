@@ -28,6 +28,8 @@ class StatementRunner:
     code: ProjectCode
     broken: set[str]
     """The modules whose failure to import is already reported."""
+    inherited: str
+    """This is the log of what this process read for its forks."""
 
     def steps(self) -> Iterator[Step]:
         """Gives a step for each statement that fails, and one for all the others."""
@@ -92,7 +94,7 @@ class StatementRunner:
         return {"venv": self.context.venv.root, "modules": statements, "needs_torch": self.context.venv.has("torch")}
 
     def _attempt(self, job: ImportJob) -> ImportAttempt:
-        return ImportPool(self.context, [job]).result(job)
+        return ImportPool(self.context, [job], self.inherited).result(job)
 
     def _failing(self, statements: list[str]) -> dict[str, str]:
         """They share a process, which is quick. If one of them ends it, the others get another."""
