@@ -14,7 +14,7 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
 from imgprobe.report import identity
 from imgtool.access.indexes import Access
-from imgtool.build import Build, BuildOptions, lock_check, planning, preflight, reuse, verification
+from imgtool.build import Build, BuildOptions, planning, preflight, reuse, verification
 from imgtool.build.build import build_cells
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
@@ -176,7 +176,7 @@ class World:
 def world(tmp_path, monkeypatch):
     made = World(tmp_path)
     monkeypatch.setenv("IMGTOOL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(lock_check, "checked_builds", made.checked_builds)
+    monkeypatch.setattr(planning, "checked_builds", made.checked_builds)
     monkeypatch.setattr(planning, "context_of", made.context_of)
     monkeypatch.setattr(verification, "verify_image", made.verify_image)
     monkeypatch.setattr(digests, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))

@@ -13,7 +13,6 @@ from imgtool.build import (
     bake,
     gate,
     grouped,
-    lock_check,
     passing,
     planning,
     preflight,
@@ -29,7 +28,7 @@ from imgtool.project.cells import Cell
 def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, buildx: Buildx) -> list[Build]:
     with contextlib.ExitStack() as connections:
         # Check: refuse a lock, a builder or a login that cannot work, before any time is spent.
-        builds = lock_check.checked_builds(cells)
+        builds = planning.checked_builds(cells)
         if len(passing(builds)) < len(builds):
             note("A lock that cannot work is not built. A finding can be waived in the config.")
         placed = preflight.assign_builders(passing(builds), options.builders, daemon, buildx, connections)

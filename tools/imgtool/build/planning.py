@@ -1,5 +1,6 @@
-"""From a project to what buildx needs: a plan, the files of its context, and the options to build it with."""
+"""From a cell to what buildx needs: a checked lock, a plan, the files of its context, and the options to build it with."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from imgprobe.arch import ArchSet
@@ -7,8 +8,8 @@ from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
 from imgtool.access import logins
 from imgtool.build import Build, BuildOptions, Placed, Planned, reuse
-from imgtool.check import base_image, pinning
-from imgtool.config import references
+from imgtool.check import base_image, check, pinning
+from imgtool.config import matrix, references, waivers
 from imgtool.console import note
 from imgtool.context import Item, project_files, step_files
 from imgtool.engine.bakefile import Caches, Options
@@ -17,7 +18,22 @@ from imgtool.plan import Plan
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
 from imgtool.project import Project, build_hints, declarations
+from imgtool.project.cells import Cell
+from imgtool.project.resolve import resolve
 from imgtool.render import render
+
+
+def checked_builds(cells: Sequence[Cell]) -> list[Build]:
+    """Start a record for each platform of each cell, with the findings about its lock."""
+    builds = []
+    for cell in cells:
+        for platform in cell.platforms:
+            resolved = resolve(cell.project, platform)
+            found = check(cell.project.config, cell.arch.gpus, resolved)
+            builds.append(Build(cell, resolved, waivers.apply(found, cell.project.config.waive)))
+    if name := matrix.repeated([build.name for build in builds]):
+        raise BadInput(f"{name} names both a cell, and one platform of another.", "Rename that cell.")
+    return builds
 
 
 def plan_build(build: Placed, options: BuildOptions) -> Planned:

@@ -53,14 +53,14 @@ def _patch_report(daemon: Daemon, image: Image) -> list[Finding]:
 
 def _verify(build: Verified, options: BuildOptions) -> None:
     image, route = build.image, _route(build.daemon, build.image)
-    conditions = _conditions(build, route, options.timeout)
-    results = KeptResults(build, conditions, afresh=options.reverify)
+    conditions, results = _conditions(build, route, options.timeout), None
     # A project's own template may leave these out of the image, so its id does not vouch for them.
-    conditions.append(declarations.to_json(build.plan.declarations))
-    if not options.reverify and (found := history.kept_findings(image.id, conditions)):
+    exactly = [conditions, declarations.to_json(build.plan.declarations)]
+    if not options.reverify and (found := history.kept_findings(image.id, exactly)):
         note("This very image was verified before, so that result stands. --reverify runs it again.")
         build.verification, build.verification_reused = route, True
     else:
+        results = KeptResults(build, conditions, afresh=options.reverify)
         # A run that breaks off, or whose failure is waived, must not leave an earlier pass standing either.
         history.withdraw_passes(image.id)
         found = _patch_report(build.daemon, image)
@@ -73,12 +73,13 @@ def _verify(build: Verified, options: BuildOptions) -> None:
         # A failure may have been the machine's, and a GPU can go bad between builds.
         depends_on_gpu = any(each.level == "ran-on-gpu" or each.id == "check.gpu" for each in found)
         if findings.ok(found) and not depends_on_gpu and not build.python_is_broken:
-            history.keep_findings(image.id, conditions, found)
+            history.keep_findings(image.id, exactly, found)
     found = waivers.apply(found, build.cell.project.config.waive)
     build.findings += found
     history.add_findings(image.id, found)
     # These are only of the steps that passed, so they stand even if the image has failed.
-    results.save()
+    if results:
+        results.save()
 
 
 def _conditions(build: Verified, route: str, timeout: int) -> list[object]:

@@ -14,7 +14,7 @@ import yaml
 from imgprobe import findings
 from imgtool import ci, store
 from imgtool.access import indexes
-from imgtool.build import Build, lock_check, planning, reports
+from imgtool.build import Build, planning, reports
 from imgtool.commands import flags
 from imgtool.config import config_file, references
 from imgtool.config.matrix import varied
@@ -67,7 +67,7 @@ def matrix(
     caches = flags.caches(folder, cache_from, cache_to, branch)
     project = flags.project_options(context, folder, ca_bundle)
     chosen = cells.of_matrix(project, only or ())
-    builds = lock_check.checked_builds(chosen)
+    builds = planning.checked_builds(chosen)
     found = reports(builds)
     rows = [_row(cell, [build for build in builds if build.cell is cell]) for cell in chosen]
     if format is None:

@@ -12,7 +12,7 @@ import typer
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
 from imgtool import console
-from imgtool.build import BuildOptions, Planned, bake, lock_check, passing, planning, preflight, reports, reuse
+from imgtool.build import BuildOptions, Planned, bake, passing, planning, preflight, reports, reuse
 from imgtool.commands import flags
 from imgtool.console.conclusion import conclude_each
 from imgtool.engine.buildx import Buildx
@@ -41,7 +41,7 @@ def wheels(
     wheel_folder.read_or_empty(output)
     with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
         buildx, scratch = Buildx(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
-        builds = lock_check.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
+        builds = planning.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
         placed = preflight.assign_builders(passing(builds), {}, daemon, buildx, cleanup)
         planned = [_for_wheels(planning.plan_build(x, BuildOptions(network=network)), scratch / x.name) for x in placed]
         inputs = {build: reuse.compile_inputs(build) for build in planned}
