@@ -1,4 +1,4 @@
-"""From a cell to what buildx needs: a checked lock, a plan, the files of its context, and the options to build it with."""
+"""From a cell to what buildx needs: a checked lock, a plan, the files of its context, and its options."""
 
 from collections.abc import Sequence
 from dataclasses import replace
