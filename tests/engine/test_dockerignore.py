@@ -15,7 +15,7 @@ pytestmark = pytest.mark.engine
 NAMES = ["a", "b", "data", "Data", "a.ckpt", "b.json", ".hid", "a b", "é+(1)"]
 WILDCARDS = ["*", "*", "**", "**", "?", "*.json", "**.ckpt", "a*", "a**", "*a*", "[a-c]", "[^a]", "[dD]ata", "a\\.ckpt"]
 TREE = [
-    "deploy/prod/secrets/key.pem",
+    "deploy/prod/secrets/list.csv",
     "deploy/prod/secrets/README.md",
     "Data/x.ckpt",
     "data/x.json",

@@ -104,8 +104,8 @@ def test_four_cells_are_built_in_one_run_verified_and_pushed_with_their_layers_s
         assert manifest(tag)[0] == pushed[built["cell"]]["digest"] == built["image"]
         assert "slsa.dev/provenance" in str(images(tag)["unknown"]["layers"])
         layers.append([layer["digest"] for layer in images(tag)["amd64"]["layers"]])
-    # Only the assembler's patch differs, and the small file that names each cell's GPUs.
-    assert sorted(len(set(same_place)) for same_place in zip(*layers, strict=True))[-3:] == [1, 2, 4]
+    # Only the assembler's patch differs.
+    assert sorted(len(set(same_place)) for same_place in zip(*layers, strict=True))[-2:] == [1, 4]
 
     text = (tmp_path / "sboms/auto-hopper.cdx.json").read_text()
     assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None

@@ -18,6 +18,12 @@ def uv_cache():
     return DEV_HOME / "wheels"
 
 
+@pytest.fixture
+def keeps_bytecode(monkeypatch):
+    """Without it, importing torch takes several times as long in each process."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 @pytest.fixture(scope="session")
 def uv(uv_cache):
     return lambda *arguments: run(find_uv_bin(), "--quiet", "--cache-dir", uv_cache, *arguments, check=True)

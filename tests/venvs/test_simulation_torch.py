@@ -12,7 +12,7 @@ from imgprobe.gpus import BY_ARCH
 from imgprobe.simulation import verdicts
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge, run_command
 
-pytestmark = [pytest.mark.wheels, pytest.mark.slow]
+pytestmark = [pytest.mark.wheels, pytest.mark.slow, pytest.mark.usefixtures("keeps_bytecode")]
 
 PROGRAMS = Path(__file__).with_name("simulated")
 TWO_RANKS = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29517")

@@ -9,7 +9,7 @@ from uv import find_uv_bin
 
 from helpers import IMGTOOL, imgtool, run
 
-pytestmark = [pytest.mark.wheels, pytest.mark.slow]
+pytestmark = [pytest.mark.wheels, pytest.mark.slow, pytest.mark.usefixtures("keeps_bytecode")]
 
 MATMUL = Path(__file__).with_name("simulated") / "triton_matmul.py"
 TRAINING = """
@@ -32,6 +32,8 @@ def venv(uv, tmp_path):
 def test_a_stock_torch_passes_the_audit_and_is_simulated(venv, torch, cuda):
     # Each takes several GB, which the shared cache would keep.
     run(find_uv_bin(), "pip", "install", "--no-cache", "--python", venv, f"torch=={torch}", "numpy", check=True)
+    # The probes write no bytecode themselves.
+    run(venv / "bin/python", "-c", "import torch", check=True)
     result = imgtool("verify", "--venv", venv, "--arch=9.0", "--probe=audit", "--probe=imports", "--json", check=True)
     assert result.finding("imports.torch", status="pass")["evidence"]["version"].startswith(torch)
     assert "torch" in {f["evidence"]["package"] for f in result.findings("audit.device-code", status="pass")}

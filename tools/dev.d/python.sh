@@ -25,5 +25,9 @@ provide_python() {
     logged python "$UV" pip install --python "$venv" --no-deps --no-build-isolation --editable "$CHECKOUT"
     echo "$wanted" >"$venv/.installed"
   fi
+  # Where Python may not write bytecode, each command would compile the checkout again.
+  if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then
+    "$venv/bin/python" -m compileall -qq "$CHECKOUT/tools/imgtool" "$CHECKOUT/docker/imgprobe" || true
+  fi
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }

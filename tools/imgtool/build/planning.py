@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from imgprobe import arch
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
@@ -107,9 +108,11 @@ def context_of(
     waived = {waiver.id for waiver in project.config.waive}
     of_base = {line for each in resolved.resolutions.values() for line in each.base_requirements}
     declared = declarations.of_project(project, resolved)
+    # GPUs that their architectures stand for anyway are left out, so that images for other targets share this layer.
+    systems = project.config.systems if project.config.systems != arch.systems(str(wanted)) else ()
     plan = replace(
         plan,
-        declarations=replace(declared, systems=project.config.systems, sources=(plan.workdir,) if plan.workdir else ()),
+        declarations=replace(declared, systems=systems, sources=(plan.workdir,) if plan.workdir else ()),
         base_torch=() if base_image.ID in waived else resolved.base_torch,
         base_requirements=() if pinning.ID in waived else tuple(sorted(of_base)),
     )

@@ -24,6 +24,17 @@ FOLDER = "/.imgtool"
 HOSTNAME = "localhost"
 
 _SLOWDOWN = 4
+# The image's copy has its bytecode, which saves each probe's process half a second.
+_START = """
+import contextlib, pathlib, runpy, sys
+folder, other = "{own}", "/opt/imgtool/lib"
+with contextlib.suppress(OSError):
+    files = [x.relative_to(folder) for x in pathlib.Path(folder, "imgprobe").rglob("*") if x.is_file()]
+    if all(pathlib.Path(folder, x).read_bytes() == pathlib.Path(other, x).read_bytes() for x in files):
+        folder = other
+sys.path.insert(0, folder)
+runpy.run_module("{module}", run_name="__main__")
+"""
 
 
 class NotStarted(ToolError):
@@ -34,8 +45,8 @@ class NotStarted(ToolError):
 
 
 def code_to_run(module: str) -> str:
-    """Returns Python code that runs a module of the imgprobe in `FOLDER`."""
-    return f"import runpy, sys; sys.path.insert(0, '{FOLDER}'); runpy.run_module('{module}', run_name='__main__')"
+    """Returns Python code that runs a module of the imgprobe in `FOLDER`, or of the image's if that is the same."""
+    return _START.format(own=FOLDER, module=module)
 
 
 def config_of(image: Image) -> ImageConfig:
