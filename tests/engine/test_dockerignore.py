@@ -15,15 +15,15 @@ pytestmark = pytest.mark.engine
 NAMES = ["a", "b", "data", "Data", "a.ckpt", "b.json", ".hid", "a b", "é+(1)"]
 WILDCARDS = ["*", "*", "**", "**", "?", "*.json", "**.ckpt", "a*", "a**", "*a*", "[a-c]", "[^a]", "[dD]ata", "a\\.ckpt"]
 TREE = [
-    "deploy/prod/secrets/list.csv",
-    "deploy/prod/secrets/README.md",
+    "deploy/prod/notes/list.csv",
+    "deploy/prod/notes/README.md",
     "Data/x.ckpt",
     "data/x.json",
     "data/y",
     "x.ckpt",
 ]
 KNOWN = [
-    "**/secrets\n!deploy/prod/secrets/README.md",
+    "**/notes\n!deploy/prod/notes/README.md",
     "**.ckpt",
     "**/data",
     "data\n!**/*.json",

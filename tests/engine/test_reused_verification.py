@@ -5,7 +5,7 @@ import pytest
 from helpers import imgtool, lock, tiny_wheel, write_files
 from imgtool.build import verification
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 PYPROJECT = """
 [project]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import git_commit, inside, inspect, lock, run, tiny_wheel, write_files
+from helpers import git_commit, imgtool, inside, inspect, lock, run, tiny_wheel, uv_project, write_files
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -51,17 +51,22 @@ patches = ["docker/fix.patch"]
 """
 # What NVIDIA's images have that gets in a build's way.
 BASE = """
-RUN uv venv --python /opt/imgtool/python /.venv && touch /.venv/old && printf 'small==0\\nsetuptools==1' >/pins.txt
+RUN uv venv --python /opt/imgtool/python /opt/venv && touch /opt/venv/old
+RUN printf 'small==0\\nsetuptools==1' >/pins.txt
 ENV UV_CONSTRAINT=/pins.txt LD_LIBRARY_PATH=/usr/local/nvidia/lib
 """
 
 
 @pytest.fixture(scope="module")
-def built(build, build_stage, derive, new_tag, tmp_path_factory):
+def nvidia_like(build_stage, derive, new_tag):
+    return derive(build_stage("python", new_tag()), BASE)
+
+
+@pytest.fixture(scope="module")
+def built(build, derive, nvidia_like, tmp_path_factory):
     repository = tmp_path_factory.mktemp("repository")
     folder, common = repository / "apps/train", repository / "lib/common"
-    base = derive(build_stage("python", new_tag()), BASE)
-    devel = derive(base, "RUN echo devel >/etc/devel")
+    devel = derive(nvidia_like, "RUN echo devel >/etc/devel")
     write_files(common, {"pyproject.toml": COMMON, "common/__init__.py": "FIXED = False\n", "common/data.txt": "data"})
     files = {
         "README.md": "Shared.",
@@ -77,13 +82,19 @@ def built(build, build_stage, derive, new_tag, tmp_path_factory):
     tiny_wheel(folder / "wheels", "small")
     tiny_wheel(folder / "wheels", "later")
     run("git", "-C", git_commit(repository), "tag", "v1.2.3", check=True)
-    return build(lock(folder), f"--base={base}")[0], repository
+    return build(lock(folder), f"--base={nvidia_like}")[0], repository
 
 
 def said(built, script):
     result = inside(built[0], script)
     assert result.status == 0, result
     return result.stdout.splitlines()
+
+
+def test_the_bases_own_venv_is_never_replaced(nvidia_like, tmp_path):
+    folder = uv_project(tmp_path, config='arch = "9.0"')
+    result = imgtool("build", "-C", folder, f"--base={nvidia_like}", "--json")
+    assert "[venvs.default]" in result.finding("check.build", status="fail")["remedy"]
 
 
 def test_each_step_runs_in_its_place_and_the_build_base_stays_out(built):
@@ -106,7 +117,7 @@ def test_a_neighbour_is_patched_and_has_its_data_and_its_version_from_git(built)
 
 def test_the_user_can_change_the_project_and_the_venv(built):
     script = """
-    test ! -e /.venv/old; test ! -w /opt; id -un; echo >>made; echo >>pyproject.toml; touch ../../lib/common/new
+    test -e /opt/venv/old; test ! -w /opt; id -un; echo >>made; echo >>pyproject.toml; touch ../../lib/common/new
     uv pip uninstall small; uv pip install --no-deps wheels/later-*; python -c 'import later'
     """
     assert said(built, script) == ["trainer"]
