@@ -60,7 +60,8 @@ def suspect_containers(base):
     suspects = {}
     yield suspects
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: not suspects.keys() & temporary_containers(), seconds=600)
+        # On a slow machine, another worker's container may simulate every recipe for a quarter of an hour.
+        wait_until(lambda: not suspects.keys() & temporary_containers(), seconds=1800)
     assert {suspects[id] for id in suspects.keys() & temporary_containers()} == set(), "These tests left a container."
 
 
