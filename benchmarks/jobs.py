@@ -128,6 +128,9 @@ def make_venv(venv, options):
         if not link.exists():
             link.symlink_to(target)
     if compiled:
+        # Megatron-LM's Makefile asks this program how the venv's extensions are named. An image has one too.
+        (venv / "bin/python3-config").unlink(missing_ok=True)
+        (venv / "bin/python3-config").symlink_to(f"{(venv / 'bin/python').resolve()}-config")
         uv(*install, "wheel", "pip")
         settings = {"NVTE_PYTORCH_FORCE_BUILD": "TRUE", "NVTE_BUILD_USE_NVIDIA_WHEELS": "1", **toolkit_of(venv)}
         for variable, part in (("CPATH", "include"), ("LIBRARY_PATH", "lib")):
