@@ -7,6 +7,7 @@ The same wheels always give the same bytes, so a layer that is built again elsew
 import argparse
 import base64
 import compileall
+import fcntl
 import hashlib
 import importlib.util
 import json
@@ -18,7 +19,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-OUT = "/imgtool-layer"
+# Layers that are packed side by side in one container have a folder each.
+OUT = os.environ.get("IMGTOOL_LAYER_FOLDER", "/imgtool-layer")
+UV = ["uv", "--no-config", "--no-progress"]
+MOST_COMPILERS = 8
 # Every file's time. Bytecode records its source's, and a zip file cannot store a time before 1980.
 EPOCH = 315_619_200
 # uv has no platform name for a newer manylinux.
@@ -67,13 +71,21 @@ def with_values(lock: str, scratch: str) -> str:
     return str(copy / Path(lock).name)
 
 
+def create_venv(venv: str) -> None:
+    """The scripts of a wheel name the Python that they were installed with."""
+    marker = Path(tempfile.gettempdir(), f"imgtool-venv-{hashlib.sha256(venv.encode()).hexdigest()}")
+    with marker.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not marker.stat().st_size:
+            options = ["--no-cache", "--quiet", "--allow-existing", "--python", os.path.realpath(sys.executable)]
+            subprocess.run([*UV, "venv", *options, venv], check=True)
+            file.write("made")
+
+
 def install(venv: str, what: list[str], cache: str) -> None:
-    uv = ["uv", "--no-config", "--no-progress", "--cache-dir", cache]
-    # The scripts of a wheel name the Python that they were installed with.
-    python = os.path.realpath(sys.executable)
-    subprocess.run([*uv, "venv", "--quiet", "--allow-existing", "--python", python, venv], check=True)
+    create_venv(venv)
     options = ["--preview-features=pylock", "--link-mode=hardlink", "--no-build", "--no-deps"]
-    command = [*uv, "pip", "install", *options, "--python", venv, "--prefix", OUT + venv, *what]
+    command = [*UV, "--cache-dir", cache, "pip", "install", *options, "--python", venv, "--prefix", OUT + venv, *what]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as process:
         for line in process.stderr or ():
             print(concealed(line), end="", file=sys.stderr, flush=True)
@@ -117,7 +129,8 @@ def compile_bytecode(venv: str, compiled: dict[int, str]) -> None:
             Path(bytecode).parent.mkdir(exist_ok=True)
             os.link(compiled[inode], bytecode)
     # Wheels carry templates and Python 2 files that do not compile, which is no fault.
-    compileall.compile_dir(library, quiet=2, workers=0 if len(new) > 200 else 1, stripdir=OUT, prependdir="/")
+    workers = min(len(os.sched_getaffinity(0)), MOST_COMPILERS) if len(new) > 200 else 1
+    compileall.compile_dir(library, quiet=2, workers=workers, stripdir=OUT, prependdir="/")
     compiled.update(new)
 
 
@@ -142,6 +155,7 @@ def main() -> None:
     parser.add_argument("--built", type=Path, help="the folder that build_wheel.py filled")
     parser.add_argument("--origin", type=json.loads, default={}, help="files for its metadata folder, by name")
     parser.add_argument("--machine", help="the CPU that the wheels are for, if it is not this one")
+    parser.add_argument("--pack", choices=["zstd", "gzip"], help="leave a compressed layer in place of the folder")
     args = parser.parse_args()
 
     options = platform_options(args.machine)
@@ -164,7 +178,13 @@ def main() -> None:
             compile_bytecode(venv, compiled)
     if args.built and (args.built / "tree").is_dir():
         shutil.copytree(args.built / "tree", OUT, dirs_exist_ok=True)
-    set_times()
+    if args.pack:
+        # A stage of the Dockerfile has no such file.
+        import pack_layer
+
+        pack_layer.pack(OUT, args.pack, EPOCH)
+    else:
+        set_times()
 
 
 if __name__ == "__main__":

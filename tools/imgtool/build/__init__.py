@@ -41,6 +41,7 @@ class BuildOptions:
     pull: bool = False
     no_cache: bool = False
     jobs: int | None = None
+    pack: bool = True
     wheels: Path | None = None
     export: Path | None = None
     """In its name, {name} stands for the build's."""
@@ -75,6 +76,11 @@ class Build:
         return self.cell.name
 
     @property
+    def cache_key(self) -> str:
+        """A cell keeps its cache whether its platforms are built together or apart, and projects may share a place."""
+        return f"{self.cell.project.name}.{self.cell.name}.{self.platform.name}"
+
+    @property
     def tag(self) -> str:
         return self.cell.tag
 
@@ -101,6 +107,7 @@ class Planned(Placed):
     plan: Plan
     files: Mapping[str, Item]
     bake_options: Options
+    caches: Caches
 
 
 @dataclass(eq=False, repr=False)

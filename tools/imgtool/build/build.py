@@ -31,7 +31,7 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         builds = planning.checked_builds(cells)
         if len(passing(builds)) < len(builds):
             note("A lock that cannot work is not built. A finding can be waived in the config.")
-        placed = preflight.assign_builders(passing(builds), options.builders, daemon, buildx, connections)
+        placed = preflight.assign_builders(passing(builds), options, daemon, buildx, connections)
         preflight.require_destinations(placed, options)
 
         # Plan: describe each image and render its Dockerfile.

@@ -25,7 +25,7 @@ class KeptResults(Lines):
         self.files = {_FILE: (("" if afresh else history.kept_results(self._key)) or "{}").encode()}
         self.changeable = None
         if count:
-            late = {package for layer in plan.layers if layer.name in plan.late for package in layer.packages}
+            late = {package for layer in plan.late.layers for package in layer.packages}
             sites = {
                 venv.site_packages: {x.name: _hashes(x) for x in venv.packages if x in late or x.editable}
                 for venv in plan.venvs

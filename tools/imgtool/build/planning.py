@@ -57,7 +57,7 @@ def plan_build(build: Placed, options: BuildOptions) -> Planned:
         provenance=options.push and build.keeps_manifests,
         repository=references.repository(cell.tag) if options.push and not build.builder.in_engine else None,
     )
-    planned = Planned(**vars(build), plan=plan, files=files, bake_options=how)
+    planned = Planned(**vars(build), plan=plan, files=files, bake_options=how, caches=options.caches)
     return _rendered_again(planned, options) if options.jobs or options.wheels else planned
 
 
@@ -81,8 +81,6 @@ def _rendered_again(build: Planned, options: BuildOptions) -> Planned:
 
 def bake_options(build: Build, plan: Plan, network: str | None, caches: Caches) -> Options:
     project, config = build.cell.project, build.cell.project.config
-    # A cell keeps its cache whether its platforms are built together or apart, and projects may share one place.
-    key = f"{project.name}.{build.cell.name}.{build.platform.name}"
     return Options(
         config.compression,
         network,
@@ -91,8 +89,8 @@ def bake_options(build: Build, plan: Plan, network: str | None, caches: Caches) 
         logins.secret_sources(project.folder, config),
         config.ssh,
         build.platform,
-        cache_from=caches.sources(key),
-        cache_to=caches.destinations(key),
+        cache_from=caches.sources(build.cache_key),
+        cache_to=caches.destinations(build.cache_key),
     )
 
 

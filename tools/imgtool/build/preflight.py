@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
@@ -10,17 +10,17 @@ from imgtool import context
 from imgtool.build import Build, BuildOptions, Placed, Planned, grouped
 from imgtool.check import base_image
 from imgtool.config import limits, references
-from imgtool.config.platforms import Platform
 from imgtool.console import note
 from imgtool.engine.buildx import Builder, Buildx
 from imgtool.engine.daemon import Daemon, connect
 from imgtool.layers import Maker, Stages
+from imgtool.layers.packed import Packed
 from imgtool.locks import Package
 from imgtool.plan import Plan, labels, size
 from imgtool.publish import GB, LARGE_LAYER_REMEDY, image_file
 from imgtool.registry import Registry
 from imgtool.registry.errors import RegistryFailed
-from imgtool.render import layer_count
+from imgtool.render.stages import layer_count
 from imgtool.store import history
 
 # A file of the project is held in the context, in its layer and in the image, and compressed once more.
@@ -32,7 +32,7 @@ _SYSTEM = 2 * GB
 
 def assign_builders(
     builds: Sequence[Build],
-    names: Mapping[Platform | None, str],
+    options: BuildOptions,
     daemon: Daemon,
     buildx: Buildx,
     connections: contextlib.ExitStack,
@@ -41,16 +41,27 @@ def assign_builders(
     known: dict[str, tuple[Builder, Daemon]] = {}
     placed = []
     for build in builds:
-        name = names.get(build.platform) or names.get(None) or default.name
+        name = options.builders.get(build.platform) or options.builders.get(None) or default.name
         if name not in known:
             builder = buildx.find_builder(name, default)
             known[name] = builder, connections.enter_context(connect(name)) if builder.context else daemon
-        placed.append(Placed(build.cell, build.resolved, build.findings, *known[name], Stages()))
+        placed.append(
+            Placed(build.cell, build.resolved, build.findings, *known[name], _maker(build, *known[name], options))
+        )
 
     for builder, platform, base in dict.fromkeys((x.builder, x.platform, x.cell.project.config.base) for x in placed):
         if platform not in builder.native:
             buildx.require_emulation(builder, platform, base)
     return placed
+
+
+def _maker(build: Build, builder: Builder, daemon: Daemon, options: BuildOptions) -> Maker:
+    is_near = builder.in_engine and builder.context is None and not daemon.is_over_ssh()
+    # Only BuildKit knows what a project's own templates do with the stages, and how to read its other kinds of cache.
+    needs_buildkit = build.cell.project.config.templates is not None or options.caches.has_raw
+    if options.pack and is_near and not needs_buildkit and daemon.keeps_compressed_layers():
+        return Packed(daemon)
+    return Stages()
 
 
 def require_destinations(builds: Sequence[Placed], options: BuildOptions) -> None:
@@ -161,7 +172,7 @@ def check_disk(
             needed = _SYSTEM + besides + layers.peak_disk * sum(map(size, packages))
             # The cache does not say whose wheels it has, so only those that this project began to install count.
             if begun := sum(size(each) for each in packages if each.wheels and each.wheels[0].name in attempted):
-                needed -= min(layers.cached_disk * begun, sum(daemon.own_build_cache().values()))
+                needed -= layers.spared_disk(daemon, begun)
         least_gb = needed / GB
     if free < least_gb * GB:
         prune = "`imgtool prune` or `docker buildx prune`"

@@ -2,40 +2,50 @@
 
 import contextlib
 import os
+import sys
 import time
-from collections.abc import Callable, Iterator
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.text import Text
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from imgprobe.report.summary import printable
 from imgtool.console import doing, note
 from imgtool.engine.buildlog import BuildStep, Progress
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 _MOST_SHOWN = 8
 _WIDTH = 100
 
 
 @contextlib.contextmanager
-def watch(progress: Progress) -> Iterator[Callable[[BuildStep], None]]:
-    """Yields what to call when a step begins or ends."""
-    console = Console(stderr=True)
-    if not console.is_terminal or console.is_dumb_terminal or os.environ.get("CI"):
+def watch(progress: Progress) -> Iterator[None]:
+    if not _is_live():
         with doing(lambda: _still_running(progress)):
-            yield lambda step: _plain(progress, step)
+            yield
         return
-    started = time.monotonic()
+    from rich.console import Console
+    from rich.live import Live
+
+    started, console = time.monotonic(), Console(stderr=True)
     live = Live(console=console, transient=True, redirect_stdout=False, get_renderable=lambda: _view(progress, started))
     with live, doing(lambda: None):
-        yield lambda step: None
+        yield
 
 
-def _plain(progress: Progress, step: BuildStep) -> None:
+def _is_live() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown") and not os.environ.get("CI")
+
+
+def show(progress: Progress, step: BuildStep) -> None:
+    """Take a step that has begun or ended."""
+    if _is_live():
+        return
     # Cached steps begin and end at once, and copying layers together is no news.
     if step.state == "running" or "internal" in step.scope or (step.state == "done" and step.seconds < 1):
         return
-    if step.state != "cached" and not (step.error and step.is_optional):
+    # Of two targets that share a step, BuildKit cancels one's.
+    if step.state not in ("cached", "canceled") and not (step.error and step.is_optional):
         outcome = f"{step.seconds:.0f} s" if step.state == "done" else step.state
         note(f"  {outcome:>8}  {progress.shown_title(step)[:_WIDTH]}")
 
@@ -60,7 +70,10 @@ def _still_running(progress: Progress) -> str:
     return "\n".join(lines)
 
 
-def _view(progress: Progress, started: float) -> Group:
+def _view(progress: Progress, started: float) -> "RenderableType":
+    from rich.console import Group
+    from rich.text import Text
+
     steps = list(progress.steps.values())
     running = _running(progress)
     cached = sum(step.state == "cached" for step in steps)

@@ -7,9 +7,8 @@ from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
 from imgtool import store
 from imgtool.build import BuildOptions, Planned, Verified
-from imgtool.build.bake import Baked
 from imgtool.console import note
-from imgtool.layers import digests
+from imgtool.layers import Baked, digests
 from imgtool.plan import SourceBuild
 from imgtool.registry import Registry
 from imgtool.registry.errors import RegistryFailed
@@ -27,7 +26,7 @@ class Inputs(NamedTuple):
 
 def inputs_of(build: Planned, options: BuildOptions) -> Inputs:
     context = digests.of_files(build.files)
-    bases = _base_ids(build) if _can_be_reused(build, options) else [None]
+    bases = base_ids(build) if _can_be_reused(build, options) else [None]
     return Inputs(
         digests.of_plan(build.cell.project, build.plan, context, bases[0]), _fingerprint(build, context, bases)
     )
@@ -48,11 +47,7 @@ def remember(build: Verified, inputs: Inputs, was_baked: bool) -> None:
     if build.bake_options.no_cache or build.bake_options.pull:
         image_inputs.forget_fingerprints(folder)
     # A file may have been edited, or the base retagged, while the build ran.
-    if (
-        fingerprint
-        and was_baked
-        and fingerprint != _fingerprint(build, digests.of_files(build.files), _base_ids(build))
-    ):
+    if fingerprint and was_baked and fingerprint != _fingerprint(build, digests.of_files(build.files), base_ids(build)):
         fingerprint = None
     image_inputs.store(folder, build.name, fingerprint, build.image.id, inputs.described)
 
@@ -76,7 +71,7 @@ def _fingerprint(build: Planned, context: dict[str, str], bases: Sequence[str | 
     return store.digest([context, bases, build.platform.docker, build.bake_options.output])[:32]
 
 
-def _base_ids(build: Planned) -> list[str | None]:
+def base_ids(build: Planned) -> list[str | None]:
     return [_base_id(build, base) for base in build.plan.bases]
 
 
@@ -110,7 +105,7 @@ def _in_registry(build: Planned, base: str) -> str | None:
 def explain_rebuild(build: Planned, inputs: Inputs, baked: Baked) -> None:
     earlier = image_inputs.previous(build.cell.project.folder, build.name)
     if earlier and not build.bake_options.no_cache:
-        layers = [layer.name for layer in build.layers.made_again(build.plan, baked.stages_that_ran)]
+        layers = [layer.name for layer in build.plan.layers if layer.name in baked.stages_that_ran]
         if lines := list(reasons(earlier, inputs.described, layers, baked.stages_that_ran)):
             note("\n  ".join([f"What was built again for {build.tag}, and why:", *lines]))
 

@@ -65,6 +65,9 @@ def build(
         int | None,
         typer.Option(envvar="IMGTOOL_JOBS", min=1, metavar="N", help="Install at most N layers of wheels at once."),
     ] = None,
+    no_pack: Annotated[
+        bool, typer.Option("--no-pack", envvar="IMGTOOL_NO_PACK", help="Have BuildKit install the wheels.")
+    ] = False,
     wheels: Annotated[
         Path | None,
         typer.Option(exists=True, file_okay=False, metavar="DIR", help="Use what matches from `imgtool wheels`."),
@@ -93,6 +96,7 @@ def build(
         no_cache=no_cache,
         export=export,
         jobs=jobs,
+        pack=not no_pack,
         wheels=wheels,
     )
     project = flags.project_options(context, folder, ca_bundle)

@@ -10,6 +10,7 @@ from imgtool import context, store
 from imgtool.commands import flags
 from imgtool.config import references
 from imgtool.engine.daemon import VENV_VOLUME, Daemon, connect
+from imgtool.layers import ready
 from imgtool.store import history
 
 # A younger container may belong to a run that is going on.
@@ -40,6 +41,10 @@ def prune(
             for name in daemon.volumes(VENV_VOLUME):
                 if dry_run or daemon.remove_volume(name):
                     print(f"{verb} the volume {name}.")
+            if names := daemon.names_in(ready.REPOSITORY):
+                for name in () if dry_run else names:
+                    ready.ReadyImages(daemon).remove(name)
+                print(f"{verb} the packed layers, which are in {len(names)} images of {ready.REPOSITORY}.")
             sizes = daemon.own_build_cache()
             freed = sum(sizes.values()) if dry_run else daemon.remove_build_cache(sizes)
             print(f"{verb} {freed / 10**9:.1f} GB of build cache.")

@@ -42,7 +42,7 @@ def wheels(
     with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
         buildx, scratch = Buildx(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
         builds = planning.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
-        placed = preflight.assign_builders(passing(builds), {}, daemon, buildx, cleanup)
+        placed = preflight.assign_builders(passing(builds), BuildOptions(), daemon, buildx, cleanup)
         planned = [_for_wheels(planning.plan_build(x, BuildOptions(network=network)), scratch / x.name) for x in placed]
         inputs = {build: reuse.compile_inputs(build) for build in planned}
         bake.bake_builds(planned, buildx)

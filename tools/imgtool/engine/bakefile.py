@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from imgtool.plan import NEWLINE
 Compression = Literal["zstd", "gzip"]
 
 # BuildKit keeps these arguments out of the cache key and the image's history.
-_PROXIES = [form for name in ("http_proxy", "https_proxy", "no_proxy") for form in (name, name.upper())]
+PROXIES = [form for name in ("http_proxy", "https_proxy", "no_proxy") for form in (name, name.upper())]
 
 # The default mode exports the image's own layers, and those contain every install and compile.
 # Not every registry takes a cache as a manifest list. A cache that cannot be written is no reason to lose a build.
@@ -48,6 +48,11 @@ class Options:
     no_cache: bool = False
     folder: Path | None = None
     """The last stage's files are written here, and no image is made."""
+    stage: str | None = None
+    """This stage is built in place of the last."""
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    """Each of these stages is replaced by an image of the Docker daemon's."""
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def secret_mounts(self) -> list[str]:
@@ -108,7 +113,7 @@ def arguments(target: BakeTarget) -> list[str]:
     found += [f"--secret={each}" for each in options.secret_mounts]
     if target.needs_newline:
         found.append(f"--build-arg={NEWLINE}=\n")
-    found += [f"--build-arg={name}" for name in _PROXIES if os.environ.get(name)]
+    found += [f"--build-arg={name}" for name in PROXIES if os.environ.get(name)]
     if options.platform:
         found.append(f"--platform={options.platform.docker}")
     return found
@@ -116,7 +121,7 @@ def arguments(target: BakeTarget) -> list[str]:
 
 def text(targets: Sequence[BakeTarget], groups: Mapping[str, Sequence[str]] | None = None) -> str:
     """The bake file contains no secret: proxies and logins are read from the environment as it is built."""
-    proxies = [name for name in _PROXIES if os.environ.get(name)]
+    proxies = [name for name in PROXIES if os.environ.get(name)]
     named = {"default": [target.name for target in targets], **(groups or {})}
     document = {
         "variable": {name: {"default": ""} for name in proxies},
@@ -155,6 +160,9 @@ def _definition(target: BakeTarget, proxies: Sequence[str]) -> dict[str, Any]:
         "context": _literal(str(target.context)),
         "network": _literal(options.network or ""),
         "args": arguments,
+        "target": options.stage,
+        "contexts": {stage: f"docker-image://{image}" for stage, image in options.stand_ins.items()},
+        "labels": dict(options.labels),
         "pull": options.pull,
         "no-cache": options.no_cache,
         **{key: list(map(_literal, values)) for key, values in lists.items()},
@@ -165,6 +173,18 @@ def _definition(target: BakeTarget, proxies: Sequence[str]) -> dict[str, Any]:
 def _literal(text: str) -> str:
     """bake reads even a JSON string as a template."""
     return re.sub(r"([$%])\{", r"\1\1{", text)
+
+
+@dataclass(frozen=True)
+class CachePlace:
+    kind: Literal["raw", "folder", "registry"]
+    address: str
+    """This is buildx's own text, a folder's path, or a repository with a tag."""
+
+    def for_buildx(self, folder_key: str) -> str:
+        if self.kind == "folder":
+            return f"type=local,{csv_field(f'{folder_key}={self.address}')}"
+        return self.address if self.kind == "raw" else f"type=registry,ref={self.address}"
 
 
 @dataclass(frozen=True)
@@ -183,12 +203,22 @@ class Caches:
                 )
 
     def sources(self, target: str) -> list[str]:
-        branches = dict.fromkeys((self.branch, self.main))
-        return list(dict.fromkeys(x for branch in branches for x in _specified(self.read, branch, target, "src")))
+        return [each.for_buildx("src") for each in self.read_places(target)]
 
     def destinations(self, target: str) -> list[str]:
-        found = _specified(self.written, self.branch, target, "dest")
-        return [x if x in self.written else f"{x},{_EXPORT}" for x in found]
+        places = self.written_places(target)
+        return [each.for_buildx("dest") + ("" if each.kind == "raw" else f",{_EXPORT}") for each in places]
+
+    def read_places(self, target: str) -> list[CachePlace]:
+        branches = dict.fromkeys((self.branch, self.main))
+        return list(dict.fromkeys(_place(x, f"{branch}.{target}") for branch in branches for x in self.read))
+
+    def written_places(self, target: str) -> list[CachePlace]:
+        return [_place(each, f"{self.branch}.{target}") for each in self.written]
+
+    @property
+    def has_raw(self) -> bool:
+        return any(map(_is_raw, (*self.read, *self.written)))
 
 
 def _is_raw(place: str) -> bool:
@@ -199,14 +229,10 @@ def _is_folder(place: str) -> bool:
     return place.startswith(("/", ".", "~"))
 
 
-def _specified(places: Sequence[str], branch: str, target: str, folder_key: str) -> Iterator[str]:
-    name = f"{branch}.{target}"
-    for place in places:
-        if _is_raw(place):
-            yield place
-        elif _is_folder(place):
-            folder = os.path.join(os.path.abspath(os.path.expanduser(place)), references.as_tag(name))
-            yield f"type=local,{csv_field(f'{folder_key}={folder}')}"
-        else:
-            repository, prefix = references.split(place)
-            yield f"type=registry,ref={repository}:{references.as_tag(f'{prefix}-{name}' if prefix else name)}"
+def _place(given: str, name: str) -> CachePlace:
+    if _is_raw(given):
+        return CachePlace("raw", given)
+    if _is_folder(given):
+        return CachePlace("folder", os.path.join(os.path.abspath(os.path.expanduser(given)), references.as_tag(name)))
+    repository, prefix = references.split(given)
+    return CachePlace("registry", f"{repository}:{references.as_tag(f'{prefix}-{name}' if prefix else name)}")

@@ -12,7 +12,9 @@ Record = Mapping[str, Any]
 # BuildKit describes a record by its step's text, so each RUN step of the templates ends with this shell comment.
 MARKER = "# imgtool-step"
 # Other steps cannot have a comment. They are marked by a folder or a cache mount that is named after imgtool.
-_MARKED = re.compile(MARKER + r"|/imgtool-layer/ /|'/\.imgtool'" + r'|id "/?imgtool-(ccache|uv|turn-\d+)"')
+_MARKED = re.compile(
+    MARKER + r"|/imgtool-layer/ /|'/\.imgtool'|localhost/imgtool-layers:" + r'|id "/?imgtool-(ccache|uv|turn-\d+)"'
+)
 # Anyone's Dockerfile may have these, so they count only where they build on a record of imgtool's, or it on them.
 _PLAIN = re.compile(
     r"\] (LINK )?(COPY (--link )?(--from=(native-uv|uv|source-|build-steps|project-uv)\S* "

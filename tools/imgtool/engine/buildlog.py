@@ -2,11 +2,13 @@
 
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from imgtool.engine.buildcache import MARKER
 
+# This is between a build's name and a stage's, in the name of a target that builds only that stage.
+STAGE_MARK = "--stage-"
 _TAIL = 25
 # buildx itself writes this much of a line: a step's number, and then a time, a stage or a state.
 _OWN_START = re.compile(r"#\d+ (\d+\.\d+ |\[[\w./ -]+ \d+/\d+\] |(DONE [\d.]+s|CACHED|CANCELED)$|ERROR: )?")
@@ -50,13 +52,18 @@ class Progress:
     """These lines belong to no step."""
     redact: Callable[[str], str] = str
     """Lines are read and kept as they came, since a secret may be as short as `1`. This masks whatever is shown."""
+    contents: Mapping[str, str] = field(default_factory=dict)
+    """This names the packages that each stage of wheels installs."""
 
     def masked_line(self, line: str) -> str:
         start = match.end() if (match := _OWN_START.match(line)) else 0
         return line[:start] + self.redact(line[start:])
 
     def shown_title(self, step: BuildStep) -> str:
-        return short_title(self.masked_line(f"#0 {step.title}").removeprefix("#0 "))
+        if "] RUN " in step.title and (packages := self.contents.get(step.stage or "")):
+            return f"Installing {packages}"
+        title = self.masked_line(f"#0 {step.title}").removeprefix("#0 ")
+        return short_title(re.sub(rf"^\[\S+{STAGE_MARK}(\S+ (?=\S+ \d+/\d+\]))?", "[", title))
 
     def feed(self, line: str) -> BuildStep | None:
         """Take one line, and return the step if it began or ended."""

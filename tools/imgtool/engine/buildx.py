@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE, STDOUT
+from typing import Any
 
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
@@ -182,8 +183,8 @@ class Buildx:
 
     def bake(
         self, builder: Builder, targets: Sequence[BakeTarget], progress: Progress, on_line: Callable[[str], None]
-    ) -> dict[str, list[str]]:
-        """Build the targets, and return the ids that each image may have."""
+    ) -> dict[str, dict[str, Any]]:
+        """Build the targets, and return what buildx says of each image."""
         with tempfile.TemporaryDirectory() as scratch:
             metadata = Path(scratch, "metadata.json")
             options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
@@ -203,7 +204,7 @@ class Buildx:
             if bake.returncode:
                 raise BuildFailed(progress, names)
             made = json.loads(metadata.read_text())
-        return {name: compatibility.possible_image_ids(made.get(name) or {}) for name in names}
+        return {name: made.get(name) or {} for name in names}
 
 
 def _definitions(targets: Sequence[BakeTarget], folder: Path) -> list[str]:

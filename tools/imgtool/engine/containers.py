@@ -5,6 +5,7 @@ None outlives its block, even after Ctrl-C, and none goes on running after `kill
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import shlex
@@ -12,9 +13,11 @@ import shutil
 import signal
 import sys
 import tarfile
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
@@ -72,7 +75,7 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         yield
@@ -88,21 +91,20 @@ def temporary(
     container = None
     try:
         # An interrupt between creating it and learning its id would leave it behind.
-        with _uninterrupted():
+        with uninterrupted():
             container = api.create_container(
                 image,
                 entrypoint=command[:1],
                 command=command[1:],
                 labels={LABEL: "1"},
                 healthcheck={"test": ["NONE"]},
-                use_config_proxy=False,
                 host_config=api.create_host_config(**{"network_mode": "none", **(host or {})}),
-                **config,
+                **{"use_config_proxy": False, **config},
             )["Id"]
         yield container
     finally:
         if container:
-            with _uninterrupted(), contextlib.suppress(docker.errors.NotFound):
+            with uninterrupted(), contextlib.suppress(docker.errors.NotFound):
                 api.remove_container(container, v=True, force=True)
 
 
@@ -157,10 +159,48 @@ class Container:
             on_line(pending.decode(errors="replace"))
         return status, bytes(stdout)
 
+    def put(self, folder: str, files: Mapping[str, bytes]) -> None:
+        put_files(self._api, self._id, folder, files)
+
+    def copy_in(self, folder: str, sources: Mapping[str, Path]) -> None:
+        """Copy this machine's files and folders, which may be large, under these names."""
+        with tempfile.TemporaryFile() as archive:
+            with tarfile.open(fileobj=archive, mode="w") as tar:
+                for name, source in sources.items():
+                    tar.add(source, name)
+            archive.seek(0)
+            self._api.put_archive(self._id, folder, archive)
+
+    def execute(self, command: list[str], environment: Mapping[str, str], on_line: Callable[[str], None]) -> int:
+        """Run a further command in it, and return the exit status. No `docker inspect` shows these variables."""
+        id = self._api.exec_create(self._id, command, environment=dict(environment))["Id"]
+        output = io.BufferedReader(_Stream(self._api.exec_start(id, stream=True)))
+        for line in output:
+            on_line(line.decode(errors="replace").rstrip("\r\n"))
+        while (state := self._api.exec_inspect(id))["Running"]:
+            time.sleep(0.01)
+        return int(state["ExitCode"] or 0)
+
+    def read(self, path: str) -> Iterator[bytes]:
+        """Yield a file's content."""
+        chunks, _ = self._api.get_archive(self._id, path, chunk_size=2**20)
+        with contextlib.closing(chunks):
+            head = b""
+            while len(head) < tarfile.BLOCKSIZE:
+                head += next(chunks)
+            # With a short name, the archive has one block before the content.
+            left = tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "replace").size
+            for chunk in itertools.chain([head[tarfile.BLOCKSIZE :]], chunks):
+                yield chunk[:left]
+                left = max(0, left - len(chunk))
+
 
 class _Stream(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
 
     def readinto(self, buffer: Any) -> int:
         self._rest = self._rest or memoryview(next(self._chunks, b""))

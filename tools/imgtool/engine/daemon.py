@@ -11,6 +11,7 @@ import tarfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -71,33 +72,50 @@ class ContainerRefused(MachineLacks):
         self.explanation = explanation
 
 
+class LoadFailed(MachineLacks):
+    def __init__(self, explanation: str) -> None:
+        super().__init__(f"Docker could not load a layer: {explanation}", "Check Docker's log and its disk.")
+
+
 class Daemon:
     def __init__(self, api: docker.APIClient, context: str | None = None) -> None:
         self._api = api
         self.context = context
         """The Docker context that reaches this daemon, if it is not the current one."""
 
+    @cached_property
+    def _info(self) -> Mapping[str, Any]:
+        return dict(self._api.info())
+
+    @cached_property
+    def _version(self) -> Mapping[str, Any]:
+        return dict(self._api.version())
+
     def version(self) -> str:
-        return str(self._api.version()["Version"])
+        return str(self._version["Version"])
 
     def id(self) -> str | None:
-        found: str | None = self._api.info().get("ID")
+        found: str | None = self._info.get("ID")
         return found
 
     def machine(self) -> str:
         """Return its CPU's name as `uname -m` prints it."""
-        return str(self._api.info()["Architecture"])
+        return str(self._info["Architecture"])
+
+    def architecture(self) -> str:
+        """Return its CPU's name as an image has it."""
+        return str(self._version["Arch"])
 
     def runs_natively(self, image: Image) -> bool:
-        return bool(image.machine == self._api.version()["Arch"])
+        return image.machine == self.architecture()
 
     def keeps_compressed_layers(self) -> bool:
         """Only the containerd image store does. The classic one compresses with gzip as it pushes."""
-        return compatibility.has_containerd_store(self._api.info())
+        return compatibility.has_containerd_store(self._info)
 
     def free_space(self) -> tuple[str, int] | None:
         """Return the folder of Docker's images and its free bytes, or None if it is on another machine or a VM."""
-        info = self._api.info()
+        info = self._info
         with contextlib.suppress(OSError):
             if info.get("Name") == socket.gethostname():
                 folder = compatibility.image_folder(info)
@@ -106,7 +124,7 @@ class Daemon:
 
     def gpu_routes(self) -> Iterator[str]:
         """Describe each way that this daemon has of giving a container a GPU."""
-        info = self._api.info()
+        info = self._info
         # `--gpus` needs only the toolkit's hook, whether or not a runtime is configured.
         if "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook"):
             yield "NVIDIA's container runtime"
@@ -119,24 +137,30 @@ class Daemon:
     def has_only_cdi(self) -> bool:
         """Return whether a GPU must be asked for as a CDI device, and not with `docker run --gpus`."""
         routes = list(self.gpu_routes())
-        return compatibility.is_podman(self._api.version()) or (bool(routes) and "CDI" in routes[0])
+        return compatibility.is_podman(self._version) or (bool(routes) and "CDI" in routes[0])
 
     def insecure_registries(self) -> tuple[list[str], list[str]]:
         """Return the hosts, and then the networks, that it reaches with any certificate or with none."""
-        config = self._api.info().get("RegistryConfig") or {}
+        config = self._info.get("RegistryConfig") or {}
         hosts = [host for host, each in (config.get("IndexConfigs") or {}).items() if not each.get("Secure", True)]
         return hosts, config.get("InsecureRegistryCIDRs") or []
 
+    def cpu_count(self) -> int:
+        return int(self._info["NCPU"])
+
+    def is_over_ssh(self) -> bool:
+        return bool(self._api.base_url.endswith("://ssh"))
+
     def is_rootless(self) -> bool:
-        return "name=rootless" in (self._api.info().get("SecurityOptions") or ())
+        return "name=rootless" in (self._info.get("SecurityOptions") or ())
 
     def gpu_requests(self, chosen: Sequence[str] = ()) -> Iterator[Mapping[str, Any]]:
         """Yield the device requests that may give a container these GPUs, or all, in the order to try them."""
         # Podman accepts the request of `docker run --gpus`, and ignores it.
-        is_podman = compatibility.is_podman(self._api.version())
+        is_podman = compatibility.is_podman(self._version)
         if not is_podman:
             yield DeviceRequest(count=0 if chosen else -1, device_ids=list(chosen), capabilities=[["gpu"]])
-        if is_podman or self._api.info().get("CDISpecDirs"):
+        if is_podman or self._info.get("CDISpecDirs"):
             yield DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={each}" for each in chosen or ["all"]])
 
     def find_image(self, name: str) -> Image:
@@ -211,6 +235,23 @@ class Daemon:
                             return sizes
         raise MachineLacks(f"Docker gave no manifest for {image.title}.", "Use Docker Engine 25 or later.")
 
+    def load(self, archive: Iterable[bytes]) -> None:
+        """The archive may lack the blobs that Docker has. Only the layers that are new to it are unpacked."""
+        try:
+            said = [each.get("error") or each.get("stream", "") for each in self._api.load_image(archive, quiet=True)]
+        except docker.errors.APIError as error:
+            said = [str(error.explanation)]
+        # Docker 28 reports a layer that it cannot unpack as mere progress.
+        if errors := [line.strip() for line in said if line.strip() and not line.startswith("Loaded image")]:
+            raise LoadFailed(errors[0])
+
+    def saved(self, name: str) -> Iterable[bytes]:
+        yield from self._api.get_image(name)
+
+    def names_in(self, repository: str) -> list[str]:
+        found = self._api.images(filters={"reference": repository})
+        return [tag for each in found for tag in each["RepoTags"] or () if tag.startswith(f"{repository}:")]
+
     def image_ids(self) -> list[str]:
         return list(dict.fromkeys(self._api.images(all=True, quiet=True)))
 
@@ -248,10 +289,12 @@ class Daemon:
         hostname: str | None = None,
         workdir: str | None = None,
         name: str | None = None,
+        proxies: bool = False,
     ) -> Iterator[containers.Container]:
         """Create a temporary container. A caller that names it must remove it if this process is killed.
 
-        `host` is the SDK's host config. `volumes` gives each volume's folder, and the files to put in it.
+        `host` is the SDK's host config. `volumes` gives each volume's folder, and the files to put in it. With
+        `proxies`, it gets those of Docker's config.json, as a build's steps do.
         """
         volumes = volumes or {}
         if not (host and host.get("device_requests")):
@@ -272,6 +315,7 @@ class Daemon:
                 environment=environment,
                 hostname=hostname,
                 working_dir=workdir,
+                use_config_proxy=proxies,
                 platform=None if self.runs_natively(image) else f"linux/{image.machine}",
             )
             try:
@@ -320,7 +364,7 @@ class Daemon:
         """Yield the image's files as the chunks of a tar archive."""
         # Podman does not remove a container while it is exporting it, so the stream is closed first.
         with (
-            _failures_explained(),
+            failures_explained(),
             self._unstarted_container(image) as container,
             self._get(f"/containers/{container}/export") as response,
         ):
@@ -378,12 +422,12 @@ def connect(context: str | None = None) -> Iterator[Daemon]:
         ) from error
     api.timeout = _TIMEOUT
     api.hooks["response"].append(_log_request)
-    with contextlib.closing(api), _failures_explained():
+    with contextlib.closing(api), failures_explained():
         yield Daemon(api, context)
 
 
 @contextlib.contextmanager
-def _failures_explained() -> Iterator[None]:
+def failures_explained() -> Iterator[None]:
     try:
         yield
     except docker.errors.APIError as error:

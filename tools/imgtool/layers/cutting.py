@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 
 from imgtool.locks import Package
-from imgtool.plan import LARGE, Layer, PlannedVenv, WheelSet, size, stage_name
+from imgtool.plan import LARGE, Layer, PlannedVenv, WheelSet, size, stage_name, toolkits
 
 SMALL = 2 * 2**20
 BUCKETS = 8
@@ -26,24 +26,29 @@ def cut(venvs: Sequence[PlannedVenv], base: str = "") -> tuple[Layer, ...]:
     by_size = sorted((key for key in sizes if sizes[key] >= LARGE), key=lambda key: (-sizes[key], key))
     large = set(by_size[: _MOST_ON_A_DEEP_BASE if _DEEP_BASE.match(base) else MOST_LARGE_LAYERS])
 
-    contents: dict[tuple[int, str], dict[int, list[Package]]] = {}
+    # Compiles need these. As the lowest layers, they are unpacked once for the compiles and for the image.
+    of_torch = {each.name for venv in venvs for each in venv.with_requirements(["torch"])}
+    of_toolkit = {each.name for venv in venvs for each in venv.with_requirements(toolkits.PARTS)}
+
+    contents: dict[tuple[int, int, str], dict[int, list[Package]]] = {}
     for index, venv in enumerate(venvs):
         of_triton = {each.name for each in venv.with_requirements(["triton", "pytorch-triton"])}
         for package in (each for each in venv.packages if each.wheels):
             number = zlib.crc32(package.name.encode())
             if (package.name, package.version) in large:
                 # NVIDIA's libraries change less often than what is built on them.
-                key = (0 if package.name.startswith("nvidia-") else 1, f"wheel-{package.name}-{package.version}")
+                rank = 0 if package.name in of_torch else 1 if package.name in of_toolkit else 2
+                key = (rank, 0 if package.name.startswith("nvidia-") else 1, f"wheel-{package.name}-{package.version}")
             elif package.name in of_triton or _OF_CUDA.fullmatch(package.name):
-                key = (2, f"bucket-cuda-{number % CUDA_BUCKETS}")
+                key = (3, 0, f"bucket-cuda-{number % CUDA_BUCKETS}")
             elif sizes[package.name, package.version] >= SMALL:
-                key = (3, f"bucket-{number % BUCKETS}")
+                key = (4, 0, f"bucket-{number % BUCKETS}")
             else:
                 # Most changes are to these, and then there is little to push, or to unpack above them.
-                key = (4, f"bucket-small-{number % SMALL_BUCKETS}")
+                key = (5, 0, f"bucket-small-{number % SMALL_BUCKETS}")
             contents.setdefault(key, {}).setdefault(index, []).append(package)
     layers = []
-    for (rank, name), by_venv in sorted(contents.items()):
+    for (rank, _, name), by_venv in sorted(contents.items()):
         parts = tuple(WheelSet(venvs[index], tuple(packages)) for index, packages in by_venv.items())
-        layers.append(Layer(stage_name(name), parts, large=rank < 2, unread=rank > 2))
+        layers.append(Layer(stage_name(name), parts, large=rank < 3, unread=rank > 3))
     return tuple(layers)

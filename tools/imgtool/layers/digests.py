@@ -3,7 +3,7 @@
 import hashlib
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -17,13 +17,19 @@ from imgtool.store.image_inputs import ImageInputs
 SYSTEM = "system"
 BASE_CONTENT = "the base's content"
 # These scripts run in a compile's own stages, and these templates describe none of those.
-_COMPILE_SCRIPTS = ("build_wheel.py", "link_cuda.py", "apply-patches", "fetch-git", "unpack")
+_COMPILE_SCRIPTS = ("build_wheel.py", "link_cuda.py", "apply-patches", "fetch-git", "unpack", "on-demand")
 _LATER_TEMPLATES = ("image.j2", "spare.j2", "patch.j2")
 
 
 def of_files(files: Mapping[str, Item]) -> dict[str, str]:
     """Return what the context would have under each name: its kind, its content, and whether it is executable."""
     return {name: _digest(item) for name, item in files.items()}
+
+
+def in_context(folder: Path, paths: Iterable[str]) -> dict[str, str]:
+    """Return the digests of these files of a context that has been written, and of all in these folders."""
+    found = [each for path in paths for each in (folder / path, *(folder / path).rglob("*"))]
+    return {each.relative_to(folder).as_posix(): _digest(each) for each in found}
 
 
 def _digest(item: Item) -> str:

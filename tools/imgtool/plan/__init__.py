@@ -96,6 +96,15 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Pile:
+    """A stage that only puts layers of wheels on another, so that a ready image can stand in for it."""
+
+    name: str
+    parent: str
+    layers: tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
 class CompileStage:
     """A stage that compiles start from."""
 
@@ -106,6 +115,12 @@ class CompileStage:
     """The stage installs these wheels itself, because they have no layer of their own."""
     toolkit: str | None
     """This folder of NVIDIA's wheels becomes /usr/local/cuda in the stage."""
+    build_tools: Literal["below", "above", "on demand"] = "below"
+    """This says where ccache, git and make are. With them above the wheels, those are the image's own lowest layers."""
+
+    @property
+    def pile(self) -> Pile:
+        return Pile(f"{self.name}-wheels", "packages" if self.build_tools == "above" else "compilers", self.layers)
 
     @property
     def prefix(self) -> str:
@@ -270,17 +285,31 @@ class Plan:
         return dict(sorted(bundles.items()))
 
     @property
-    def stacking(self) -> tuple[str, ...]:
-        """These stages make up the venvs, lowest first. Where two write the same path, the later one wins."""
-        large = [layer.name for layer in self.layers if layer.large]
+    def built_layers(self) -> list[str]:
+        """These stages have the packages that are built from source, apart from the editable ones."""
         single = [f"built-{build.name}" for build in self.builds if not build.package.editable]
-        built = [name for name in self.bundles if name != "editable"] or single
-        return (*large, *built, *(layer.name for layer in self.layers if not layer.large))
+        return [name for name in self.bundles if name != "editable"] or single
 
     @property
-    def late(self) -> tuple[str, ...]:
+    def early(self) -> Pile:
+        return Pile("wheels", "packages", tuple(layer for layer in self.layers if layer not in self.late.layers))
+
+    @cached_property
+    def late(self) -> Pile:
         """These layers go above every RUN, so a change to one runs nothing. A setup script may read any layer."""
-        return () if self.setup else tuple(layer.name for layer in self.layers if layer.unread)
+        return Pile("late-wheels", "patched", tuple(x for x in self.layers if x.unread and not self.setup))
+
+    @property
+    def piles(self) -> list[Pile]:
+        """Each comes before those whose lowest layers are its own."""
+        of_builders = sorted((builder.pile for builder in self.builders), key=lambda pile: len(pile.layers))
+        return [pile for pile in (*of_builders, self.early, self.late) if pile.layers]
+
+    @property
+    def compile_parent(self) -> str:
+        if self.build_apt or self.build_steps:
+            return "build-steps"
+        return "build-packages" if self.build_base else "packages"
 
     @property
     def changeable_layers(self) -> int:
@@ -288,7 +317,7 @@ class Plan:
         if self.final_steps or (self.user and not self.workdir):
             return 0
         of_project = 1 + ("editable" in self.bundles) if self.workdir else 0
-        return len(self.late) + 1 + bool(self.uv_pin) + of_project
+        return len(self.late.layers) + 1 + bool(self.uv_pin) + of_project
 
     @property
     def locks(self) -> tuple[tuple[str, WheelSet], ...]:

@@ -23,8 +23,8 @@ from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccNeed, 
 from imgtool.plan.project_home import in_image as in_image
 
 PRETEND_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
-# What a compile sees: locked packages, and whether the base image's too.
-_Needs = tuple[tuple[Package, ...], bool]
+# What a compile sees: locked packages, whether the base image's too, and whether it is likely to need build tools.
+_Needs = tuple[tuple[Package, ...], bool, bool]
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,13 @@ class Planner:
         users: dict[tuple[Package, _Needs], list[PlannedVenv]] = {}
         for venv in venvs:
             for package in (each for each in venv.packages if not each.wheels):
-                users.setdefault((package, (self._needs(package, venv), venv.system_site_packages)), []).append(venv)
+                needs = (self._needs(package, venv), venv.system_site_packages, self._uses_tools(package))
+                users.setdefault((package, needs), []).append(venv)
         builders: dict[_Needs, CompileStage] = {}
         builds: dict[str, SourceBuild] = {}
         for (package, needs), sharing in sorted(users.items(), key=lambda item: item[0][0].name):
             if needs not in builders:
-                builders[needs] = self._builder(needs[0], sharing[0])
+                builders[needs] = self._builder(needs[0], sharing[0], needs[2])
             name = stage_name(package.name)
             name = f"{name}-{sharing[0].name}" if name in builds else name
             builds[name] = self._build(name, package, builders[needs], sharing)
@@ -127,7 +128,11 @@ class Planner:
         needs = [*venv.with_requirements(roots), *(each for each in shared if each.name not in venv.versions)]
         return tuple(each for each in needs if each.wheels)
 
-    def _builder(self, needs: tuple[Package, ...], venv: PlannedVenv) -> CompileStage:
+    def _uses_tools(self, package: Package) -> bool:
+        hints = self._hints(package)
+        return self._compiles(package) or bool(hints.git_version or hints.pinned or self._own(package).patches)
+
+    def _builder(self, needs: tuple[Package, ...], venv: PlannedVenv, uses_tools: bool) -> CompileStage:
         in_layers = {
             layer: part.packages[0]
             for layer in self.layers
@@ -135,9 +140,16 @@ class Planner:
             if layer.large and part.venv is venv and part.packages[0] in needs
         }
         toolkit = toolkits.folder(replace(venv, packages=needs)) if self.config.toolkit != "base" else None
-        key = hashlib.sha256(repr(([(each.name, each.version) for each in needs], venv.system_site_packages)).encode())
-        rest = tuple(each for each in needs if each not in in_layers.values())
-        return CompileStage(f"builder-{key.hexdigest()[:8]}", tuple(in_layers), WheelSet(venv, rest), toolkit)
+        key = repr(([(each.name, each.version) for each in needs], venv.system_site_packages, uses_tools))
+        rest = WheelSet(venv, tuple(each for each in needs if each not in in_layers.values()))
+        stage = CompileStage(f"builder-{hashlib.sha256(key.encode()).hexdigest()[:8]}", tuple(in_layers), rest, toolkit)
+        config = self.config
+        # A project's own template may add to the stage `compilers`, which every build must then see.
+        if config.templates is not None:
+            return stage
+        if in_layers and not (config.build_base or config.build_apt or config.steps.build):
+            return replace(stage, build_tools="above")
+        return stage if in_layers or uses_tools else replace(stage, build_tools="on demand")
 
     def _build(self, name: str, package: Package, builder: CompileStage, venvs: Sequence[PlannedVenv]) -> SourceBuild:
         hints, own, recipe = self._hints(package), self._own(package), RECIPES.get(package.name, Recipe())

@@ -22,6 +22,7 @@ from imgtool.registry.errors import Absent, Refused, RegistryFailed, explained
 _T = TypeVar("_T")
 _OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 _OCI_IMAGE = "application/vnd.oci.image.manifest.v1+json"
+_OCI_CONFIG = "application/vnd.oci.image.config.v1+json"
 _DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 _DOCKER_IMAGE = "application/vnd.docker.distribution.manifest.v2+json"
 _ACCEPT = {"Accept": ", ".join((_OCI_INDEX, _OCI_IMAGE, _DOCKER_INDEX, _DOCKER_IMAGE))}
@@ -100,6 +101,27 @@ class Registry:
                 "Stop whatever else is pushing to that tag, and try again.",
             )
         return manifest.digest
+
+    def blob(self, reference: str, digest: str) -> Iterator[bytes]:
+        """Yield a blob of the reference's repository. Several threads may do so at once."""
+        repository = Repository(references.repository(reference), self._trusted(reference))
+        get = functools.partial(repository.send, "GET", f"blobs/{digest}", stream=True)
+        with self._persistently(reference, get, writing=False) as download:
+            yield from download.iter_content(2**20)
+
+    def put_image(self, tag: str, config: Mapping[str, Any], layers: Sequence[Mapping[str, Any]]) -> None:
+        """The repository must have the layers."""
+        content, repository = _Manifest(json.dumps(config).encode()), self._repository(tag)
+
+        def upload() -> None:
+            place = repository.send("POST", "blobs/uploads/").headers["Location"]
+            headers = {"Content-Type": "application/octet-stream"}
+            repository.send("PUT", place, data=content.raw, params={"digest": content.digest}, headers=headers)
+
+        self._persistently(tag, upload, writing=True)
+        described = {"mediaType": _OCI_CONFIG, "digest": content.digest, "size": len(content.raw)}
+        manifest = {"schemaVersion": 2, "mediaType": _OCI_IMAGE, "config": described, "layers": layers}
+        self._put(tag, _Manifest(json.dumps(manifest).encode()))
 
     def require_write_access(self, tag: str) -> None:
         """Raise if a push to the tag is sure to fail. It begins an upload and cancels it, so nothing is written."""

@@ -1,9 +1,8 @@
 """From a Plan to the generated files of a build context. The same Plan always gives the same bytes."""
 
 import io
-import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,18 +76,6 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
     return dict(sorted(files.items()))
 
 
-def layer_count(dockerfile: str, bases: Mapping[str, int]) -> int:
-    """Return how many layers the deepest stage has. `bases` has those of each image, and any other counts as one."""
-    depths, stage = {"scratch": 0, **bases}, ""
-    for line in dockerfile.replace("\\\n", " ").splitlines():
-        if start := re.fullmatch(r"FROM (?:--\S+ )?(\S+)(?: AS (\S+))?", line):
-            stage = start[2] or ""
-            depths[stage] = depths.get(start[1], 1)
-        elif line.startswith(("RUN ", "COPY ", "ADD ", "WORKDIR ")):
-            depths[stage] = depths.get(stage, 0) + 1
-    return max(depths.values())
-
-
 def _login_script(plan: Plan) -> str:
     first = quoting.shell_word(plan.path[0])
     folders = quoting.shell_word(":".join(filter(None, [dict(plan.env_prepend).get("PATH"), *plan.path])))
@@ -153,6 +140,7 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
         prepended=quoting.prepended,
         search_path=quoting.search_path,
         create_venv=_create_venv,
+        create_venvs=_create_venvs,
         download=_download,
         own_mounts=_own_mounts,
     )
@@ -176,6 +164,12 @@ def _create_venv(venv: PlannedVenv) -> str:
     words = quoting.shell_words([*options, venv.path])
     # If the base or a step has put something at this path, uv refuses, and the build's remedy names the key.
     return f'uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
+
+
+def _create_venvs(venvs: Sequence[PlannedVenv]) -> str:
+    """They are made where no wheel is yet, and are then copied above the wheels."""
+    copy = f"cp -a --parents {quoting.shell_words([venv.path for venv in venvs])} /imgtool-layer/"
+    return " \\\n    && ".join([*map(_create_venv, venvs), "mkdir /imgtool-layer", copy])
 
 
 def _download(file: File) -> str:

@@ -1,0 +1,193 @@
+"""The images in which a Docker daemon keeps packed layers. Each says what its layers were made from.
+
+Docker is the only record of what it has, so nothing goes stale when an image or the cache folder is removed.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import tarfile
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from imgtool import store
+from imgtool.engine import containers
+from imgtool.engine.daemon import Daemon
+
+# A name with no host would send BuildKit to Docker Hub if the image were gone.
+REPOSITORY = "localhost/imgtool-layers"
+UNUSED_DAYS = 7
+OCI = "application/vnd.oci.image."
+_DOCKER_LAYER = "application/vnd.docker.image.rootfs.diff.tar.gzip"
+# The record is the image's CMD, which unlike a label does not reach the images that are built on it.
+_RECORD = "imgtool-record-1"
+_EMPTY_LAYER = bytes(2 * tarfile.BLOCKSIZE)
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A packed layer."""
+
+    inputs: str
+    digest: str
+    diff_id: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    media_type: str
+    layers: Sequence[Mapping[str, Any]]
+    config: Mapping[str, Any]
+    blobs: Sequence[Blob] = ()
+
+    def with_layer(self, blob: Blob, compression: str, created_by: str) -> "Contents":
+        kind = f"{OCI}layer.v1.tar+{compression}" if self.media_type.startswith(OCI) else _DOCKER_LAYER
+        rootfs = {"type": "layers", "diff_ids": [*self.config["rootfs"]["diff_ids"], blob.diff_id]}
+        step = {"created": self.config.get("created"), "created_by": created_by, "comment": "packed by imgtool"}
+        return Contents(
+            self.media_type,
+            [*self.layers, {"mediaType": kind, "digest": blob.digest, "size": blob.size}],
+            {**self.config, "rootfs": rootfs, "history": [*self.config["history"], step]},
+            [*self.blobs, blob],
+        )
+
+
+@dataclass(frozen=True)
+class Ready:
+    name: str
+    id: str
+    contents: Contents
+
+
+def name_of(kind: str, key: str | None = None) -> str:
+    return f"{REPOSITORY}:{kind}-{(key or uuid.uuid4().hex)[:24]}"
+
+
+class ReadyImages:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    def find(self, name: str) -> Ready | None:
+        image = self._daemon.image(name)
+        if not image or image.cmd[:1] != [_RECORD]:
+            return None
+        record = json.loads(image.cmd[1])
+        return Ready(name, image.id, Contents(**record | {"blobs": [Blob(**each) for each in record["blobs"]]}))
+
+    def all(self) -> list[Ready]:
+        return [ready for name in self._daemon.names_in(REPOSITORY) if (ready := self.find(name))]
+
+    def put(self, name: str, contents: Contents) -> Ready:
+        """Docker must have every blob. It unpacks those that it has not unpacked on the same lower layers before."""
+        archive = _Archive()
+        image = archive.add_image(contents)
+        self._load(name, archive.chunks(name, image))
+        return Ready(name, image["digest"], contents)
+
+    def hold(self, name: str, blob: Blob, chunks: Iterable[bytes]) -> None:
+        """Give Docker a blob without having it unpacked, since the layers below it may not be there yet."""
+        archive = _Archive()
+        image = archive.add_holder(self._daemon.architecture(), [asdict(blob)], [blob])
+        self._load(name, archive.chunks(name, image, (blob, chunks)))
+
+    def contents_of(self, manifest: Mapping[str, Any]) -> Contents:
+        """Read an image that Docker has. `manifest` is the descriptor of its manifest."""
+        found = self._read(manifest)
+        config = self._read(found["config"])
+        settings = {key: value for key, value in config["config"].items() if key != "Cmd"}
+        return Contents(manifest["mediaType"], found["layers"], {**config, "config": settings})
+
+    def _read(self, descriptor: Mapping[str, Any]) -> Any:
+        """Docker's API gives a manifest only in a stream of the whole image, so save one that has nothing else."""
+        archive, name = _Archive(), name_of("reading")
+        try:
+            self._load(name, archive.chunks(name, archive.add_holder(self._daemon.architecture(), [descriptor])))
+            with tarfile.open(fileobj=io.BytesIO(b"".join(self._daemon.saved(name)))) as saved:
+                return json.load(saved.extractfile(_path(descriptor["digest"])) or io.BytesIO())
+        finally:
+            self.remove(name)
+
+    def _load(self, name: str, archive: Iterable[bytes]) -> None:
+        # Docker keeps what it has read of a broken-off archive for a day, where no command can remove it.
+        with containers.uninterrupted():
+            self.use(name)
+            self._daemon.load(archive)
+
+    def use(self, name: str) -> None:
+        _last_use(name).touch()
+
+    def remove(self, name: str) -> None:
+        self._daemon.untag(name)
+        _last_use(name).unlink(missing_ok=True)
+
+    def expire(self) -> None:
+        """Remove those that no build has used for a while. Docker does that for its cache, but not for images."""
+        with contextlib.suppress(FileNotFoundError):
+            for path in store.cache_folder("layers").iterdir():
+                if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:
+                    self.remove(f"{REPOSITORY}:{path.name}")
+
+
+def _last_use(name: str) -> Path:
+    return store.cache_folder("layers") / name.rpartition(":")[2]
+
+
+def _path(digest: str) -> str:
+    return f"blobs/{digest.replace(':', '/')}"
+
+
+class _Archive:
+    """An OCI archive for `docker load`."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
+
+    def _add(self, kind: str, value: object) -> dict[str, Any]:
+        content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+        digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
+        self._files[_path(digest)] = content
+        return {"mediaType": kind, "digest": digest, "size": len(content)}
+
+    def _add_manifest(self, kind: str, config: object, layers: object) -> dict[str, Any]:
+        of_config = f"{OCI}config.v1+json" if kind.startswith(OCI) else "application/vnd.docker.container.image.v1+json"
+        manifest = {"schemaVersion": 2, "mediaType": kind, "config": self._add(of_config, config), "layers": layers}
+        return self._add(kind, manifest)
+
+    def add_image(self, contents: Contents) -> dict[str, Any]:
+        record = [_RECORD, json.dumps(asdict(contents), sort_keys=True)]
+        config = {**contents.config, "config": {**contents.config["config"], "Cmd": record}}
+        return self._add_manifest(contents.media_type, config, contents.layers)
+
+    def add_holder(self, cpu: str, held: Sequence[Mapping[str, Any]], blobs: Sequence[Blob] = ()) -> dict[str, Any]:
+        """Add an empty image that has these as an attestation, which Docker keeps with it and does not unpack."""
+        kind, layer = f"{OCI}manifest.v1+json", self._add(f"{OCI}layer.v1.tar", _EMPTY_LAYER)
+        here, nowhere = {"os": "linux", "architecture": cpu}, {"os": "unknown", "architecture": "unknown"}
+        config = {**here, "config": {}, "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+        image = self.add_image(Contents(kind, [layer], config, blobs))
+        layers = [{"mediaType": "application/vnd.in-toto+json", "digest": x["digest"], "size": x["size"]} for x in held]
+        rootfs = {"type": "layers", "diff_ids": [each["digest"] for each in held]}
+        attached = self._add_manifest(kind, {**nowhere, "rootfs": rootfs}, layers)
+        link = {"vnd.docker.reference.type": "attestation-manifest", "vnd.docker.reference.digest": image["digest"]}
+        manifests = [{**image, "platform": here}, {**attached, "platform": nowhere, "annotations": link}]
+        index = f"{OCI}index.v1+json"
+        return self._add(index, {"schemaVersion": 2, "mediaType": index, "manifests": manifests})
+
+    def chunks(self, name: str, image: Mapping[str, Any], *large: tuple[Blob, Iterable[bytes]]) -> Iterator[bytes]:
+        index = {"schemaVersion": 2, "manifests": [{**image, "annotations": {"io.containerd.image.name": name}}]}
+        files = {**self._files, "index.json": json.dumps(index).encode()}
+        files["oci-layout"] = b'{"imageLayoutVersion": "1.0.0"}'
+        members = [(_path(blob.digest), blob.size, chunks) for blob, chunks in large]
+        for path, size, chunks in (*members, *((path, len(content), [content]) for path, content in files.items())):
+            member = tarfile.TarInfo(path)
+            member.size = size
+            yield member.tobuf(tarfile.GNU_FORMAT)
+            yield from filter(None, chunks)
+            if padding := -size % tarfile.BLOCKSIZE:
+                yield bytes(padding)
+        yield _EMPTY_LAYER
