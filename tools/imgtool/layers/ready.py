@@ -66,7 +66,7 @@ class Ready:
 
 
 def name_of(kind: str, key: str | None = None) -> str:
-    return f"{REPOSITORY}:{kind}-{(key or uuid.uuid4().hex)[:24]}"
+    return f"{REPOSITORY}:{kind}-{(uuid.uuid4().hex if key is None else key)[:24]}"
 
 
 class ReadyImages:
@@ -90,11 +90,11 @@ class ReadyImages:
         self._load(name, archive.chunks(name, image))
         return Ready(name, image["digest"], contents)
 
-    def hold(self, name: str, blob: Blob, chunks: Iterable[bytes]) -> None:
-        """Give Docker a blob without having it unpacked, since the layers below it may not be there yet."""
+    def hold(self, name: str, blobs: Sequence[Blob], chunks: Iterable[bytes]) -> None:
+        """Give Docker the last blob without having it unpacked, since the layers below it may not be there yet."""
         archive = _Archive()
-        image = archive.add_holder(self._daemon.architecture(), [asdict(blob)], [blob])
-        self._load(name, archive.chunks(name, image, (blob, chunks)))
+        image = archive.add_holder(self._daemon.architecture(), list(map(asdict, blobs)), blobs)
+        self._load(name, archive.chunks(name, image, (blobs[-1], chunks)))
 
     def contents_of(self, manifest: Mapping[str, Any]) -> Contents:
         """Read an image that Docker has. `manifest` is the descriptor of its manifest."""

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -97,6 +99,9 @@ class Supply:
         self._packers: dict[Order, Packer] = {}
         self._futures: dict[str, Future[Blob]] = {}
         self._in_docker: dict[str, Blob] | None = None
+        # Each thread keeps its blobs in an image, from which a build that was interrupted can go on.
+        self._holders: dict[str, Sequence[Blob]] = {}
+        self._run, self._piled = uuid.uuid4().hex[:12], set[Blob]()
         self.packed: set[str] = set()
         """These are the inputs of the layers whose wheels were installed in this run."""
 
@@ -104,6 +109,9 @@ class Supply:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._containers.close()
         self._pool.shutdown()
+        for name, blobs in self._holders.items():
+            if self._piled.issuperset(blobs):
+                self._images.remove(name)
 
     def request(self, order: Order, tools: Ready, layers: Iterable[Layer]) -> dict[str, "Future[Blob]"]:
         """Begin to get these layers, in this order."""
@@ -113,7 +121,9 @@ class Supply:
         named = {store.digest([own_inputs(order, layer), python])[:24]: layer for layer in layers}
         afresh = order.target.options.no_cache
         if self._in_docker is None:
-            self._in_docker = {} if afresh else {x.inputs: x for y in self._images.all() for x in y.contents.blobs}
+            images = [] if afresh else self._images.all()
+            self._in_docker = {blob.inputs: blob for image in images for blob in image.contents.blobs}
+            self._holders |= {x.name: x.contents.blobs for x in images if x.name.startswith(ready.name_of("blobs", ""))}
         for inputs in named.keys() & self._in_docker.keys() - self._futures.keys():
             self._futures[inputs] = Future()
             self._futures[inputs].set_result(self._in_docker[inputs])
@@ -129,15 +139,20 @@ class Supply:
         for image in self._images.all():
             if blob in image.contents.blobs:
                 self._images.remove(image.name)
+                self._holders.pop(image.name, None)
         self._packers[order].give_locks({blob.inputs: layer})
         self._futures[blob.inputs] = self._pool.submit(self._get, order, blob.inputs, layer, None)
         return self._futures[blob.inputs]
 
     def release(self, blobs: Iterable[Blob]) -> None:
-        """Another image has these now. Until then, each has one of its own, from which a later build can go on."""
-        names = {ready.name_of("blob", each.inputs) for each in blobs}
-        for name in names.intersection(self._daemon.names_in(ready.REPOSITORY)):
-            self._images.remove(name)
+        """A finished image has these now."""
+        self._piled.update(blobs)
+
+    def _hold(self, blob: Blob, chunks: Iterable[bytes]) -> None:
+        name = ready.name_of("blobs", f"{self._run}-{threading.get_native_id()}")
+        blobs = [*self._holders.get(name, ()), blob]
+        self._images.hold(name, blobs, chunks)
+        self._holders[name] = blobs
 
     def _start(self, order: Order, tools: Ready) -> Packer:
         image, host = self._daemon.find_image(tools.name), {"network_mode": order.target.options.network or "default"}
@@ -148,11 +163,10 @@ class Supply:
             return Packer(self._containers.enter_context(created), order)
 
     def _get(self, order: Order, inputs: str, layer: Layer, cached: tuple[Blob, CachePlace] | None) -> Blob:
-        name = ready.name_of("blob", inputs)
         if cached:
             with self._workshop.step(layer.name, "downloading it from the cache") as on_line, as_failed_step():
                 try:
-                    self._images.hold(name, cached[0], shared.content(order, *cached))
+                    self._hold(cached[0], shared.content(order, *cached))
                     return cached[0]
                 except shared.Unusable as error:
                     on_line(f"The cache's copy cannot be used, so the layer is packed again. {error}")
@@ -162,7 +176,7 @@ class Supply:
             as_failed_step(),
             self._packers[order].packed(inputs, layer, on_line) as (blob, chunks),
         ):
-            self._images.hold(name, blob, chunks)
+            self._hold(blob, chunks)
         self.packed.add(inputs)
         return blob
 
