@@ -82,8 +82,8 @@ def write_project(folder, small, with_extension=False):
     lock(write_files(folder, {"pyproject.toml": tomlkit.dumps(document)}))
 
 
-def edit(folder):
-    write_files(folder, {"src/trainer/__init__.py": f"import torch\nEDITED = {time.time()}\n"})
+def edit(folder, imports=""):
+    write_files(folder, {"src/trainer/__init__.py": f"{imports}EDITED = {time.time()}\n"})
 
 
 def show(side, measure, figure):
@@ -214,6 +214,7 @@ def ours(side, folder, base, tag):
     timed(side, "the source edited, verified", verified, repeats=3, before=lambda: edit(folder))
     write_project(folder, SMALL[1], with_extension=True)
     timed(side, "one small package changed, verified", verified)
+    timed(side, "a source that imports torch edited, verified", verified, before=lambda: edit(folder, "import torch\n"))
 
 
 def scale(side, folder, base, tag):

@@ -161,11 +161,12 @@ def tiny_wheel(folder, name, version="1", requires=(), tag="py3-none-any", files
 
 
 @contextlib.contextmanager
-def serving(folder, login=None):
+def serving(folder, login=None, before=lambda path: None):
     """Serves a folder on loopback, to those who give USER:PASSWORD if there is one."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
+            before(self.path)
             if login and self.headers["Authorization"] != "Basic " + base64.b64encode(login.encode()).decode():
                 self.send_response(401)
                 self.send_header("WWW-Authenticate", "Basic")
@@ -208,9 +209,14 @@ def build_log(result):
 
 def steps_that_ran(result):
     """The titles of the RUN steps that printed something, as none does that comes from a cache."""
-    log = build_log(result)
-    titles = dict(re.findall(r"^(#\d+) (\[.*\] RUN .*)", log, re.MULTILINE))
-    return {titles[number] for number in re.findall(r"^(#\d+) \d+\.\d+ ", log, re.MULTILINE) if number in titles}
+    titles, ran = {}, set()
+    # A build may run buildx several times, and each run numbers its steps from 1.
+    for number, text in re.findall(r"^(#\d+) (.*)", build_log(result), re.MULTILINE):
+        if text.startswith(("[", "exporting to", "importing cache")):
+            titles[number] = text
+        elif re.match(r"\d+\.\d+ ", text) and "] RUN " in titles.get(number, ""):
+            ran.add(titles[number])
+    return ran
 
 
 def git_commit(folder):

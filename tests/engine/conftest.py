@@ -15,6 +15,7 @@ import pytest
 
 import servers
 from helpers import ALL, docker, file_lock, free_port, imgtool, inspect, run, wait_until
+from imgtool.layers import ready
 
 # Images that last for the whole run. Those that belong to one module are in the repository imgtool-test.
 SHARED = "imgtool-test-shared"
@@ -166,11 +167,18 @@ def triton_layers(build, tmp_path_factory):
     return inspect(tag)["RootFS"]["Layers"]
 
 
+def packed_layers():
+    """The images of wheels that this worker's builds have used."""
+    return {f"{ready.REPOSITORY}:{path.name}" for path in Path(os.environ["IMGTOOL_CACHE_DIR"]).glob("layers/wheels-*")}
+
+
 @pytest.fixture(scope="module")
 def frees_its_disk(triton_image, made_tags):
     """Removes a module's images as soon as it ends. The image that all modules share is made first."""
-    earlier = len(made_tags)
+    earlier, packed = len(made_tags), packed_layers()
     yield
+    if own := packed_layers() - packed:
+        run("docker", "rmi", *own)
     if own := [tag for tag in made_tags[earlier:] if tag.startswith("imgtool-test:")]:
         run("docker", "rmi", *own)
 

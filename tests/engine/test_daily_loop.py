@@ -182,6 +182,6 @@ def test_exported_wheels_serve_uv_and_a_build_whose_inputs_match(project, build,
 def test_jobs_change_neither_the_cache_nor_the_image(project, build):
     _, first = build(project, "--no-verify")
     _, second = build(project, "--no-verify", "--jobs=1")
-    assert "sharing=locked" in build_log(second)
     assert not steps_that_ran(second)
     assert first.finding("check.build")["evidence"]["image"] == second.finding("check.build")["evidence"]["image"]
+    assert "sharing=locked" in build_log(build(project, "--no-verify", "--jobs=1", "--no-pack")[1])

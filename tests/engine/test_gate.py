@@ -42,7 +42,7 @@ def test_pull_takes_a_base_that_moved_and_no_cache_takes_a_changed_secret(projec
         return inside(tag, "cat /word /release").stdout.splitlines()
 
     def publish(release):
-        image = derive(ready_base, f"RUN echo {release} >/release")
+        image = derive(ready_base, f"RUN echo {release} >/release", only_gzip=True)
         docker("tag", image, base)
         docker("push", base)
         return image

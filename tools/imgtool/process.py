@@ -4,8 +4,10 @@ import logging
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import Any
@@ -54,3 +56,8 @@ def answer(*words: str | Path, **options: Any) -> str:
     except (MachineLacks, subprocess.TimeoutExpired):
         return ""
     return "" if done.returncode else done.stdout
+
+
+def threads(count: int) -> ThreadPoolExecutor:
+    """These take no signal, since the main thread may have put one off."""
+    return ThreadPoolExecutor(count, "", lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()))

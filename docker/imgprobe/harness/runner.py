@@ -24,11 +24,12 @@ from imgprobe.harness.steps import Outcome, StepKind
 from imgprobe.harness.supervision import Deadline, ProcessLog, SupervisedProcess
 from imgprobe.masking import mask
 from imgprobe.report.progress import Watcher
-from imgprobe.simulation import simulator
+from imgprobe.simulation import library, simulator
 from imgprobe.system import child
 from imgprobe.system.venvs import Venv
 
 _LOG_TAIL = 3000
+_UNPACKING = threading.Lock()
 # Compilers' caches would answer for an earlier assembler, and a read-only image has nowhere else for them.
 FRESH_FOLDERS = ("TMPDIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -105,8 +106,11 @@ class Runner:
                 env = {**dict.fromkeys(FRESH_FOLDERS, folder), **task.env}
                 if task.simulated_gpus:
                     gpu = task.gpus[0]
-                    simulation = simulator.simulate(gpu, task.simulated_gpus, self.scratch, inherited=task.sees)
                     try:
+                        cache = self._kept_simulator(task.sees) if reuse.is_on() else None
+                        simulation = simulator.simulate(
+                            gpu, task.simulated_gpus, self.scratch, inherited=task.sees, cache=cache
+                        )
                         env.update(cleanup.enter_context(simulation).environment)
                     except MachineLacks as error:
                         return [_cannot_simulate(task, error)]
@@ -117,6 +121,19 @@ class Runner:
                 finally:
                     self.watcher.log(task.log_name, mask(log.read(), task.sees))
         return findings
+
+    def _kept_simulator(self, env: Mapping[str, str]) -> Path:
+        """Compiling it would take longer than all else that is verified after an edit."""
+        cache = self.scratch / "simulator"
+        with _UNPACKING:
+            if cache.exists():
+                return cache
+            cache.mkdir()
+            if kept := reuse.recall("the simulator"):
+                library.unpack(kept, cache)
+            else:
+                reuse.keep("the simulator", library.pack(library.build(cache, env)), [])
+        return cache
 
     def _attempt(
         self, task: Task, findings: list[Finding], folder: str, log: ProcessLog, added: Mapping[str, str]

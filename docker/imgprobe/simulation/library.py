@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import platform
 import re
 import shutil
 import subprocess
 import tempfile
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -76,6 +78,26 @@ def _build_for_linking(compiler: str, names: Sequence[str], work: Path) -> None:
         output = [f"-Wl,-soname,{library}.1", "-o", str(folder / library)]
         _compile([compiler, "-shared", "-fPIC", "stub.c", "stub.ld", *output], work)
         (folder / f"{library}.1").symlink_to(library)
+
+
+def pack(library: Path) -> dict[str, str]:
+    """Return a build's files as text, by their paths in the cache. Links begin with an arrow."""
+    files = (each for each in library.parent.rglob("*") if not each.is_dir())
+    return {
+        str(each.relative_to(library.parent.parent)): (
+            f"->{os.readlink(each)}" if each.is_symlink() else zlib.compress(each.read_bytes()).hex()
+        )
+        for each in files
+    }
+
+
+def unpack(packed: Mapping[str, str], cache: Path) -> None:
+    for name, text in packed.items():
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        if text.startswith("->"):
+            (cache / name).symlink_to(text[2:])
+        else:
+            (cache / name).write_bytes(zlib.decompress(bytes.fromhex(text)))
 
 
 def folder_for_linking(library: Path, environment: Mapping[str, str]) -> Path | None:

@@ -22,7 +22,7 @@ def test_a_stage_that_meets_a_damaged_record_is_run_afresh_once(monkeypatch, hea
     def bake(self, builder, targets, progress, on_line):
         asked.append(json.loads(bakefile.text(targets))["target"]["a"].get("no-cache-filter"))
         if heals and asked[-1]:
-            return {"a": ["sha256:1"]}
+            return {"a": {"containerimage.digest": "sha256:1"}}
         for line in DAMAGED.splitlines():
             on_line(line)
         raise buildx.BuildFailed(progress, ["a"])

@@ -76,6 +76,9 @@ class FakeDaemon:
     def keeps_compressed_layers(self):
         return True
 
+    def is_over_ssh(self):
+        return True
+
     def free_space(self):
         return None
 
@@ -109,7 +112,7 @@ class FakeBuildx:
                 on_line(f"#1 [{name} image 1/1] RUN step")
                 on_line(f"#1 ERROR: {self.errors[name].pop(0)}")
                 raise BuildFailed(progress, names)
-        return {name: [name] for name in names}
+        return {name: {"containerimage.digest": name} for name in names}
 
 
 class World:
@@ -323,7 +326,7 @@ def test_a_pass_is_not_reused_for_another_time_limit_or_other_gpus(world, monkey
 @pytest.mark.parametrize("flag", ["no_cache", "pull"])
 def test_a_plain_build_does_not_go_back_to_the_image_from_before_a_fresh_one(world, monkeypatch, flag):
     world.daemon.tags = {"debian:13-slim": "base", "sha256:a": "a"}
-    monkeypatch.setattr(reuse, "_base_ids", lambda build: ["base"])
+    monkeypatch.setattr(reuse, "base_ids", lambda build: ["base"])
     world.build("a")
     world.build("a")
     assert len(world.buildx.runs) == 1

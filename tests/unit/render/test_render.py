@@ -21,6 +21,7 @@ from imgtool.plan import PlannedVenv, toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.make import make_patch, make_plan
 from imgtool.render import render, render_patch
+from imgtool.render import stages as dockerfile_stages
 
 
 def file(name, megabytes=1):
@@ -140,7 +141,7 @@ def test_what_each_change_rebuilds():
         return {name.partition("-")[0] for name in after if after[name] != before.get(name)}
 
     assert changed("six", wheel("six", "2")) == {"bucket"}
-    assert changed(targets="9.0") == {"image"}
+    assert changed(targets="9.0") == {"patched", "image"}
     assert changed("sympy", wheel("sympy", "2")) >= {"bucket", "builder", "compile"}
     assert changed(**{"build-env": {"A": "1"}}) == {"compile"}
 
@@ -159,7 +160,27 @@ def test_every_package_is_in_exactly_one_layer(specs):
 
 def test_a_large_lock_stays_well_under_the_limit_on_layers():
     packages = [wheel(f"p{n}", megabytes=n) for n in range(560)] + [replace(TE, name=f"s{n}") for n in range(40)]
-    assert len(plan(*(venv(f"v{n}", *packages[n:]) for n in range(12))).stacking) <= 54
+    made = plan(*(venv(f"v{n}", *packages[n:]) for n in range(12)))
+    assert len(made.layers) + len(made.built_layers) <= 54
+
+
+def test_a_compile_starts_from_the_images_own_lowest_layers():
+    made = plan(venv("default", *STACK, wheel("aaa", megabytes=50), wheel("nvidia-aaa", megabytes=50)))
+    (pile,) = (builder.pile for builder in made.builders)
+    assert (pile.parent, pile.layers) == (made.early.parent, made.early.layers[: len(pile.layers)])
+    assert "wheel-torch" in str([layer.name for layer in pile.layers])
+
+
+def test_every_file_of_a_context_is_known_as_an_input_of_the_stages_that_name_it():
+    """A ready image is reused while those inputs are the same, so one that went unseen would give a stale image."""
+    for path in Path(__file__).with_name("golden").glob("[cps][rt]*.Dockerfile"):
+        for name, stage in dockerfile_stages.parse(path.read_text()).items():
+            local = [line for line in stage.lines if line.startswith("COPY") and "--from=" not in line]
+            mounts = [
+                each for each in re.findall(r"--mount=type=bind\S*", " ".join(stage.lines)) if "from=" not in each
+            ]
+            copied = sum(len(line.replace(" --link", "").split()) - 2 for line in local)
+            assert len(stage.context_paths) == copied + len(mounts), name
 
 
 @pytest.mark.parametrize(

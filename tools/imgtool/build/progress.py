@@ -64,7 +64,8 @@ def _latest(progress: Progress, step: BuildStep) -> str:
 
 def _still_running(progress: Progress) -> str:
     running = _running(progress)
-    lines = [f"building. Steps running: {len(running)}. Done: {len(progress.steps) - len(running)}."]
+    # BuildKit names no step while it reads its cache.
+    lines = [f"building. Steps running: {len(running)}." if running else "building."]
     for step in running[:_MOST_SHOWN]:
         lines.append(f"    {progress.shown_title(step)[:60]}  {_latest(progress, step)[:_WIDTH]}".rstrip())
     return "\n".join(lines)

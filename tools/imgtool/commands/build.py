@@ -7,7 +7,7 @@ import typer
 
 from imgprobe.errors import BadInput
 from imgprobe.probe_list import DEFAULT_TIMEOUT
-from imgtool import console
+from imgtool import console, process
 from imgtool.build import BuildOptions, reports
 from imgtool.build.build import build_cells
 from imgtool.commands import flags
@@ -100,8 +100,10 @@ def build(
         wheels=wheels,
     )
     project = flags.project_options(context, folder, ca_bundle)
-    with console.heartbeat():
+    with console.heartbeat(), process.threads(1) as background:
+        # Asking takes a tenth of a build in which nothing has changed.
+        client = background.submit(Buildx)
         chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
         with connect() as daemon:
-            builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, Buildx())
+            builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, client.result())
     return conclude_each(reports(builds), as_json)

@@ -130,14 +130,14 @@ class Buildx:
                 "Docker has no buildx plugin.",
                 "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian's).",
             )
+        self._context = docker_command.run("context", "show").stdout.strip() or "default"
 
     def version_line(self) -> str:
         return docker_command.run("buildx", "version").stdout
 
     def default_builder(self, machine: str) -> Builder:
         """Return the current daemon's own builder, which is named after the Docker context."""
-        name = docker_command.run("context", "show").stdout.strip() or "default"
-        return Builder(name, (platforms.of_machine(machine),))
+        return Builder(self._context, (platforms.of_machine(machine),))
 
     def find_builder(self, name: str, default: Builder) -> Builder:
         if name == default.name:

@@ -3,15 +3,14 @@
 import contextlib
 import json
 import os
-import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from imgprobe.errors import MachineLacks
-from imgtool import store
+from imgtool import process, store
 from imgtool.engine import bakefile
 from imgtool.engine.bakefile import CachePlace
 from imgtool.engine.containers import Container
@@ -91,10 +90,7 @@ class Supply:
     def __init__(self, daemon: Daemon, workshop: Workshop, jobs: int | None) -> None:
         self._daemon, self._images, self._workshop = daemon, ReadyImages(daemon), workshop
         # While one job waits for a download or for Docker, another has a use for its core.
-        self._pool = ThreadPoolExecutor(
-            jobs or min(daemon.cpu_count() + 1, _MOST_JOBS),
-            initializer=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()),
-        )
+        self._pool = process.threads(jobs or min(daemon.cpu_count() + 1, _MOST_JOBS))
         self._containers = contextlib.ExitStack()
         self._packers: dict[Order, Packer] = {}
         self._futures: dict[str, Future[Blob]] = {}

@@ -58,7 +58,18 @@ ENV PATH="/tools:$PATH" UV_CONSTRAINT="" UV_BUILD_CONSTRAINT="" UV_OVERRIDE="" U
 COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 
 # Only what a compile needs, so that a change to any other package leaves it cached.
-FROM compilers AS builder-e6e25154
+FROM compilers AS builder-61a225da
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+
+# Only what a compile needs, so that a change to any other package leaves it cached.
+FROM packages AS builder-54e8719c
+RUN --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
+    --mount=type=bind,source=tools/on-demand,target=/tools/on-demand \
+    /tools/on-demand # imgtool-step
+ENV PATH="$PATH:/opt/imgtool/on-demand"
+# A base image's constraints are for its own packages, and would contradict the lock.
+ENV PATH="/tools:$PATH" UV_CONSTRAINT="" UV_BUILD_CONSTRAINT="" UV_OVERRIDE="" UV_EXCLUDE="" PIP_CONSTRAINT=""
+COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
 
 FROM compilers AS source-deep-ep
@@ -67,7 +78,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     --mount=type=ssh \
     online fetch-git /src https://git.example/ep aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa # imgtool-step
 
-FROM builder-e6e25154 AS compile-deep-ep
+FROM builder-61a225da AS compile-deep-ep
 COPY --from=source-deep-ep /src/ /src/
 ENV TORCH_CUDA_ARCH_LIST="9.0 10.0 10.3" \
     NVTE_CUDA_ARCHS="90;100" \
@@ -89,7 +100,7 @@ RUN --mount=type=bind,from=compile-deep-ep,source=/wheel,target=/wheel \
     /opt/imgtool/python /tools/install_wheels.py --built /wheel '--origin={"direct_url.json": {"url": "https://git.example/ep", "vcs_info": {"vcs": "git", "commit_id": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"}}}' \
         /opt/venv /opt/venvs/new # imgtool-step
 
-FROM builder-e6e25154 AS compile-demo
+FROM builder-54e8719c AS compile-demo
 COPY sources/demo/ /
 ENV SETUPTOOLS_SCM_PRETEND_VERSION_FOR_DEMO="1"
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
@@ -114,16 +125,22 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 FROM scratch AS editable
 COPY --from=built-demo /imgtool-layer/ /imgtool-layer/
 
-FROM packages AS image
+FROM packages AS venvs
 RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
-    && uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new # imgtool-step
+    && uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venvs/new \
+    && mkdir /imgtool-layer \
+    && cp -a --parents /opt/venv /opt/venvs/new /imgtool-layer/ # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 # Each path goes by way of the layer's packages, so that `docker history` names them.
+FROM packages AS wheels
 COPY --link --from=wheel-triton-3.5.1 /triton==3.5.1/../imgtool-layer/ /
 COPY --link --from=wheel-triton-3.6.0 /triton==3.6.0/../imgtool-layer/ /
+
+FROM wheels AS patched
+COPY --from=venvs /imgtool-layer/ /
 COPY --link --from=built-deep-ep /deep-ep==1/../imgtool-layer/ /
-COPY --link root/ /
+COPY root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py /opt/venv/lib/python3.13/site-packages \
         /opt/venvs/new/lib/python3.13/site-packages # imgtool-step
@@ -162,6 +179,9 @@ RUN --mount=type=bind,from=spare,source=/spare,target=/spare \
 WORKDIR "/opt/project"
 
 # No step above reads these, so a change to one runs none of them again.
+FROM patched AS late-wheels
+
+FROM late-wheels AS image
 COPY --link declarations/ /
 COPY --link --from=editable /demo==1/../imgtool-layer/ /
 RUN --mount=type=bind,source=tools/give-to-user,target=/tools/give-to-user --mount=type=bind,source=project,target=/.imgtool-project \

@@ -78,12 +78,25 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 ENV PATH="/tools:$PATH" UV_CONSTRAINT="" UV_BUILD_CONSTRAINT="" UV_OVERRIDE="" UV_EXCLUDE="" PIP_CONSTRAINT=""
 COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
 
+FROM packages AS builder-0b920046-venv
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
+    && mkdir /imgtool-layer \
+    && cp -a --parents /opt/venv /imgtool-layer/ # imgtool-step
+
+FROM packages AS builder-0b920046-wheels
+COPY --link --from=wheel-torch-2.15.0 /torch==2.15.0/../imgtool-layer/ /
+
 # Only what a compile needs, so that a change to any other package leaves it cached.
-FROM compilers AS builder-07a4f040
-RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
-COPY --link --from=wheel-torch-2.15.0 /imgtool-layer/ /
+FROM builder-0b920046-wheels AS builder-0b920046
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
-    --mount=type=bind,source=locks/builder-07a4f040,target=/locks \
+    --mount=type=bind,source=tools/apt-install,target=/tools/apt-install \
+    /tools/apt-install ccache git make openssh-client patch # imgtool-step
+# A base image's constraints are for its own packages, and would contradict the lock.
+ENV PATH="/tools:$PATH" UV_CONSTRAINT="" UV_BUILD_CONSTRAINT="" UV_OVERRIDE="" UV_EXCLUDE="" PIP_CONSTRAINT=""
+COPY tools/online tools/fetch-git tools/build_wheel.py tools/link_cuda.py /tools/
+COPY --from=builder-0b920046-venv /imgtool-layer/ /
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+    --mount=type=bind,source=locks/builder-0b920046,target=/locks \
     online uv pip install --no-cache --no-config --no-progress --preview-features=pylock \
         --python /opt/venv -r /locks/pylock.default.toml # imgtool-step
 RUN /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \
@@ -95,7 +108,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
         0000000000000000000000000000000000000000000000000000000000000000 \
     && unpack /tmp/source /src # imgtool-step
 
-FROM builder-07a4f040 AS compile-transformer-engine-torch
+FROM builder-0b920046 AS compile-transformer-engine-torch
 COPY --from=source-transformer-engine-torch /src/ /src/
 RUN --mount=type=bind,source=tools/te-single-file,target=/tools/te-single-file cd /src && /tools/te-single-file # imgtool-step
 ENV NVTE_PYTORCH_FORCE_BUILD="TRUE" \
@@ -111,17 +124,23 @@ FROM tools AS built-transformer-engine-torch
 RUN --mount=type=bind,from=compile-transformer-engine-torch,source=/wheel,target=/wheel \
     /opt/imgtool/python /tools/install_wheels.py --built /wheel '--origin={}' /opt/venv # imgtool-step
 
-FROM packages AS image
-RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv # imgtool-step
+FROM packages AS venvs
+RUN uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" /opt/venv \
+    && mkdir /imgtool-layer \
+    && cp -a --parents /opt/venv /imgtool-layer/ # imgtool-step
 
 # What changes least comes first, since every layer above a changed one is unpacked again.
 # Each path goes by way of the layer's packages, so that `docker history` names them.
+FROM packages AS wheels
 COPY --link --from=wheel-torch-2.15.0 /torch==2.15.0/../imgtool-layer/ /
 COPY --link --from=wheel-triton-3.9.0 /triton==3.9.0/../imgtool-layer/ /
-COPY --link --from=built-transformer-engine-torch /transformer-engine-torch==2.21.0/../imgtool-layer/ /
 COPY --link --from=bucket-cuda-0 /nvidia-cuda-crt==13.2.86,nvidia-cuda-nvcc==13.2.86,nvidia-nvvm==13.2.86/../imgtool-layer/ /
 COPY --link --from=bucket-cuda-1 /nvidia-cuda-cccl==13.2.86,nvidia-cuda-runtime==13.2.86/../imgtool-layer/ /
-COPY --link root/ /
+
+FROM wheels AS patched
+COPY --from=venvs /imgtool-layer/ /
+COPY --link --from=built-transformer-engine-torch /transformer-engine-torch==2.21.0/../imgtool-layer/ /
+COPY root/ /
 RUN --mount=type=bind,source=tools/link_cuda.py,target=/tools/link_cuda.py \
     /opt/imgtool/python /tools/link_cuda.py --toolkit=/opt/venv/lib/python3.13/site-packages/nvidia/cu13 \
         /opt/venv/lib/python3.13/site-packages # imgtool-step
@@ -146,8 +165,11 @@ RUN /opt/imgtool/python -m compileall -q /opt/imgtool/lib \
     && imgprobe patch --arch=9.0,10.0,10.3 --ptxas-mode=auto --all --venv=/opt/venv --record # imgtool-step
 
 # No step above reads these, so a change to one runs none of them again.
+FROM patched AS late-wheels
 COPY --link --from=bucket-small-1 /sympy==1/../imgtool-layer/ /
 COPY --link --from=bucket-small-3 /six==1/../imgtool-layer/ /
+
+FROM late-wheels AS image
 COPY --link declarations/ /
 
 LABEL org.opencontainers.image.title="demo" \
