@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 
 LONGEST = {
     "venvs": "simulation_torch simulation_torch_releases",
-    "engine": "pipeline packed_layers example platforms bases daily_loop image patch_image upkeep project clusters steps",
+    "engine": "pipeline packed_layers example platforms bases daily_loop image patch_image upkeep project clusters",
 }
 
 

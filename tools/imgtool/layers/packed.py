@@ -145,13 +145,13 @@ class _Assembly:
         """Load the layers as they come, so that Docker unpacks some while others are installed."""
         self._request()
         contents, left, made_again = self._ready[pile.parent].contents, list(pile.layers), set()
-        # A later build finds this one's layers there, unpacked.
-        unfinished = f"{name}-unfinished"
+        # Each part has a name of its own, or Docker would drop its unpacked layers while it loads the next part.
+        unfinished = f"{name}-unfinished-"
         while True:
             count = next((at for at, x in enumerate(left) if at and not self._blobs[x.name].done()), len(left))
             batch = {layer: self._blobs[layer.name].result() for layer in left[:count]}
             try:
-                loaded = self._add(unfinished if left[count:] else name, contents, batch)
+                loaded = self._add(f"{unfinished}{len(left) - count}" if left[count:] else name, contents, batch)
             except StepFailed as error:
                 damaged = [x for x, blob in batch.items() if blob.diff_id in str(error) and x not in made_again]
                 if not damaged or "no space left" in str(error):
@@ -162,7 +162,7 @@ class _Assembly:
             self._ran.update(layer.name for layer, blob in batch.items() if blob.inputs in self._supply.packed)
             contents, left = loaded.contents, left[count:]
             if not left:
-                self._images.remove(unfinished)
+                self._images.remove_all(unfinished)
                 self._supply.release(contents.blobs)
                 return loaded
 

@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from imgprobe.errors import MachineLacks
 from imgtool import store
 from imgtool.engine import containers
 from imgtool.engine.daemon import Daemon
@@ -87,7 +88,13 @@ class ReadyImages:
         """Docker must have every blob. It unpacks those that it has not unpacked on the same lower layers before."""
         archive = _Archive()
         image = archive.add_image(contents)
-        self._load(name, archive.chunks(name, image))
+        try:
+            self._load(name, archive.chunks(name, image))
+        except MachineLacks as error:
+            # Another program removed the last image with these lower layers, just after Docker had found them.
+            if "parent snapshot" not in error.cause:
+                raise
+            self._load(name, archive.chunks(name, image))
         return Ready(name, image["digest"], contents)
 
     def hold(self, name: str, blobs: Sequence[Blob], chunks: Iterable[bytes]) -> None:
@@ -125,6 +132,11 @@ class ReadyImages:
     def remove(self, name: str) -> None:
         self._daemon.untag(name)
         _last_use(name).unlink(missing_ok=True)
+
+    def remove_all(self, prefix: str) -> None:
+        for name in self._daemon.names_in(REPOSITORY):
+            if name.startswith(prefix):
+                self.remove(name)
 
     def expire(self) -> None:
         """Remove those that no build has used for a while. Docker does that for its cache, but not for images."""
