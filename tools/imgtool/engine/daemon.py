@@ -31,6 +31,7 @@ _TIMEOUT = 1800
 _LARGEST_MANIFEST = 2**18
 # A volume whose name begins like this has a copy of an image's venv, for `run`.
 VENV_VOLUME = "imgtool-venv-"
+_LISTING_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -248,15 +249,22 @@ class Daemon:
     def saved(self, name: str) -> Iterable[bytes]:
         yield from self._api.get_image(name)
 
+    def _images(self, **options: Any) -> list[Any]:
+        """Docker's listing fails if another client removes or replaces an image meanwhile."""
+        for _ in range(_LISTING_TRIES - 1):
+            with contextlib.suppress(docker.errors.APIError):
+                return list(self._api.images(**options))
+        return list(self._api.images(**options))
+
     def names_in(self, repository: str) -> list[str]:
-        found = self._api.images(filters={"reference": repository})
+        found = self._images(filters={"reference": repository})
         return [tag for each in found for tag in each["RepoTags"] or () if tag.startswith(f"{repository}:")]
 
     def image_ids(self) -> list[str]:
-        return list(dict.fromkeys(self._api.images(all=True, quiet=True)))
+        return list(dict.fromkeys(self._images(all=True, quiet=True)))
 
     def has_image_with(self, labels: list[str]) -> bool:
-        return bool(self._api.images(all=True, filters={"label": labels}, quiet=True))
+        return bool(self._images(all=True, filters={"label": labels}, quiet=True))
 
     def remove_image(self, id: str, tags: Sequence[str]) -> str | None:
         """Return Docker's reason if it refuses, such as that a container uses the image."""

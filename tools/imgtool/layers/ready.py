@@ -134,9 +134,8 @@ class ReadyImages:
         _last_use(name).unlink(missing_ok=True)
 
     def remove_all(self, prefix: str) -> None:
-        for name in self._daemon.names_in(REPOSITORY):
-            if name.startswith(prefix):
-                self.remove(name)
+        for path in _last_use(prefix).parent.glob(f"{_last_use(prefix).name}*"):
+            self.remove(f"{REPOSITORY}:{path.name}")
 
     def expire(self) -> None:
         """Remove those that no build has used for a while. Docker does that for its cache, but not for images."""
