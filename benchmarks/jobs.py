@@ -17,7 +17,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -47,8 +47,10 @@ class Job:
     title: str
     command: str
     venv: str = "training"
-    gpus: int = 1
+    gpus: int | None = 1
     steps: int | None = None
+    flags: tuple = ()
+    variables: dict = field(default_factory=dict)
 
 
 def torchrun(ranks):
@@ -198,8 +200,10 @@ def run(job, gpu, options):
     environment = {"HOME": str(work), "IMGTOOL_CACHE_DIR": str(folder / "cache"), **OFFLINE, **toolkit_of(venv)}
     if job.venv == "megatron":
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    environment |= job.variables
     words = [word.format(scripts=SCRIPTS, megatron=options.megatron) for word in shlex.split(job.command)]
-    simulate = ["--simulate", gpu, "--gpus", job.gpus, *(["--steps", job.steps] if job.steps else [])]
+    numbers = [f"--{name}={number}" for name, number in (("gpus", job.gpus), ("steps", job.steps)) if number]
+    simulate = ["--simulate", gpu, *numbers, *job.flags]
     command = offline(sys.executable, "-m", "imgtool", "run", *simulate, "--venv", venv, "--report", result, "--")
     with (result / "log").open("w") as log:
         process = subprocess.Popen(
@@ -208,8 +212,10 @@ def run(job, gpu, options):
         measured = measure(process)
     report = result / "report.json"
     findings = json.loads(report.read_text())["findings"] if report.exists() else []
-    verdict = next((each["status"] for each in findings if each["id"] == "simulate.run"), "no report")
+    main = next((each for each in findings if each["id"] == "simulate.run"), {"status": "no report", "evidence": {}})
+    verdict, measured["evidence"] = main["status"], main["evidence"]
     problems = {each["id"]: each["message"] for each in findings if each["status"] in ("warn", "fail")}
+    measured["written"] = sum(path.lstat().st_blocks * 512 for path in work.rglob("*"))
     (result / "result.json").write_text(json.dumps({"verdict": verdict, "problems": problems, **measured}))
     shutil.rmtree(work)
     print(f"{job.name} on {gpu}: {verdict}", *problems.values(), sep="\n    ", file=sys.stderr, flush=True)
@@ -222,11 +228,10 @@ def print_table(folder):
     verdicts = []
     for job in JOBS:
         cells = [job.title, str(job.gpus)]
-        for path in (folder / "results" / f"{job.name}-{gpu}" / "result.json" for gpu in GPUS):
-            if not path.exists():
+        for result in (result_of(folder, job, gpu) for gpu in GPUS):
+            if not result:
                 cells += ["not run", "", ""]
                 continue
-            result = json.loads(path.read_text())
             verdicts.append(result["verdict"])
             warnings = [name.removeprefix("simulate.") for name in result["problems"] if name != "simulate.run"]
             cells += [
@@ -239,34 +244,51 @@ def print_table(folder):
     return set(verdicts) <= {"pass"}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = [job.name for job in JOBS]
+def result_of(folder, job, gpu):
+    path = folder / "results" / f"{job.name}-{gpu}" / "result.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def parser_for(description, gpus):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=lambda name: Path(name).absolute())
     parser.add_argument("--megatron", type=lambda name: Path(name).absolute(), help="a checkout of Megatron-LM")
-    parser.add_argument("--only", nargs="*", choices=names, default=names, help="with no name, only print the table")
-    parser.add_argument("--gpu", nargs="+", choices=GPUS, default=GPUS)
+    parser.add_argument("--only", nargs="*", metavar="JOB", help="with no name, only print the table")
+    parser.add_argument("--gpu", nargs="+", default=gpus)
     parser.add_argument("--keep", action="store_true", help="keep the venvs, for the next run to use")
     parser.add_argument("--python", default="3.13", help="a Python 3.13 with its headers")
     parser.add_argument("--wheels", action="append", default=[], help="a folder with transformer-engine-torch, built")
-    options = parser.parse_args()
-    jobs = [next(job for job in JOBS if job.name == name) for name in options.only]
-    has_checkout = options.megatron and (options.megatron / "pretrain_gpt.py").exists()
-    if any(job.venv == "megatron" for job in jobs) and not has_checkout:
-        parser.error("Give --megatron a checkout of Megatron-LM, or name other jobs with --only.")
+    return parser
 
+
+def run_all(runs, options):
+    """Each of the runs is a job and a GPU."""
+    has_checkout = options.megatron and (options.megatron / "pretrain_gpt.py").exists()
+    if any(job.venv == "megatron" for job, _ in runs) and not has_checkout:
+        sys.exit("Give --megatron a checkout of Megatron-LM, or name other jobs with --only.")
     venvs, assets = options.folder / "venvs", options.folder / "assets"
-    if jobs and not assets.exists():
+    if any(job.venv != "megatron" for job, _ in runs) and not assets.exists():
         make_venv(venvs / "training", options)
         unfinished = assets.with_suffix(".part")
         subprocess.run(offline(venvs / "training/bin/python", SCRIPTS / "make_assets.py", unfinished), check=True)
         unfinished.rename(assets)
-    for job in jobs:
+    for job, gpu in runs:
         make_venv(venvs / job.venv, options)
-        for gpu in options.gpu:
-            run(job, gpu, options)
-    if jobs and not options.keep:
+        run(job, gpu, options)
+    if runs and not options.keep:
         shutil.rmtree(venvs)
+
+
+def chosen(jobs, options):
+    by_name = {job.name: job for job in jobs}
+    if unknown := set(options.only or ()) - set(by_name):
+        sys.exit(f"There is no job {unknown.pop()}. These exist: {', '.join(by_name)}.")
+    return [(by_name[name], gpu) for name in (by_name if options.only is None else options.only) for gpu in options.gpu]
+
+
+def main():
+    options = parser_for(__doc__, GPUS).parse_args()
+    run_all(chosen(JOBS, options), options)
     return not print_table(options.folder)
 
 

@@ -2,7 +2,15 @@
 
 import torch
 from torchtitan.train import main
+from torchtitan_recipes.models.llama3 import llama3_70b
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
+
+
+def llama_70b():
+    """It is torchtitan's own recipe, with the debug model's tokenizer and data."""
+    config, small = llama3_70b(seq_len=8192), llama3_debugmodel()
+    config.hf_assets_path, config.dataloader.dataset = small.hf_assets_path, small.dataloader.dataset
+    return config
 
 
 def debug_model():

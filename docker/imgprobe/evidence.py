@@ -75,6 +75,11 @@ class Evidence:
     # A simulated step names the GPU that it was given.
     system = _Text()
 
+    # These describe the fullest GPU of a simulated job. The numbers are bytes.
+    fit = _Text()
+    needed = _Number()
+    room = _Number()
+
     # Waivers add these.
     waivable = _Switch()
     waived = _Text()

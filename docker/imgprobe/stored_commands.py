@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from imgprobe.errors import BadInput
@@ -18,13 +18,20 @@ class StoredCommand:
     env: dict[str, str]
     steps: int | None = None
     """On a simulated GPU it is ended, with a pass, after this many optimizer steps."""
+    world_size: int | None = None
+    """It is simulated as a job of this many ranks."""
 
 
 def parse(text: str, source: str = "The list of commands") -> list[StoredCommand]:
     try:
         found = [
             StoredCommand(
-                name, tuple(each["run"]), bool(each.get("gpu")), dict(each.get("env") or {}), each.get("steps")
+                name,
+                tuple(each["run"]),
+                bool(each.get("gpu")),
+                dict(each.get("env") or {}),
+                each.get("steps"),
+                each.get("world_size"),
             )
             for name, each in json.loads(text)["commands"].items()
         ]
@@ -46,5 +53,5 @@ def stored(path: Path = Path(COMMANDS_PATH)) -> list[StoredCommand]:
 
 
 def to_json(commands: tuple[StoredCommand, ...]) -> str:
-    tables = {each.name: {"run": each.run, "gpu": each.gpu, "env": each.env, "steps": each.steps} for each in commands}
+    tables = {each.name: {key: value for key, value in asdict(each).items() if key != "name"} for each in commands}
     return json.dumps({"schema": 1, "commands": tables})

@@ -6,6 +6,7 @@ imgprobe/harness/reuse.py reads that log.
 
 import os
 import sys
+import types
 
 _LISTINGS = {"os.listdir", "os.scandir"}
 _EVENTS = {"open", "ctypes.dlopen", "subprocess.Popen", "imgprobe.package", *_LISTINGS}
@@ -16,6 +17,12 @@ _FINDERS = {
     "importlib.metadata",
     "importlib_metadata",
     "site",
+}
+# These read every package's metadata, but learn only which modules or CUDA sources each has. So they count as a
+# listing of site-packages, and another version of a package with the same modules does not concern them.
+_SURVEYS = {
+    ("importlib.metadata", "packages_distributions"),
+    ("imgprobe.probes.toolchain.shipped_sources", "packages"),
 }
 
 
@@ -57,6 +64,12 @@ class _Recorder:
         return ()
 
 
+def _is_in_a_survey(frame: "types.FrameType | None") -> bool:
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _SURVEYS:
+        frame = frame.f_back
+    return frame is not None
+
+
 def _audit(event: str, arguments: "tuple[object, ...]") -> None:
     if event not in _EVENTS:
         return
@@ -66,6 +79,8 @@ def _audit(event: str, arguments: "tuple[object, ...]") -> None:
         caller = sys._getframe().f_back
         if event in _LISTINGS and caller and caller.f_globals.get("__name__") in _FINDERS:
             return
+        if _absolute(path).rpartition("/")[0].endswith(".dist-info") and _is_in_a_survey(caller):
+            path = _absolute(path).rsplit("/", 2)[0]
         _recorder.note("file", _absolute(path))
 
 

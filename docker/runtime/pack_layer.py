@@ -59,6 +59,10 @@ def archive(folder: str, time: int) -> Iterator[memoryview]:
     yield memoryview(bytes(buffer[:used]) + bytes(-used % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE))
 
 
+def _for_c(piece: memoryview) -> object:
+    return bytes(piece) if piece.readonly else (ctypes.c_char * len(piece)).from_buffer(piece)
+
+
 def zstd() -> Callable[[memoryview], bytes | memoryview]:
     """dpkg and g++ both need this library, so every base has it."""
     library, size, pointer = ctypes.CDLL("libzstd.so.1"), ctypes.c_size_t, ctypes.c_void_p
@@ -67,22 +71,40 @@ def zstd() -> Callable[[memoryview], bytes | memoryview]:
     context, out = library.ZSTD_createCCtx(), ctypes.create_string_buffer(2 * PIECE)
 
     def compress(piece: memoryview) -> memoryview:
-        source = bytes(piece) if piece.readonly else (ctypes.c_char * len(piece)).from_buffer(piece)
-        if (count := library.ZSTD_compressCCtx(context, out, len(out), source, len(piece), 1)) < 0:
+        if (count := library.ZSTD_compressCCtx(context, out, len(out), _for_c(piece), len(piece), 1)) < 0:
             sys.exit(f"zstd failed with the error {-count}.")
         return memoryview(out)[:count]
 
     return compress
 
 
-def gzip(piece: memoryview) -> bytes:
-    compressor = zlib.compressobj(1, wbits=31)
-    return compressor.compress(piece) + compressor.flush()
+def libdeflate() -> ctypes.CDLL | None:
+    """Not every base's apt has it."""
+    try:
+        return ctypes.CDLL("libdeflate.so.0")
+    except OSError:
+        return None
+
+
+def gzip() -> Callable[[memoryview], bytes | memoryview]:
+    if not (library := libdeflate()):
+        return lambda piece: (compressor := zlib.compressobj(1, wbits=31)).compress(piece) + compressor.flush()
+    size, pointer = ctypes.c_size_t, ctypes.c_void_p
+    library.libdeflate_alloc_compressor.restype, library.libdeflate_gzip_compress.restype = pointer, size
+    library.libdeflate_gzip_compress.argtypes = [pointer, pointer, size, pointer, size]
+    context, out = library.libdeflate_alloc_compressor(1), ctypes.create_string_buffer(2 * PIECE)
+
+    def compress(piece: memoryview) -> memoryview:
+        if not (count := library.libdeflate_gzip_compress(context, _for_c(piece), len(piece), out, len(out))):
+            sys.exit("libdeflate failed.")
+        return memoryview(out)[:count]
+
+    return compress
 
 
 def pack(folder: str, compression: str, time: int) -> None:
     """Replace the folder with the file FOLDER.layer, and print its digests."""
-    compress = zstd() if compression == "zstd" else gzip
+    compress = zstd() if compression == "zstd" else gzip()
     plain, packed = hashlib.sha256(), hashlib.sha256()
     with open(f"{folder}.layer", "wb") as file:
         for piece in archive(folder, time):

@@ -1,13 +1,29 @@
 """Editing, running, rebuilding, inspecting and comparing, on a small project."""
 
+import contextlib
 import os
+import pty
 import re
 import shutil
+import subprocess
 import uuid
 
 import pytest
 
-from helpers import IMGTOOL, build_log, docker, imgtool, inside, lock, run, steps_that_ran, uv, write_files
+from helpers import (
+    IMGTOOL,
+    build_log,
+    docker,
+    environment,
+    git_commit,
+    imgtool,
+    inside,
+    lock,
+    run,
+    steps_that_ran,
+    uv,
+    write_files,
+)
 from servers import manifest
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -179,9 +195,72 @@ def test_exported_wheels_serve_uv_and_a_build_whose_inputs_match(project, build,
     assert "is not used: source changed" in build(project, "--wheels", folder, "--no-verify")[1].stderr
 
 
-def test_jobs_change_neither_the_cache_nor_the_image(project, build):
-    _, first = build(project, "--no-verify")
-    _, second = build(project, "--no-verify", "--jobs=1")
+@pytest.mark.parametrize("flags", [[], ["--no-pack"]])
+def test_jobs_change_neither_the_cache_nor_the_image(project, build, flags):
+    _, first = build(project, "--no-verify", *flags)
+    _, second = build(project, "--no-verify", "--jobs=1", *flags)
+    assert ("sharing=locked" in build_log(second)) == bool(flags)
     assert not steps_that_ran(second)
     assert first.finding("check.build")["evidence"]["image"] == second.finding("check.build")["evidence"]["image"]
-    assert "sharing=locked" in build_log(build(project, "--no-verify", "--jobs=1", "--no-pack")[1])
+
+
+def test_a_teammate_runs_an_edited_file_in_the_image_that_was_pushed(project, registry, new_tag, tmp_path):
+    tag = new_tag(f"{registry}/loop")
+    write_files(project, {"imgtool.toml": f'{CONFIG}tag = "{tag}"', "loop/old.py": ""})
+    git_commit(project)
+    imgtool("build", "-C", project, "--push", check=True)
+    docker("rmi", tag)
+    clone, fresh = shutil.copytree(project, tmp_path / "clone"), {"IMGTOOL_CACHE_DIR": tmp_path / "empty"}
+    edit(clone / "loop/__init__.py", "one", "two")
+    (clone / "loop/old.py").unlink()
+    script = "import loop.native, os; print(loop.WORD, os.path.exists('loop/old.py'))"
+    first = run(*IMGTOOL, "run", "--", "python", "-c", script, cwd=clone, env=fresh)
+    assert (first.stdout, "is pulled" in first.stderr, "another lock" in first.stderr) == ("two False\n", True, False)
+
+    edit(clone / "pyproject.toml", "idna==3.9", "idna==3.10")
+    stale = run(*IMGTOOL, "run", "--", "true", cwd=lock(clone), env={"IMGTOOL_CACHE_DIR": tmp_path / "also empty"})
+    assert "was built from another lock: idna 3.9 to 3.10." in stale.stderr, stale
+
+
+def test_run_has_the_configs_defaults_an_env_file_and_the_models_but_not_the_login(project, build, tmp_path):
+    tag, _ = build(project, "--no-verify")
+    own = '[run]\nenv = { A = "config", B = "config" }\nmounts = ["../data:/data:ro"]'
+    write_files(project, {"imgtool.toml": CONFIG + own})
+    files = {"data/word": "data", "hf/hub/model": "model", "hf/token": "", ".env": '\ufeffexport B="a b" # why\r\n'}
+    write_files(tmp_path, files)
+    script = 'echo $A $B; cat /data/word $HF_HUB_CACHE/model; ls $HF_HUB_CACHE/..; test -s "${SSL_CERT_FILE:-/bin/sh}"'
+    command = ["run", tag, "-C", project, "--env-file", tmp_path / ".env", "--", "sh", "-c", script]
+    result = run(*IMGTOOL, *command, env={"HF_HOME": tmp_path / "hf"}, check=True)
+    assert result.stdout == "config a b\ndatamodelhub\n"
+
+
+def test_a_failed_compile_shows_its_first_error_and_debug_opens_a_shell_there(project):
+    edit(project / "fast/native.c", "&module", "&modul")
+    edit(project / "fast/setup.py", "setup(", "import atexit; atexit.register(print, 'noise\\n' * 50); setup(")
+    write_files(project, {"imgtool.toml": CONFIG + 'packages.fast.env.FLAVOUR = "plain"'})
+    typed = "echo $FLAVOUR-$(grep -rl 'modul)' /opt/project | wc -l); failed-step 2>&1 | grep -c 'c:4.*error'; exit\n"
+    outer, terminal = pty.openpty()
+    command = [*IMGTOOL, "build", "-C", project, "--debug"]
+    with subprocess.Popen(
+        command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment({"CI": "1"})
+    ) as job:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while data := os.read(outer, 65536):
+                shown += data
+                if typed and re.search(rb"`failed-step` runs.*# $", shown, re.DOTALL):
+                    os.write(outer, typed.encode())
+                    typed = ""
+    text = " ".join(shown.decode().split())
+    assert job.returncode == 1
+    assert re.search(r"plain-1 [1-9].*first error was: native\.c:4:\d+: error: .modul. undeclared", text), text
+    assert "rules it out" not in text
+
+
+def test_shell_opens_the_image_that_failed_verification(project):
+    write_files(project, {"imgtool.toml": CONFIG + 'commands.fails.run = "false"'})
+    assert imgtool("build", "-C", project).status == 1
+    imgtool("run", "-C", project, "--", "true").refused(2, "has passed verification")
+    shell = subprocess.run([*IMGTOOL, "shell", "-C", project], input=b"cat /made", capture_output=True)
+    assert (shell.stdout, b"failed verification" in shell.stderr) == (b"one\n", True)

@@ -9,13 +9,14 @@ import subprocess
 
 import pytest
 
+from helpers import imgtool
 from imgprobe.audit import coverage
 from imgprobe.binaries.fatbin import MAGIC, Code
 from imgprobe.errors import BadInput
 from imgprobe.gpus import BY_ARCH, GPUS
 from imgprobe.simulation import entry_points, hardware, library, simulator, text
-from imgprobe.simulation.execution import run_command
-from imgtool.commands.run import request_of
+from imgprobe.simulation.execution import SimulationRequest, run_command
+from imgtool.commands.run import requests_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the simulator needs a C compiler")
 
@@ -28,7 +29,7 @@ H100, B300 = BY_ARCH["9.0"], BY_ARCH["10.3"]
         ("launch(target=b'sm_100a')", "launch(target=b'sm_90a')", "It has compute_100a."),
         ("launch(threads=1025)", "launch(threads=1024)", "1025 x 1 x 1 threads"),
         ("launch(shared=49153)", "launch(shared=49152)", "49153 bytes"),
-        ("launch(); allocate(80 << 30)", "launch(); allocate(78 << 30)", "ran out of memory"),
+        ("launch(); allocate(80 << 30)", "launch(); allocate(70 << 30)", "ran out of memory"),
         (
             "launch(); check(cuda.cuStreamSynchronize(capture()))",
             "launch(); cuda.cuStreamEndCapture(s := capture(), byref(c_void_p())); check(cuda.cuStreamSynchronize(s))",
@@ -74,7 +75,7 @@ def test_devices_follow_cuda_visible_devices_and_peaks_are_per_device(simulate):
     """
     summary, (finding,) = simulate(source, B300, 4)
     assert finding.status == "pass"
-    assert [(peak.device, peak.bytes - hardware.CONTEXT_MEMORY) for peak in summary.peaks] == [(3, 200 << 30)]
+    assert [(use.device, use.peak - hardware.CONTEXT_MEMORY) for use in summary.memory] == [(3, 200 << 30)]
 
 
 def test_ranks_exchange_values_after_a_split(simulate):
@@ -155,7 +156,8 @@ def test_nvml_has_what_torch_needs_for_its_out_of_memory_message(simulate):
     [("h100", 100, "fail"), ("H200", 100, "pass"), ("gb200", 183, "pass"), ("gb300", 275, "pass")],
 )
 def test_a_gpu_named_by_the_user_has_its_own_memory(simulate, name, size, status):
-    _, (finding,) = simulate(f"launch(), allocate({size} << 30)", request_of(name, 1, ["python"]).gpu)
+    (request,) = requests_of(name, 1, SimulationRequest("", 1, ["python"]))
+    _, (finding, *_) = simulate(f"launch(), allocate({size} << 30)", request.gpu)
     assert finding.status == status
 
 
@@ -168,3 +170,22 @@ def test_each_gpu_has_its_own_limit_on_shared_memory(simulate, arch, status):
         check(cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 128 << 10, None, None, None))
     """
     assert simulate(source, BY_ARCH[arch])[1][0].status == status
+
+
+def test_a_job_with_little_room_is_tight(simulate):
+    _, (verdict, tight) = simulate("launch(); allocate(77 << 30)")
+    assert (verdict.status, verdict.details.fit, tight.id, tight.status) == ("pass", "tight", "simulate.memory", "warn")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--simulate=h100 --rank=3", "Add --world-size"),
+        ("--simulate=h100 --world-size=8 --rank=8", "no rank 8"),
+        ("--simulate=h100 --try=MBS", "--try MBS=1,2,4"),
+        ("--simulate=h100,b200 --try=A=1,2,3,4,5,6 --try=B=1,2,3,4,5,6", "72 runs"),
+        ("--world-size=8", "is for a simulation"),
+    ],
+)
+def test_a_large_job_that_makes_no_sense_is_refused(flags, words):
+    imgtool("run", *flags.split(), "--", "true").refused(2, words)

@@ -24,7 +24,7 @@ def test_a_program_that_fits_on_one_gpu_and_not_on_another(make_venv, tmp_path):
     assert "ran out of memory" in result.stderr
     result, verdict = simulate("b300")
     assert (result.status, result.stdout) == (0, f"2 GPUs in {venv}\n")
-    assert "100.5 GiB" in result.stderr
+    assert "100.8 GiB" in result.stderr
 
 
 def test_a_bad_launch_that_the_program_ignores_exits_1(make_venv):
@@ -47,7 +47,7 @@ CDLL(None).cudaLaunchKernel(kernel, Dim(1, 1, 1), Dim(2048, 1, 1), None, None, N
 def test_bad_input(make_venv, tmp_path):
     venv = make_venv()
     imgtool("run", "--simulate=b300", "--venv", venv).refused(2, "no command", "--")
-    imgtool("run", "--simulate=h100,b300", "--venv", venv, "--", "true").refused(2, "several GPUs")
+    imgtool("run", "--simulate=h100,z9", "--venv", venv, "--", "true").refused(2, "z9")
     imgtool("run", "--simulate=b301", "--venv", venv, "--", "true").refused(2, "Did you mean")
     imgtool("run", "--simulate=b300", "--venv", tmp_path, "--", "true").refused(2, "not a venv")
     imgtool("run", "--simulate=b300", "--venv", venv, "image", "--", "true").refused(2, "Leave out one")

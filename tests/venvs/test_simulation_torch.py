@@ -2,12 +2,15 @@
 
 import json
 import os
+import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+from helpers import IMGTOOL, imgtool, run, write_files
 from imgprobe.gpus import BY_ARCH
 from imgprobe.simulation import verdicts
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge, run_command
@@ -15,6 +18,7 @@ from imgprobe.simulation.execution import SimulationRequest, run_and_judge, run_
 pytestmark = [pytest.mark.wheels, pytest.mark.slow, pytest.mark.usefixtures("keeps_bytecode")]
 
 PROGRAMS = Path(__file__).with_name("simulated")
+MANY_RANKS, WIDE_MODEL = PROGRAMS / "many_ranks.py", PROGRAMS / "wide_model.py"
 TWO_RANKS = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29517")
 CAPTURE = """
 import torch
@@ -49,7 +53,7 @@ def python(venv):
     def run(arch, *arguments, count=1):
         environment = {**os.environ, "PATH": f"{venv}/bin:{os.environ['PATH']}"}
         status, summary = run_command(["python", *map(str, arguments)], BY_ARCH[arch], count, environment)
-        (finding,) = verdicts.judge(summary, status, "python")
+        (finding,) = [each for each in verdicts.judge(summary, status, "python") if each.id != "simulate.memory"]
         return finding, summary
 
     return run
@@ -117,8 +121,87 @@ def test_llama_8b_needs_more_than_an_h100_and_less_for_each_rank_under_fsdp(pyth
     assert finding.status == "pass"
     assert json.loads(capfd.readouterr().out.splitlines()[-1])["host"] < 4e9
     finding, sharded = python("10.3", *TWO_RANKS, PROGRAMS / "llama.py", count=2)
-    assert (finding.status, [peak.rank for peak in sharded.peaks]) == ("pass", [0, 1])
-    assert max(peak.bytes for peak in sharded.peaks) < alone.peaks[0].bytes
+    assert (finding.status, [use.rank for use in sharded.memory]) == ("pass", [0, 1])
+    assert sharded.fullest.peak < alone.fullest.peak
+
+
+@pytest.fixture
+def command(venv, tmp_path):
+    """Runs `imgtool run` as a user does, and gives the result with the report's findings."""
+
+    def simulate(flags, *words, report="report"):
+        flags = [*flags.split(), "--venv", venv, "--report", tmp_path / report]
+        result = run(*IMGTOOL, "run", *flags, "--", *words, cwd=tmp_path)
+        findings = json.loads((tmp_path / report / "report.json").read_text())["findings"]
+        return result, [each for each in findings if each["id"] not in ("check.image", "check.project")]
+
+    return simulate
+
+
+def test_one_rank_of_1024_gets_answers_from_nccl_gloo_and_the_store(command):
+    result, (verdict,) = command("--simulate=gb200 --world-size=1024", "python", MANY_RANKS, "collectives")
+    assert (verdict["status"], verdict["evidence"]["ranks_that_ran"]) == ("pass", [0]), result
+    assert verdict["evidence"]["peaks"][0]["parts"]["communication"] > 0
+
+
+def test_ranks_that_others_depend_on_run_and_give_the_peaks_of_a_whole_job(command):
+    script = f"torchrun --nnodes 8 --nproc-per-node 8 --master-addr head {MANY_RANKS} pipeline"
+    result, (verdict,) = command("--simulate=h100 --world-size=64 --rank=1", "sh", "-c", script)
+    assert (verdict["status"], verdict["evidence"]["ranks_that_ran"]) == ("pass", [0, 1, 32, 33]), result
+    assert sorted(result.stdout.splitlines()) == sorted([f"rank {each} stepped" for each in (0, 1, 32, 33)] * 2)
+    four = ["torchrun", "--nproc-per-node=4", "--master-addr=127.0.0.1", "--master-port=29519"]
+    _, (whole,) = command("--simulate=h100 --gpus=4", *four, MANY_RANKS, "pipeline")
+    peaks = [[each["bytes"] for each in found["evidence"]["peaks"]] for found in (verdict, whole)]
+    assert peaks[0] == peaks[1]
+    assert peaks[0][0] < peaks[0][2]
+
+
+def test_a_fault_in_a_rank_that_only_receives_is_found(command):
+    result, (verdict,) = command("--simulate=h100 --world-size=8", "python", MANY_RANKS, "unanswered")
+    assert (result.status, verdict["status"]) == (1, "fail")
+    assert re.search("a_module_of_the_last_stage.* on rank 5", verdict["message"])
+
+
+def test_a_large_jobs_shards_take_neither_host_memory_nor_disk(command):
+    result, (verdict,) = command("--simulate=b300 --world-size=512", "python", MANY_RANKS, "sharded")
+    assert verdict["status"] == "pass", result
+
+
+def test_a_job_that_does_not_fit_says_by_how_much_and_what_for(command, tmp_path):
+    result, (verdict,) = command("--simulate=h100", "python", WIDE_MODEL, 8)
+    (peak,) = verdict["evidence"]["peaks"]
+    sizes = {name: round(size / 2**30) for name, size in peak["parts"].items()}
+    assert (result.status, verdict["status"], result.stdout) == (1, "fail", "stepped with 8\n" * 2), result
+    assert [sizes[name] for name in ("weights", "gradients", "optimizer state", "activations")] == [8, 8, 16, 81]
+    assert f"{-peak['room'] / 2**30:.1f} GiB too much" in verdict["message"]
+    assert "wide_model.py:18" in peak["python_line"]
+    assert re.search(r"\[W+G+O+A+\]A+", result.stderr)
+    snapshot = pickle.loads((tmp_path / "report/memory.pickle").read_bytes())
+    assert any("wide_model" in x["filename"] for entry in snapshot["device_traces"][0] for x in entry["frames"])
+
+
+def test_a_job_that_catches_the_error_gets_it(command):
+    result, (verdict, *_) = command("--simulate=h100 --steps=2", "python", WIDE_MODEL, 16, "--halve")
+    assert (result.status, verdict["status"], result.stdout.splitlines()[-1]) == (0, "pass", "stepped with 4"), result
+
+
+def test_try_tells_which_setting_fits_and_a_baseline_how_the_peak_changed(command, tmp_path):
+    result, found = command("--simulate=h100,b200 --try=SIZE=5,8", "python", WIDE_MODEL, "{SIZE}")
+    header, smaller, larger = (re.split(r"  +", line) for line in result.stderr.splitlines()[-3:])
+    assert (result.status, header) == (1, ["", "H100", "B200"]), result
+    assert [cell.split()[-1] for cell in smaller + larger] == ["SIZE=5", "large", "left", "SIZE=8", "large", "left"]
+    assert len(list(tmp_path.glob("report/memory-*SIZE=*.pickle"))) == 4
+
+    command("--simulate=h100 --steps=2", "python", WIDE_MODEL, 4, report="before")
+    result, found = command("--simulate=h100 --steps=2 --baseline=before", "python", WIDE_MODEL, 3)
+    assert [each["evidence"]["what"] for each in found if each["id"] == "check.baseline"] == ["peak GPU memory"]
+
+
+def test_a_command_of_the_config_is_simulated_at_its_world_size(venv, tmp_path):
+    words = json.dumps(["python", str(MANY_RANKS), "collectives"])
+    write_files(tmp_path, {"imgtool.toml": f"commands.train = {{ gpu = true, world-size = 256, run = {words} }}"})
+    result = imgtool("verify", "--venv", venv, "-C", tmp_path, "--arch=gb300", "--probe=simulate", "--json")
+    assert "Of its 256 ranks, rank 0 ran" in result.finding("simulate.commands.train", status="pass")["message"]
 
 
 def test_deepspeeds_fused_adam_compiles_for_b200_only_in_a_later_release(python, venv, uv, monkeypatch, tmp_path):

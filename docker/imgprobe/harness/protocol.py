@@ -15,11 +15,13 @@ hooks and a cluster's epilogue print to the same streams.
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import re
 import sys
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TextIO
@@ -32,6 +34,7 @@ from imgprobe.findings import Finding
 from imgprobe.harness.reuse import Changeable
 from imgprobe.harness.verification import Request
 from imgprobe.masking import mask
+from imgprobe.report.destination import SNAPSHOT_NAME
 from imgprobe.report.progress import Watcher
 from imgprobe.simulation.execution import SimulationRequest
 from imgprobe.stored_commands import StoredCommand
@@ -126,6 +129,9 @@ class EventWriter(Watcher):
     def log(self, name: str, text: str) -> None:
         self._send(sys.stderr, "log", name=name, text=text)
 
+    def snapshot(self, name: str, content: bytes) -> None:
+        self._send(sys.stderr, "snapshot", name=name, data=base64.b64encode(zlib.compress(content)).decode())
+
     def error(self, error: ToolError) -> None:
         kind = next(name for name, error_type in _ERROR_KINDS.items() if isinstance(error, error_type))
         self._send(sys.stderr, "error", kind=kind, cause=error.cause, next_step=error.next_step)
@@ -162,7 +168,7 @@ class EventReader:
         if number == count == len(self._parts):
             try:
                 self._handle(json.loads("".join(self._parts)))
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, zlib.error):
                 return False
         return True
 
@@ -183,6 +189,10 @@ class EventReader:
                 if not _LOG_NAME.fullmatch(event["name"]):
                     raise ValueError("not the name of a log")
                 self._watcher.log(event["name"], event["text"])
+            case "snapshot":
+                if not SNAPSHOT_NAME.fullmatch(event["name"]):
+                    raise ValueError("not the name of a snapshot")
+                self._watcher.snapshot(event["name"], zlib.decompress(base64.b64decode(event["data"])))
             case "error":
                 cause, next_step = mask(event["cause"], os.environ), mask(event["next_step"], os.environ)
                 self._error = _ERROR_KINDS[event["kind"]](cause, next_step)

@@ -34,7 +34,7 @@ def _answer(request: AnyRequest, events: EventWriter) -> list[Finding]:
     if isinstance(request, SimulationRequest):
         # Standard output belongs to the user's command.
         events.report_stream = sys.stderr
-        return run_and_judge(request)
+        return run_and_judge(request, watcher=events)
     return verify_here(request, events)
 
 

@@ -178,8 +178,8 @@ class _Contents:
                 top, _, below = path.removeprefix(f"{site}/").partition("/")
                 if top.endswith(".dist-info"):
                     return _ANY_STEP if below == "entry_points.txt" else f"package {_package_in(top)}"
-                # Reading a module's bytecode follows looking for its name.
-                return f"{site}/{top.partition('.')[0]}" if top != "__pycache__" else _ANY_STEP
+                # Reading a module's bytecode follows looking for its name. Every Python reads the .pth files.
+                return _ANY_STEP if top == "__pycache__" or top.endswith(".pth") else f"{site}/{top.partition('.')[0]}"
         return path if any(f"{path}/".startswith(f"{folder}/") for folder in self._folders) else ""
 
     def _add_site(self, site: Path, packages: Mapping[str, str]) -> None:
@@ -197,7 +197,7 @@ class _Contents:
                 _ANY_STEP
             }:
                 self._sums[thing] += whole
-                self._sums[str(site)] += _digest(thing)
+                self._sums[str(site)] += _digest([name, thing])
             for each in filter(_UNLOGGED.search, files):
                 self._sums[_ANY_STEP] += _digest([each.removeprefix(metadata.name), _of_file(site / each)])
 

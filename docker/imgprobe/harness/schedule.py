@@ -147,7 +147,8 @@ def place_command(command: StoredCommand, folder: str, venv: Venv | None) -> tup
         path = os.pathsep.join([os.path.dirname(venv.python), *os.get_exec_path()])
         env = {"PATH": path, "VIRTUAL_ENV": venv.root, **env}
     where = venv or Venv(folder, sys.executable, {}, {})
-    return where, {"name": command.name, "run": command.run, "folder": folder, "env": env, "steps": command.steps}
+    of_simulation = {"steps": command.steps, "world_size": command.world_size}
+    return where, {"name": command.name, "run": command.run, "folder": folder, "env": env, **of_simulation}
 
 
 def _task(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -14,11 +13,12 @@ from imgprobe.gpus import Gpu
 from imgprobe.harness import compilers, reuse
 from imgprobe.harness.runner import Task
 from imgprobe.recipes import Setting
+from imgprobe.simulation import world
 from imgprobe.simulation.hardware import MAX_DEVICES, model_of
 from imgprobe.system.venvs import Venv
 
 # torchrun, accelerate and deepspeed take the number of processes like this.
-_PROCESS_COUNT = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes|num[-_]gpus)[= ]+(\d+)")
+
 # A GPU step cannot work after one of these has failed, and would only report the same fault again.
 _NEEDS = {
     "triton": ("imports.torch", "imports.triton", "toolchain.cc", "triton."),
@@ -78,18 +78,25 @@ class SimulatedSchedule:
                     slow += self._training(gpu, venv)
                 parts = [(probe.module, "gpu_steps") for probe in usable if probe is not probe_list.MEGATRON]
                 found = list(self._gpu_packages(venv, earlier))
-                # With a task of their own, an edit of the project's files leaves the other task's results standing.
-                if own := [each for each in found if each.is_the_projects and reuse.is_on()]:
-                    quick.append(_simulated_task(gpu, venv, "project", 1, (), packages=list(map(asdict, own))))
-                packages = [asdict(package) for package in found if package not in own]
+                packages = list(map(asdict, found))
+                if reuse.is_on():
+                    # With tasks of their own, a change to one of these leaves the other tasks' results standing.
+                    own = [each for each in found if each.is_the_projects]
+                    small = [each for each in found if not each.needs_torch and each not in own]
+                    for name, some in (("project", own), ("packages", small)):
+                        if some:
+                            quick.append(_simulated_task(gpu, venv, name, 1, (), packages=list(map(asdict, some))))
+                    packages = [asdict(each) for each in found if each not in own + small]
                 builds = compilers.options(self._compilers(venv, gpu, earlier), self.declared)
                 if parts or packages or builds["compilers"]:
                     quick.append(_simulated_task(gpu, venv, "", 1, parts, packages=packages, **builds))
         return slow + quick, skipped
 
     def _command(self, gpu: Gpu, venv: Venv, options: dict[str, Any]) -> Task:
-        named = _PROCESS_COUNT.search(" ".join(options["run"]))
-        count = min(max(int(named[1]) if named else 1, self.ranks or 1), MAX_DEVICES)
+        if size := options["world_size"]:
+            count = world.gpus_of_a_node(gpu, options["run"], size)
+        else:
+            count = min(max(world.processes_named(options["run"]) or 1, self.ranks or 1), MAX_DEVICES)
         return _simulated_task(gpu, venv, options["name"], count, [(probe_list.COMMANDS.module, "steps")], **options)
 
     def _training(self, gpu: Gpu, venv: Venv) -> Iterator[Task]:

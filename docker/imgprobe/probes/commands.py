@@ -11,7 +11,7 @@ from functools import partial
 
 from imgprobe.harness.steps import Context, Outcome, Step, StepFailed
 from imgprobe.masking import mask
-from imgprobe.simulation import ending, simulator
+from imgprobe.simulation import ending, simulator, world
 from imgprobe.simulation.simulator import Simulation
 from imgprobe.system import child, devices
 
@@ -36,6 +36,8 @@ def _run(context: Context) -> Outcome:
         # The simulator has put itself in front of the command's own values of these.
         env.update({name: os.environ[name] for name in simulator.SEARCH_PATHS})
     try:
+        if "simulated_gpus" in context.options and (size := context.options["world_size"]):
+            words = world.command_for(words, size, context.options["simulated_gpus"], env, folder)
         # A pipe, since a script that writes to /dev/stderr would empty a file.
         process = subprocess.Popen(
             words, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT

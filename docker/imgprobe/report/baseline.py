@@ -16,6 +16,7 @@ _BEST_FIRST = ("pass", "warn", "skip", "fail")
 _LOSS_CHANGE = 0.02
 """This is a fraction of the first loss."""
 _SPEED_CHANGE = 1.25
+_MEMORY_CHANGE, _MEMORY_RISE = 0.01 * 2**30, 1.01
 
 Key = tuple[str, str | None, str]
 
@@ -67,6 +68,9 @@ def _findings(before: dict[Key, Finding], now: dict[Key, Finding]) -> Iterator[F
             yield _change(name, "status", old.status, new.status, worse)
         elif new.status == "pass":
             yield from _figures(name, old, new)
+        if old and (was := old.details.needed) and (needs := new.details.needed) and abs(needs - was) >= _MEMORY_CHANGE:
+            worse = needs > was * _MEMORY_RISE
+            yield _change(name, "peak GPU memory", f"{was / 2**30:.2f} GiB", f"{needs / 2**30:.2f} GiB", worse)
     if gone := [f for key, f in before.items() if key not in now and f.status == "pass"]:
         ids = sorted({finding.id for finding in gone})
         message = f"{len(gone)} finding(s) that passed in the baseline are not in this report: {', '.join(ids)}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ _FILES = {
     "junit.xml": formats.junit,
     "report.md": formats.markdown,
 }
+SNAPSHOT_NAME = re.compile(r"memory[\w.=-]*\.pickle", re.ASCII)
 # It maps the files that a run wrote to their digests. A log grows, and so has none.
 _RECORD = "logs/.imgprobe"
 
@@ -57,6 +59,12 @@ class _RecordedLogs(Terminal):
                 _record(self._folder, f"logs/{name}", None)
         super().log(name, text)
 
+    def snapshot(self, name: str, content: bytes) -> None:
+        if os.path.lexists(self._folder / name) and name not in own_files(self._folder):
+            self.line(f"No snapshot was written over {self._folder / name}, which is not as imgtool wrote it.")
+        else:
+            _write(self._folder, name, content)
+
 
 def own_files(folder: Path) -> set[str]:
     """Return the paths, from the folder, of the files that a run wrote there and that nobody has changed."""
@@ -64,13 +72,14 @@ def own_files(folder: Path) -> set[str]:
         return set()
     record = _read_record(folder)
     candidates = [*_FILES, *(f"logs/{path.name}" for path in (folder / "logs").glob("*.log"))]
+    candidates += (path.name for path in folder.glob("memory*.pickle"))
     present = [name for name in candidates if (folder / name).is_file()]
     recorded = (name for name in present if name in record)
     return {_RECORD, *(name for name in recorded if record[name] in (None, _digest_of(folder, name)))}
 
 
 def _digest_of(folder: Path, name: str) -> str | None:
-    return hashlib.sha256((folder / name).read_bytes()).hexdigest() if name in _FILES else None
+    return hashlib.sha256((folder / name).read_bytes()).hexdigest() if not name.startswith("logs/") else None
 
 
 def _read_record(folder: Path) -> dict[str, str | None]:

@@ -32,6 +32,9 @@ class Watcher:
     def log(self, name: str, text: str) -> None:
         """Appends text to the log of this name."""
 
+    def snapshot(self, name: str, content: bytes) -> None:
+        """Keeps a rank's snapshot for PyTorch's memory viewer, as a file of this name."""
+
 
 class Lines(Watcher):
     def __init__(self, on_line: Callable[[str], None]) -> None:

@@ -262,6 +262,8 @@ def sentence(gpu: Gpu, findings: Sequence[Finding]) -> str:
     if failed := [name for name in dict.fromkeys(failed) if name not in _OUTCOMES]:
         return f"{head} not ready, since {listed(failed)} failed."
     waived = ", ".join(dict.fromkeys(f.id for f in findings if f.details.waived_status == "fail"))
+    if not measured and any((f.id, f.status) == ("check.build", "fail") for f in findings):
+        return f"{head} not ready, since the build failed."
     if not measured:
         doubts = [f"{waived} failed, but that is waived"] if waived else []
         if any((f.id, f.status) == ("check.base", "skip") for f in findings):

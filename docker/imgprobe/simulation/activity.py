@@ -10,6 +10,7 @@ from pathlib import Path
 
 from imgprobe.gpus import Gpu
 from imgprobe.simulation import hardware
+from imgprobe.simulation.memory_use import MemoryUse
 
 STATIC_RUNTIME = "a statically linked CUDA runtime"
 # Code that is compiled into memory, as CuTe DSL's is, loads its kernels from no file.
@@ -32,14 +33,6 @@ class Compile:
     name: str
     seconds: float
     succeeded: bool
-
-
-@dataclass(frozen=True)
-class Peak:
-    rank: int | None
-    device: int
-    bytes: int
-    """The most that one process had allocated, with its CUDA context."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +113,16 @@ class Summary:
     compiler_output: str = ""
     """What the last torch extension that failed to build printed."""
     graphs: int = 0
-    peaks: list[Peak] = field(default_factory=list)
+    memory: list[MemoryUse] = field(default_factory=list)
+    ran_out: Fault | None = None
+    """Where the job first ran out of memory, if it was then given more."""
+    made_up_routing: bool = False
+    world_size: int | None = None
+    """This is set if ranks were stood in for."""
+    ranks: dict[int, str] = field(default_factory=dict)
+    """Each rank of those that ran, with the reason for it."""
+    has_joined: bool = False
+    """Whether torch.distributed was started with that many ranks."""
     not_simulated: list[NotSimulated] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     exceptions: list[Uncaught] = field(default_factory=list)
@@ -141,6 +143,10 @@ class Summary:
     def model(self) -> hardware.GpuModel:
         return hardware.model_of(self.gpu)
 
+    @property
+    def fullest(self) -> MemoryUse | None:
+        return max(self.memory, key=lambda each: (each.fit == "does not fit", each.needed), default=None)
+
 
 def read(log: Path, gpu: Gpu, count: int, since: int = 0, running: int | None = None) -> Summary:
     reader = _Reader(Summary(gpu, count))
@@ -153,14 +159,18 @@ def read(log: Path, gpu: Gpu, count: int, since: int = 0, running: int | None = 
             reader.add(int(process), None if rank == "-1" else int(rank), kind, fields)
         except ValueError:
             reader.add_not_simulated("an event that could not be read from the simulator's log", "")
-    reader.summary.peaks = sorted(reader.peaks.values(), key=lambda peak: (peak.rank or 0, peak.device))
+    # Of the processes that used one GPU as one rank, the largest is shown.
+    largest = {(use.rank, use.device): use for use in sorted(reader.memory.values(), key=lambda use: use.peak)}
+    used = (use for use in largest.values() if use.peak)
+    reader.summary.memory = sorted(used, key=lambda use: (use.rank or 0, use.device))
     return reader.summary
 
 
 class _Reader:
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
-        self.peaks: dict[tuple[int | None, int], Peak] = {}
+        self.memory: dict[tuple[int, int], MemoryUse] = {}
+        self.has_doubtful_allocation = False
         self.made_up_size = False
         # These are indexes into the summary's faults, by process.
         self.unnoticed: dict[int, list[int]] = {}
@@ -190,9 +200,26 @@ class _Reader:
             case "graph", _:
                 summary.graphs += 1
             case "memory", [device, size]:
-                peak = Peak(rank, int(device), int(size))
-                if peak.bytes >= self.peaks.get((rank, peak.device), peak).bytes:
-                    self.peaks[rank, peak.device] = peak
+                use = self.memory_of(process, rank, device)
+                use.peak = max(use.peak, int(size))
+            case "uses", [device, reserved, sizes, line]:
+                use = self.memory_of(process, rank, device)
+                use.reserved, use.of_torch, use.python_line = int(reserved), tuple(map(int, sizes.split())), line
+            case "connections", [device, count]:
+                self.memory_of(process, rank, device).connections += int(count)
+            case "overdraft", [size]:
+                self.has_doubtful_allocation |= self.made_up_size and int(size) > summary.model.memory
+            case "ran-out", [line]:
+                fault = Fault("out-of-memory", "", "", "", (), "", line, rank, self.has_doubtful_allocation)
+                summary.ran_out = summary.ran_out or fault
+            case "routing", _:
+                summary.made_up_routing = True
+            case "world", [size]:
+                summary.world_size = int(size)
+            case "rank", [number, reason]:
+                summary.ranks[int(number)] = reason
+            case "joined", _:
+                summary.has_joined = True
             case "not-simulated", [call, library, *_]:
                 self.add_not_simulated(call, library)
             case "private-table", [library]:
@@ -229,6 +256,9 @@ class _Reader:
                 summary.ended_after_steps = True
             case _:
                 raise ValueError(kind)
+
+    def memory_of(self, process: int, rank: int | None, device: str) -> MemoryUse:
+        return self.memory.setdefault((process, int(device)), MemoryUse(rank, int(device), self.summary.model.memory))
 
     def add_attention(self, attention: Attention) -> None:
         if attention not in self.summary.attention:

@@ -26,6 +26,7 @@ class _Progress:
         self._working: set[bytes] = set()
         self._stepped: set[bytes] = set()
         self._held: set[bytes] = set()
+        self._starting: set[bytes] = set()
         self._last_event = time.monotonic()
 
     def is_finished(self) -> bool:
@@ -44,6 +45,11 @@ class _Progress:
                         self._stepped.add(process)
                 case [process, rank, b"kernel", *_] if rank != b"-1":
                     self._working.add(process)
+                    self._starting.discard(rank)
+                case [_, _, b"rank", rank, _]:
+                    self._starting.add(rank)
+        if self._starting and time.monotonic() - self._last_event < _QUIET_SECONDS:
+            return False
         patience = _QUIET_SECONDS_IF_ALL_STEPPED if self._working <= self._stepped else _QUIET_SECONDS
         return bool(self._held) and (self._working <= self._held or time.monotonic() - self._last_event > patience)
 

@@ -8,12 +8,20 @@ import subprocess
 
 from imgprobe.simulation.activity import Doubt, Fault, NotSimulated, Summary
 from imgprobe.simulation.faults import KINDS
+from imgprobe.simulation.memory_use import gibibytes
 
 _LONGEST_NAME = 200
+_REASONS = {
+    "first": "the first rank",
+    "named": "named with --rank",
+    "pipeline": "sends to or receives from another, as a pipeline's stage does",
+    "broadcast": "broadcasts values that another needs",
+}
 
 
 def describe(summary: Summary) -> str:
-    lines = [f"Simulated {summary.count} x {summary.model.name} ({summary.gpu.sm}). Values and speed mean nothing."]
+    count = summary.world_size or summary.count
+    lines = [f"Simulated {count} x {summary.model.name} ({summary.gpu.sm}). Values and speed mean nothing."]
     kernels = [f"{package}: {len(names)}" for package, names in sorted(summary.kernels.items())]
     calls = [f"{library}: {', '.join(sorted(names))}" for library, names in sorted(summary.library_calls.items())]
     sections = {
@@ -21,7 +29,8 @@ def describe(summary: Summary) -> str:
         "Accepted without a check": calls,
         "Attention ran in": list(dict.fromkeys(each.backend for each in summary.attention)),
         "Compiled at run time": _compiles(summary),
-        "Peak GPU memory": _peaks(summary),
+        "Ranks that ran, and stood in for the others": _ranks(summary),
+        "Peak GPU memory": _memory(summary),
         "Not simulated": [describe_not_simulated(entry) for entry in summary.not_simulated],
     }
     for title, entries in sections.items():
@@ -30,10 +39,6 @@ def describe(summary: Summary) -> str:
     if summary.graphs:
         lines.append(f"CUDA graphs captured: {summary.graphs}")
     return "\n".join(lines)
-
-
-def gibibytes(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB"
 
 
 def _compiles(summary: Summary) -> list[str]:
@@ -48,13 +53,26 @@ def _compiles(summary: Summary) -> list[str]:
     return lines
 
 
-def _peaks(summary: Summary) -> list[str]:
-    lines = []
-    total = summary.model.memory
-    for peak in summary.peaks:
-        where = f"GPU {peak.device}" if peak.rank is None else f"rank {peak.rank}, GPU {peak.device}"
-        lines.append(f"{where}: {gibibytes(peak.bytes)} of {gibibytes(total)} ({peak.bytes / total:.0%})")
+def _memory(summary: Summary) -> list[str]:
+    lines = [line for use in summary.memory for line in use.describe()]
+    if lines and summary.made_up_routing:
+        lines.append("Routing was made up, and is even. A mixture of experts needs more where its routing is uneven.")
+    if lines and summary.steps == 1:
+        lines.append("Only one optimizer step ran. Later steps need more, since they begin with the optimizer's state.")
     return lines
+
+
+def _ranks(summary: Summary) -> list[str]:
+    reasons = {reason: [str(x) for x in sorted(summary.ranks) if summary.ranks[x] == reason] for reason in _REASONS}
+    return [f"{', '.join(ranks)}: {_REASONS[reason]}" for reason, ranks in reasons.items() if ranks]
+
+
+def describe_world(summary: Summary) -> str:
+    ranks = ", ".join(map(str, sorted(summary.ranks)))
+    ran = f"ranks {ranks} ran" if len(summary.ranks) > 1 else f"rank {ranks} ran"
+    return f"Of its {summary.world_size} ranks, {ran}" + (
+        ", and the others were stood in for." if len(summary.ranks) != summary.world_size else "."
+    )
 
 
 def describe_not_simulated(entry: NotSimulated) -> str:

@@ -11,6 +11,7 @@ from imgprobe.findings import Finding, Level, Status
 from imgprobe.simulation import failures, text
 from imgprobe.simulation.activity import Fault, Summary, Uncaught
 from imgprobe.simulation.faults import KINDS
+from imgprobe.simulation.memory_use import gibibytes
 
 LEVEL: Level = "simulated"
 _CONFIRM = failures.CONFIRM
@@ -37,6 +38,12 @@ def judge(
 
 
 def _warnings(summary: Summary) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+    if (fullest := summary.fullest) and fullest.fit == "tight" and not _was_refused_memory(summary):
+        message = (
+            f"Memory is {fullest.verdict} on {fullest.title}, once NCCL and the libraries have their allowance. "
+            "It may run out on a real GPU."
+        )
+        yield "memory", message, KINDS["out-of-memory"].remedy, {"fit": fullest.fit, "room": fullest.room}
     if summary.not_simulated:
         parts = "; ".join(text.describe_not_simulated(entry) for entry in summary.not_simulated)
         message = f"These were not simulated, so nothing is known of them: {parts}."
@@ -67,6 +74,12 @@ def _warnings(summary: Summary) -> Iterator[tuple[str, str, str, dict[str, Any]]
 def _verdict(
     summary: Summary, status: int, exception: Uncaught | None, last_line: str
 ) -> tuple[Status, str, str | None]:
+    fullest = summary.fullest
+    if summary.ran_out and fullest:
+        detail = (
+            f"It needs {gibibytes(fullest.needed)} on {fullest.title}, which is {gibibytes(-fullest.room)} too much."
+        )
+        return _of_fault(replace(summary.ran_out, detail=detail), summary, None)
     doubtful = []
     for fault in summary.faults:
         if _is_fatal(fault, status, exception):
@@ -88,14 +101,26 @@ def _verdict(
     kernels = sum(len(names) for names in summary.kernels.values())
     if not kernels and not summary.library_calls:
         return "skip", f"The command succeeded, but launched no kernel on the simulated {summary.model.name}.", None
-    peak = text.gibibytes(max((peak.bytes for peak in summary.peaks), default=0))
+    if summary.world_size and summary.world_size > 1 and not summary.has_joined:
+        message = (
+            f"The command did not start torch.distributed, so it ran as one process and not as {summary.world_size}."
+        )
+        return "warn", message, "Give it the options that make it distributed, or leave out the world size."
+    peak = gibibytes(fullest.needed if fullest else 0)
     plural = "" if summary.steps == 1 else "s"
     ran = f"took {summary.steps} optimizer step{plural}" if summary.ended_after_steps else "ran to its end"
     message = (
         f"The command {ran} on a simulated {summary.model.name}. Distinct kernels launched: {kernels}. "
-        f"Peak memory: {peak} of {text.gibibytes(summary.model.memory)}. Values and speed were not checked."
+        f"Peak memory: {peak} of {gibibytes(summary.model.memory)}. Values and speed were not checked."
     )
-    return "pass", message, None
+    return "pass", f"{message} {text.describe_world(summary)}" if summary.world_size else message, None
+
+
+def _was_refused_memory(summary: Summary) -> bool:
+    """Whether an error about memory ended the job, so that its peak is not all that it needs."""
+    words = KINDS["out-of-memory"].words
+    is_refused = any(fault.kind == "out-of-memory" for fault in summary.faults)
+    return is_refused and any(re.search(words, each.text) for each in summary.exceptions if not each.survived)
 
 
 def _is_fatal(fault: Fault, status: int, exception: Uncaught | None) -> bool:
@@ -130,12 +155,19 @@ def _of_fault(fault: Fault, summary: Summary, exception: Uncaught | None) -> tup
 
 
 def _evidence(summary: Summary, status: int) -> dict[str, Any]:
+    fullest, is_refused = summary.fullest, _was_refused_memory(summary)
     return {
         "exit_status": status,
         "gpu": summary.model.name,
         "gpus": summary.count,
         "memory": summary.model.memory,
-        "peaks": [asdict(peak) for peak in summary.peaks],
+        "peaks": [use.evidence() for use in summary.memory],
+        "fit": "does not fit" if is_refused else fullest and fullest.fit,
+        "needed": None if is_refused else fullest and fullest.needed,
+        "room": None if is_refused else fullest and fullest.room,
+        "made_up_routing": summary.made_up_routing,
+        "world_size": summary.world_size,
+        "ranks_that_ran": sorted(summary.ranks),
         "kernels": {package: len(names) for package, names in summary.kernels.items()},
         "library_calls": {library: sorted(names) for library, names in summary.library_calls.items()},
         "compiles": [asdict(each) for each in summary.compiles],

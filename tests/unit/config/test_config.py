@@ -9,6 +9,8 @@ from helpers import CHECKOUT, imgtool, lock, tiny_wheel, uv_project, write_files
 from imgprobe.errors import BadInput
 from imgtool.access import indexes
 from imgtool.config import config_file
+from imgtool.config.schema import Config
+from imgtool.project import cells
 
 LOCAL = '[[tool.uv.index]]\nurl = "wheels"\nformat = "flat"\ndefault = true\n'
 CONFIG = 'arch = ["9.0", 10.3]\napt = ["git"]\n[env]\nA = """one\ntwo"""\nB = 1\n[venvs.main]\nextras = ["x"]\n'
@@ -194,3 +196,9 @@ def test_a_build_gets_only_the_logins_for_its_own_hosts(tmp_path, monkeypatch):
     )
     assert access.redact("p@ss word, p%40ss%20word, https://x:y@z/") == "****, ****, https://****@z/"
     assert "word" not in repr(access) + indexes.fingerprint() + indexes.default(None)
+
+
+@pytest.mark.parametrize(("named", "cpu"), [("h100,b200", "amd64"), ("9.0", "arm64"), ("gb200", "arm64")])
+def test_the_gpus_names_choose_the_cpu_on_an_arm_laptop(named, cpu):
+    config = Config().overridden({"arch": named})
+    assert [each.name for each in cells.platforms_of(config, "arm64")] == [cpu]

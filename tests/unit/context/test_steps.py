@@ -57,7 +57,7 @@ def test_system_steps_are_below_the_packages_and_final_steps_above_the_project(p
     packages, image = stage(text, "packages"), stage(text, "image")
     assert packages.index("--known cmake") < packages.index("steps/system-0") < packages.index("--newest cmake")
     assert stage(text, "compilers").startswith("packages ")
-    assert image.startswith("packages ")
+    assert stage(text, "venvs").startswith("packages ")
     assert image.index("COPY --link project/") < image.index("steps/final-0")
 
 

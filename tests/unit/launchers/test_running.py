@@ -1,6 +1,7 @@
 """What `run` and `verify` give a container: the working tree, the job's GPUs and the output, with no Docker."""
 
 import os
+import re
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from imgprobe.harness.verification import Request
 from imgprobe.report.progress import Watcher
 from imgtool.engine import containers, gpu_access
 from imgtool.engine.daemon import ContainerRefused, Image
-from imgtool.launchers import in_docker, user_container, working_tree
+from imgtool.launchers import host_extras, in_docker, user_container, working_tree
 from imgtool.launchers.simulation_container import EventFilter
 from imgtool.launchers.user_container import ContainerSettings, Mount
 
@@ -159,3 +160,38 @@ def test_mount_points_last_until_the_last_run_ends_and_what_is_written_there_sta
     assert set(tree.rglob("*")) - before == {tree / name for name in ("out", "out/result", "pkg/rewritten.py")}
     assert (tree / "out").stat().st_mode == (tree / "pkg").stat().st_mode
     assert (tree / "pkg/_C.so").read_text() == "host"
+
+
+@pytest.mark.parametrize(
+    ("flag", "published"),
+    [("6006", "127.0.0.1:6006:6006"), ("80:6006/udp", "127.0.0.1:80:6006/udp"), ("0.0.0.0:80:81", "0.0.0.0:80:81")],
+)
+def test_a_port_is_published_to_this_machine_alone_unless_an_address_is_given(flag, published):
+    settings = ContainerSettings("0", {}, [], None, ports=[user_container.parse_port(flag)])
+    assert f"--publish={published}" in user_container.arguments(IMAGE, settings, [], [])
+
+
+@pytest.mark.parametrize("flag", ["", "http", "70000", "0", "1.2.3.4:80", "80:"])
+def test_a_bad_port_is_refused(flag):
+    with pytest.raises(BadInput, match="not a port"):
+        user_container.parse_port(flag)
+
+
+def test_infiniband_comes_with_memory_that_can_be_locked(tmp_path, monkeypatch):
+    def flags():
+        settings = host_extras.added(ContainerSettings("0", {}, [], None), IMAGE, None)
+        return {each for each in user_container.arguments(IMAGE, settings, [], []) if re.search("device|memlock", each)}
+
+    monkeypatch.setattr(host_extras, "INFINIBAND", tmp_path)
+    assert flags() == set()
+    write_files(tmp_path, {"uverbs0": "", "by-path/link": ""})
+    assert flags() == {f"--device={tmp_path}/uverbs0", "--ulimit=memlock=-1"}
+
+
+def test_a_secret_from_an_env_file_is_on_no_command_line_and_a_bad_line_is_refused(tmp_path):
+    write_files(tmp_path, {"good": "HF_TOKEN='made up 0123456789'\n\n# note\n", "bad": "A=1\nB='open\n"})
+    variables = user_container.read_variables(tmp_path / "good")
+    assert variables == {"HF_TOKEN": "made up 0123456789"}
+    assert "--env=HF_TOKEN" in user_container.arguments(IMAGE, ContainerSettings("0", variables, [], None), [], [])
+    with pytest.raises(BadInput, match="Line 2"):
+        user_container.read_variables(tmp_path / "bad")

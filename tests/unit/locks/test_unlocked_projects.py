@@ -119,6 +119,10 @@ def test_the_written_lock_is_used_keeps_its_versions_and_goes_stale(folder):
     check(folder).refused(2, "out of date", "imgtool lock")
     imgtool("lock", cwd=folder, env=NO_BASE, check=True)
     assert recorded(folder).items() >= {("helper", "2"), ("linter", "1")}
+    tiny_wheel(folder / "wheels", "linter", "2")
+    imgtool("lock", "--upgrade-package=lintr", cwd=folder, env=NO_BASE).refused(2, "No venv has the package lintr")
+    assert "linter 1 to 2" in imgtool("lock", "--upgrade-package=Linter", cwd=folder, env=NO_BASE).stderr
+    assert recorded(folder).items() >= {("helper", "2"), ("linter", "2")}
     imgtool("lock", "--upgrade", cwd=folder, env=NO_BASE, check=True)
     assert recorded(folder)["helper"] == "3"
 

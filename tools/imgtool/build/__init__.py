@@ -42,6 +42,7 @@ class BuildOptions:
     no_cache: bool = False
     jobs: int | None = None
     pack: bool = True
+    debug: bool = False
     wheels: Path | None = None
     export: Path | None = None
     """In its name, {name} stands for the build's."""

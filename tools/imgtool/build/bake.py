@@ -18,7 +18,7 @@ from imgprobe.findings import Finding
 from imgprobe.report.grouping import abridged
 from imgtool import ci, context, store
 from imgtool.access import logins
-from imgtool.build import Planned, grouped, reuse
+from imgtool.build import Planned, debugging, grouped, reuse
 from imgtool.build.progress import show, watch
 from imgtool.config import references
 from imgtool.console import note
@@ -48,7 +48,7 @@ class Bakeable(Protocol):
     def tag(self) -> str: ...
 
 
-def bake_builds(builds: Sequence[Planned], buildx: Buildx) -> dict[Planned, Baked]:
+def bake_builds(builds: Sequence[Planned], buildx: Buildx, debug: bool = False) -> dict[Planned, Baked]:
     """A build that fails gets a finding, and is left out of the result."""
     baked: dict[str, Baked] = {}
     for group in grouped(builds, lambda build: (build.builder, build.layers)):
@@ -57,6 +57,8 @@ def bake_builds(builds: Sequence[Planned], buildx: Buildx) -> dict[Planned, Bake
         with _opened(group, group[0].builder, buildx, redact, contents) as run:
             orders = [_order(build, run.targets[build.name]) for build in group]
             baked |= run.concluded(group[0].layers.make(orders, run))
+            if debug and run.first_failure:
+                debugging.open_shell(*run.first_failure, group[0].daemon, run.bake)
     return {build: baked[build.name] for build in builds if build.name in baked}
 
 
@@ -117,6 +119,7 @@ class _Run:
         # The log has buildx's steps too, which it numbers from 1 in each run.
         self._numbers = itertools.count(10_000)
         self.targets = {image.name: _target(image, scratch) for image in images}
+        self.first_failure: tuple[BakeTarget, BuildStep] | None = None
 
     def concluded(self, baked: dict[str, Baked]) -> dict[str, Baked]:
         if baked:
@@ -146,7 +149,7 @@ class _Run:
                     runs += [[each for each in targets if _image_of(each.name) == image] for image in images]
                 else:
                     failed = _image_of(failure.target or images[0])
-                    self._fail(failed, failure)
+                    self._fail(failed, failure, next((x for x in targets if x.name == failure.target), None))
                     if others := [each for each in targets if _image_of(each.name) != failed]:
                         runs.append(others)
             else:
@@ -185,11 +188,15 @@ class _Run:
         assert isinstance(error, _OwnStepFailed)
         self._fail(image, error.failure)
 
-    def _fail(self, name: str, failure: BuildFailed) -> None:
+    def _fail(self, name: str, failure: BuildFailed, target: BakeTarget | None = None) -> None:
         image = self._images[name]
         note("\n  | ".join([f"The end of the log of {failure.step}:", *failure.tail.splitlines()]))
         evidence = {"step": failure.step, "log": failure.tail, "log_file": self._log.name}
         message = f"{failure.step} failed."
+        if failure.compiler_error:
+            message += f" The compiler's first error was: {failure.compiler_error}"
+        if failure.failed_step and not self.first_failure:
+            self.first_failure = (target or self.targets[name], failure.failed_step)
         image.findings.append(
             Finding("check.build", "fail", None, "read", image.tag, message, failure.remedy, evidence)
         )

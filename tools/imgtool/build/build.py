@@ -45,8 +45,8 @@ def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, bu
         # A reused image needs no room, but a limit that the user set holds for every build.
         preflight.require_disk_space(changed if options.min_free_gb is None else planned, options.min_free_gb)
 
-        # Build: one bake run for each builder. The images arrive with no tag.
-        for build, baked in bake.bake_builds(changed, buildx).items():
+        # Build: the images of one builder are made together. They arrive with no tag.
+        for build, baked in bake.bake_builds(changed, buildx, options.debug).items():
             image_ids[build] = baked.image_ids
             reuse.explain_rebuild(build, inputs[build], baked)
 

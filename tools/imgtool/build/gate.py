@@ -68,6 +68,8 @@ def leave_untagged(builds: Sequence[Verified]) -> None:
     _say_not_moved([build for build in builds if build.ok], "Another platform's image failed")
     for build in (each for each in builds if not each.ok):
         finding = refusal(build.image, build.tag)
+        if build.builder.context is None:
+            history.remember_failed(build.cell.project.folder, build.image.id)
         build.findings.append(replace(finding, evidence={**finding.evidence, "reused": build.verification_reused}))
 
 

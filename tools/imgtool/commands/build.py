@@ -1,5 +1,6 @@
 """`imgtool build`: reads the options of a build, whose steps are in build/build.py."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +43,7 @@ def build(
         ),
     ] = None,
     only: flags.Only = None,
-    every: Annotated[bool, typer.Option("--all", help="Build every cell of the matrix, in one bake run.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Build every cell of the matrix.")] = False,
     builder: Annotated[
         list[str] | None,
         typer.Option(
@@ -72,6 +73,7 @@ def build(
         Path | None,
         typer.Option(exists=True, file_okay=False, metavar="DIR", help="Use what matches from `imgtool wheels`."),
     ] = None,
+    debug: Annotated[bool, typer.Option("--debug", help="If a step fails, open a shell in it.")] = False,
     no_verify: flags.NoVerify = False,
     reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
     timeout: flags.Timeout = DEFAULT_TIMEOUT,
@@ -82,6 +84,8 @@ def build(
         raise BadInput("--only and --all cannot be used together.", "Give one of them.")
     if push and no_verify:
         raise BadInput("--push publishes only what was verified.", "Leave out --no-verify, or use `docker push`.")
+    if debug and builder:
+        raise BadInput("--debug opens a shell in the Docker daemon that builds.", "Leave out --builder.")
     options = BuildOptions(
         network=network,
         caches=flags.caches(folder, cache_from, cache_to, branch),
@@ -97,10 +101,12 @@ def build(
         export=export,
         jobs=jobs,
         pack=not no_pack,
+        debug=debug,
         wheels=wheels,
     )
     project = flags.project_options(context, folder, ca_bundle)
-    with console.heartbeat(), process.threads(1) as background:
+    # A line about progress would land in the middle of the shell of --debug.
+    with contextlib.nullcontext() if debug else console.heartbeat(), process.threads(1) as background:
         # Asking takes a tenth of a build in which nothing has changed.
         client = background.submit(Buildx)
         chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)

@@ -66,6 +66,14 @@ Volumes = Annotated[
     list[str] | None,
     typer.Option("--volume", "-v", metavar="PATH[:TARGET][:ro]", help="Also mount this, such as data."),
 ]
+VariableFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--env-file", exists=True, dir_okay=False, metavar="FILE", help="Set the variables of a .env file."),
+]
+Ports = Annotated[
+    list[str] | None,
+    typer.Option("--publish", "-p", metavar="[HOST:]PORT", help="Reach this port of the container at localhost."),
+]
 ContainerNetwork = Annotated[
     str | None,
     typer.Option("--network", envvar="IMGTOOL_NETWORK", metavar="MODE", help="The container's network, such as host."),

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 from imgprobe import arch, waivers
 from imgprobe.assembler.selection import Mode
 from imgprobe.errors import BadInput
+from imgprobe.simulation import world
 from imgtool.config import platforms
 from imgtool.config.field_types import (
     PART,
@@ -181,12 +182,23 @@ class Command(Table):
     steps: Annotated[int, Field(ge=1)] | None = Field(
         default=None, description="On a simulated GPU, it is ended with a pass after this many optimizer steps."
     )
+    world_size: Annotated[int, Field(ge=1, le=world.MOST_RANKS)] | None = Field(
+        default=None, description="It is simulated as a job of this many ranks, of which only a few run."
+    )
 
     @model_validator(mode="after")
     def _steps_are_simulated(self) -> Self:
-        if self.steps and not self.gpu:
-            raise ValueError("`steps` needs `gpu = true`")
+        if (self.steps or self.world_size) and not self.gpu:
+            raise ValueError(f"`{'steps' if self.steps else 'world-size'}` needs `gpu = true`")
         return self
+
+
+class Run(Table):
+    env: dict[Variable, Value] = Field(default={}, description="Environment variables, as for --env.")
+    mounts: list[Line] = Field(default=[], description="As for --volume. A relative path is from the project's folder.")
+    ports: list[Annotated[Line, BeforeValidator(integer_as_text, json_schema_input_type=str | int)]] = Field(
+        default=[], description="As for --publish."
+    )
 
 
 class Compiler(Table):
@@ -313,6 +325,7 @@ class Config(Table):
     )
     packages: dict[Name, PackageConfig] = Field(default={}, description="How to build a package from source.")
     commands: dict[Name, Command] = Field(default={}, description="Your own checks, which `verify` runs as a probe.")
+    run: Run = Field(default=Run(), description="Defaults for the container of `imgtool run` and `imgtool shell`.")
     compilers: dict[Name, Compiler] = Field(default={}, description="Run-time compilers that `verify` builds with.")
     imports: Imports = Field(default=Imports(), description="Changes to what the `imports` probe imports.")
     advisories: list[Line] = Field(default=[], description="Files of known bad combinations, beside imgtool's own.")
@@ -322,6 +335,7 @@ class Config(Table):
 
     _implied_platforms: tuple[Platform, ...] = PrivateAttr(default=())
     _systems: tuple[str, ...] = PrivateAttr(default=())
+    _names_a_gpu: bool = PrivateAttr(default=False)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -329,6 +343,7 @@ class Config(Table):
         config = validate(data)
         if isinstance(data, dict):
             config._implied_platforms = platforms.implied(str(data.get("arch")))
+            config._names_a_gpu = any(map(arch.system_named, arch.words(str(data.get("arch")))))
             config._systems = arch.systems(_as_text(data["arch"]) if config.arch else None)
         return config
 
@@ -342,12 +357,18 @@ class Config(Table):
         """Return the CPU platforms that the GPU names in `arch` implied, before those names became numbers."""
         return self._implied_platforms
 
+    @property
+    def names_a_gpu(self) -> bool:
+        """Return whether `arch` had a name such as h100, and not only numbers."""
+        return self._names_a_gpu
+
     def overridden(self, settings: dict[str, object]) -> Self:
         """Return a copy with these keys changed. An invalid value raises ValidationError."""
         checked = self.model_validate(settings)
         merged = self.model_copy(update={key: getattr(checked, key) for key in settings})
         merged._implied_platforms = (checked if "arch" in settings else self).implied_platforms
         merged._systems = (checked if "arch" in settings else self).systems
+        merged._names_a_gpu = (checked if "arch" in settings else self).names_a_gpu
         return merged
 
     @model_validator(mode="after")

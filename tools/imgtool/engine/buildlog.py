@@ -12,6 +12,10 @@ STAGE_MARK = "--stage-"
 _TAIL = 25
 # buildx itself writes this much of a line: a step's number, and then a time, a stage or a state.
 _OWN_START = re.compile(r"#\d+ (\d+\.\d+ |\[[\w./ -]+ \d+/\d+\] |(DONE [\d.]+s|CACHED|CANCELED)$|ERROR: )?")
+_COMPILER_ERROR = re.compile(
+    r"(?<!\S)(?!conftest)\S+\.(cuh?|[ch](c|pp|xx)?|in[cl])(:\d+(:\d+)?|\(\d+\)): (fatal |catastrophic )?error"
+    r"|\b(nvcc|ptxas|nvlink) (fatal|error)|\bld: cannot find |\berror\[E\d+\]"
+)
 
 
 @dataclass
@@ -24,6 +28,8 @@ class BuildStep:
     has_output: bool = False
     """Its command printed something, as none does that comes from the cache."""
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL))
+    compiler_error: str = ""
+    """This is the first that it printed. A build tool's traceback usually pushes it out of the tail."""
 
     @property
     def scope(self) -> list[str]:
@@ -90,6 +96,8 @@ class Progress:
             output = re.sub(r"^\d+\.\d+( |$)", "", text)
             step.has_output |= output != text
             step.tail.append(output)
+            if not step.compiler_error and (error := _COMPILER_ERROR.search(output[:1000])):
+                step.compiler_error = output[error.start() :][:300].strip()
         return step if step.state != before else None
 
     @property

@@ -65,6 +65,14 @@ _HINTS = (
         r"CUDA_HOME environment variable is not set|nvcc\W.{0,40}(not found|No such file)|has no CUDA toolkit",
         "Use a base that has a CUDA toolkit, or add cuda-toolkit[nvcc,cccl,crt,nvvm,cudart] to the project.",
     ),
+    (
+        r"(?s)ModuleNotFoundError.*/step/run '?steps\.final",
+        "Add the package that has that module to the project's dependencies, and lock again.",
+    ),
+    (
+        r"(?s)ModuleNotFoundError.*/step/run ",
+        "This step runs before the venvs exist. Install that module in the step, or make it a `final` step.",
+    ),
     (r"ModuleNotFoundError", "If a package lacks a build requirement, add it to `requires` under [packages.NAME]."),
     (
         r"not resolve|failure resolving|dns error|network \w+ not found|[Ff]ailed to connect|Connection refused",
@@ -112,10 +120,16 @@ class BuildFailed(Exception):
         self.tail = progress.redact(self.unmasked_tail)
         self.is_the_builders = bool(re.search(_BUILDER_FAULT, step.error if step else self.unmasked_tail, re.MULTILINE))
         """The builder stopped answering or ran out of time, so no step is at fault."""
+        self.failed_step = step
+        self.compiler_error = progress.redact(step.compiler_error) if step else ""
         hints = (hint for pattern, hint in _HINTS if re.search(pattern, self.unmasked_tail))
-        self.remedy = next(
-            hints, "Fix the error at the end of this step's log, and build again. Steps that finished are cached."
-        )
+        usual = "Fix the error at the end of this step's log, and build again. Steps that finished are cached."
+        if self.compiler_error:
+            usual = (
+                "Fix that error, or choose a release that compiles with this torch and CUDA. A missing header may need "
+                "`build-apt`, and `patches` under [packages.NAME] changes another project's source."
+            )
+        self.remedy = next(hints, f"{usual} `imgtool build --debug` opens a shell in the step." if step else usual)
         named = [name for name in targets if len(targets) == 1 or (step and step.scope[:1] == [name])]
         self.target = named[0] if named else None
         """This target failed, if the log says which. bake cancels the others."""

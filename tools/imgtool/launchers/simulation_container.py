@@ -46,10 +46,10 @@ class EventFilter:
 
 
 def run_in_container(
-    daemon: Daemon, image: Image, settings: ContainerSettings, request: SimulationRequest
+    daemon: Daemon, image: Image, settings: ContainerSettings, request: SimulationRequest, watcher: Watcher
 ) -> list[Finding]:
     """A first signal asks imgprobe to stop the command and to report. A second removes the container."""
-    events = EventReader(Watcher())
+    events = EventReader(watcher)
     stderr = EventFilter(events, _to_stderr)
     signals: list[int] = []
 

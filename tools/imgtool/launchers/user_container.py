@@ -1,6 +1,7 @@
 """The container of `run` and `shell`: the caller's user id, folders and GPUs."""
 
 import contextlib
+import io
 import os
 import posixpath
 import re
@@ -10,8 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from imgprobe import masking
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
+from imgtool.config import config_file
 from imgtool.context import mount_points
 from imgtool.engine import containers, docker_command, gpu_access
 from imgtool.engine.daemon import Daemon, Image, remove_abandoned
@@ -20,6 +23,7 @@ from imgtool.engine.docker_command import csv_field
 # Data loaders and NCCL use shared memory. Only what is used is taken.
 SHARED_MEMORY = "16g"
 STACK_BYTES = 2**26
+SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; fi; exec sh")
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _MOST_LINKS = 40
@@ -55,6 +59,9 @@ class ContainerSettings:
     workdir: str | None = None
     """With None, the command starts in the image's own working folder."""
     name: str = field(default_factory=containers.new_name)
+    ports: Sequence[str] = ()
+    devices: Sequence[str] = ()
+    """These are InfiniBand's, which also need memory that can be locked without limit."""
 
     @property
     def hostname(self) -> str | None:
@@ -78,15 +85,36 @@ def parse_variables(flags: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def parse_volume(flag: str) -> Mount:
+def read_variables(path: Path) -> dict[str, str]:
+    """Read a .env file. A name with no value passes this machine's on."""
+    from dotenv.parser import parse_stream
+
+    flags = []
+    for line in parse_stream(io.StringIO(config_file.read_text(path))):
+        if line.error:
+            raise BadInput(f"Line {line.original.line} of {path} cannot be read.", "Write it as NAME=VALUE.")
+        if line.key:
+            flags.append(line.key if line.value is None else f"{line.key}={line.value}")
+    return parse_variables(flags)
+
+
+def parse_port(flag: str) -> str:
+    """Docker would publish a port to the whole network. Here that takes an address, such as 0.0.0.0."""
+    parts = re.fullmatch(r"(?:([\d.]+|\[[\da-fA-F:]+\]):(?=\d+:))?(?:(\d+):)?(\d+)(/tcp|/udp)?", flag, re.ASCII)
+    if not parts or not all(0 < int(each) < 2**16 for each in (parts[2] or parts[3], parts[3])):
+        raise BadInput(f"{flag!r} is not a port.", "Write 6006, HOST_PORT:6006 or ADDRESS:HOST_PORT:6006.")
+    return f"{parts[1] or '127.0.0.1'}:{parts[2] or parts[3]}:{parts[3]}{parts[4] or ''}"
+
+
+def parse_volume(flag: str, folder: Path = Path(), origin: str = "--volume") -> Mount:
     """Either path may have a colon, so the source is the shortest start of the text that exists."""
     paths = re.sub(r":r[ow]\Z", "", flag)
     for end in [*(match.start() for match in re.finditer(":/", paths)), len(paths)]:
-        if end and os.path.exists(paths[:end]):
-            source = Path(paths[:end]).resolve()
+        if end and os.path.exists(path := folder / os.path.expanduser(paths[:end])):
+            source = path.resolve()
             return Mount(source, paths[end + 1 :] or str(source), flag.endswith(":ro"))
     raise BadInput(
-        f"--volume {flag} names nothing on this machine.", "Write PATH or PATH:/IN/CONTAINER, and :ro if needed."
+        f"{origin} {flag} names nothing on this machine.", "Write PATH or PATH:/IN/CONTAINER, and :ro if needed."
     )
 
 
@@ -163,13 +191,21 @@ def arguments(image: Image, settings: ContainerSettings, gpus: Sequence[str], wo
         flags.append(f"--hostname={settings.hostname}")
     if settings.workdir:
         flags.append(f"--workdir={settings.workdir}")
+    flags += [f"--publish={port}" for port in settings.ports if settings.hostname]
+    flags += [f"--device={device}" for device in settings.devices] + ["--ulimit=memlock=-1"] * bool(settings.devices)
     flags += [mount.flag() for mount in settings.mounts]
+    inherited = {**os.environ, **_for_the_client(settings)}
     for name, value in settings.env.items():
         # A value that Docker can take from the environment stays out of the list of processes.
-        flags.append(f"--env={name}" if os.environ.get(name) == value else f"--env={name}={value}")
+        flags.append(f"--env={name}" if inherited.get(name) == value else f"--env={name}={value}")
     if words:
         flags.append("--entrypoint=")
     return ["run", *flags, image.id, *words]
+
+
+def _for_the_client(settings: ContainerSettings) -> dict[str, str]:
+    """Return the variables that Docker's client passes on, so that no command line has a secret."""
+    return {name: value for name, value in settings.env.items() if masking.is_secret(name, value)}
 
 
 def _has_terminal() -> bool:
@@ -187,6 +223,7 @@ def run(daemon: Daemon, image: Image, settings: ContainerSettings, gpus: Sequenc
         "docker",
         *command,
         remedy=docker_command.REMEDY,
+        env=_for_the_client(settings),
         secrets=settings.env,
         stdin=None,
         start_new_session=not shares_terminal,

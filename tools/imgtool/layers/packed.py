@@ -48,7 +48,7 @@ class Packed:
 
 def _bake_parents(going: Sequence["_Assembly"], images: ReadyImages, workshop: Workshop) -> list["_Assembly"]:
     """Return those that have not failed."""
-    targets = {each: [each.target_for(stage) for stage in each.due] for each in going}
+    targets = {each: [each.target_for(stage) for stage in each.to_bake] for each in going}
     every = [target for own in targets.values() for target in own]
     try:
         baked = workshop.bake(every)
@@ -86,6 +86,11 @@ class _Assembly:
         """These stages lack an image, and nothing below them does."""
         lacking = [name for name in self._wanted if name not in self._ready]
         return [name for name in lacking if self._below[name].isdisjoint(lacking)]
+
+    @property
+    def to_bake(self) -> list[str]:
+        """Wheels are installed in `tools`, so the other stages can be baked while that goes on."""
+        return [_TOOLS] if _TOOLS in self.due and not self._must_bake else self.due
 
     def load_what_is_due(self) -> bool:
         """Go on until only BuildKit can. Return False if the image has failed."""

@@ -256,6 +256,7 @@ class Plan:
     index: str | None = None
     rdma: bool = False
     python_mirror: str | None = None
+    gzip: bool = False
     jobs: int | None = None
     """At most this many layers of wheels are installed at once."""
 

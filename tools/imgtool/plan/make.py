@@ -95,6 +95,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cut_layers: Cutter,
         index=inputs.index,
         rdma=_has_nccl(venvs) if config.rdma is None else config.rdma,
         python_mirror=inputs.python_mirror,
+        gzip=config.compression == "gzip",
     )
 
 

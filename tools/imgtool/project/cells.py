@@ -55,7 +55,7 @@ def load_config(
 def platforms_of(config: Config, machine: str | None = None) -> tuple[Platform, ...]:
     """Return the config's platforms, with the machine's own first if it is among them."""
     own = platforms.of_machine(machine or platform.machine())
-    named = config.implied_platforms or (own,)
+    named = config.implied_platforms or (platforms.AMD64 if config.names_a_gpu else own,)
     if config.platforms:
         named = platforms.parse(",".join(config.platforms))
     return tuple(sorted(named, key=lambda each: each != own))
@@ -116,7 +116,7 @@ def _loaded(
 
 
 def _names_its_platform(cell: Cell) -> bool:
-    return bool(cell.project.config.platforms or cell.project.config.implied_platforms)
+    return bool(cell.project.config.platforms or cell.project.config.names_a_gpu)
 
 
 def for_machine(cells: Sequence[Cell], machine: str) -> list[Cell]:

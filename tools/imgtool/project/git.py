@@ -21,6 +21,7 @@ from imgtool.plan.inputs import Revision
 _OPTIONS = ("version_scheme", "local_scheme", "tag_regex", "fallback_version", "normalize", "parentdir_prefix_version")
 _PLUGINS = re.compile(r"(?i)setuptools[-_.]scm|hatch[-_.]vcs|flit[-_.]scm|use_scm_version")
 
+_COMMIT = re.compile(r"[0-9a-f]{40,64}")
 _FOR_CHECKOUT = ("git", "-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null")
 # Inside a git hook, the first three would point a checkout at the user's own repository.
 _ENVIRONMENT = {"GIT_DIR": None, "GIT_WORK_TREE": None, "GIT_INDEX_FILE": None, "GIT_TERMINAL_PROMPT": "0"}
@@ -86,6 +87,16 @@ def _settings(tools: Mapping[str, Any]) -> Mapping[str, Any]:
 def tracked(folder: Path) -> set[str]:
     """Return the paths, from the folder, that git tracks there. There are none if git cannot say."""
     return set(_answer(folder, "ls-files", "-z").split("\0")) - {""}
+
+
+def tracked_at(folder: Path, commit: str) -> set[str]:
+    """There are none if the checkout lacks that commit. Its name comes from an image's label, which may be anything."""
+    listed = _answer(folder, "ls-tree", "-r", "-z", "--name-only", commit) if _COMMIT.fullmatch(commit) else ""
+    return set(listed.split("\0")) - {""}
+
+
+def has_changed(path: Path, commit: str) -> bool:
+    return bool(_COMMIT.fullmatch(commit) and _answer(path.parent, "diff", "--name-only", commit, "--", path.name))
 
 
 def archive(url: str, commit: str) -> bytes:

@@ -50,7 +50,7 @@ def tag_if_passed(daemon: Daemon, image: Image, tag: str, found: Sequence[Findin
 def refusal(image: Image, tag: str) -> Finding:
     short = _short_id(image)
     message = f"Image {short} failed, so {tag} was not moved."
-    remedy = f"Fix the failures and try again. `docker run --rm -it {short}` opens it; `docker rmi {short}` removes it."
+    remedy = f"Fix the failures and try again. `imgtool shell {short}` opens it; `docker rmi {short}` removes it."
     evidence = {"image": image.id, "tag": None, "verified": False}
     return Finding("check.build", "fail", None, "read", tag, message, remedy, evidence)
 

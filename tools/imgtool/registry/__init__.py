@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from imgprobe.report import identity
+from imgtool import process
 from imgtool.access import indexes
 from imgtool.config import references
 from imgtool.config.platforms import Platform
@@ -59,6 +60,14 @@ class Registry:
     def pull(self, reference: str, platform: Platform | None = None) -> None:
         chosen = [f"--platform={platform.docker}"] if platform else []
         self._docker(reference, "pull", "--quiet", *chosen, "--", reference)
+
+    def pull_with_progress(self, reference: str) -> None:
+        """Docker shows its progress and any error on standard error."""
+        trusted = self._trusted(reference)
+        env = {"SSL_CERT_FILE": str(trusted)} if trusted else {}
+        with process.start("docker", "pull", "--", reference, env=env, remedy=docker_command.REMEDY, stdout=2) as pull:
+            if pull.wait():
+                raise RegistryFailed(f"{reference} could not be pulled.", "Fix the error above, and try again.")
 
     def manifest(self, reference: str) -> tuple[str, dict[str, Any]]:
         """Return the manifest's digest and its content."""

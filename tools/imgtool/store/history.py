@@ -23,6 +23,17 @@ def key(folder: Path) -> str:
 def remember(folder: Path, image: str) -> None:
     files.write(store.cache_folder("last-built") / key(folder), image)
     files.write(store.cache_folder("folders") / key(folder), os.fsencode(folder.resolve()))
+    (store.cache_folder("last-failed") / key(folder)).unlink(missing_ok=True)
+
+
+def remember_failed(folder: Path, image: str) -> None:
+    files.write(store.cache_folder("last-failed") / key(folder), image)
+
+
+def last_failed(folder: Path) -> str | None:
+    """Return the image of the folder's last build, if that failed verification."""
+    name = store.read(store.cache_folder("last-failed") / key(folder)).strip()
+    return name if re.fullmatch(r"sha256:\w+", name, re.ASCII) else None
 
 
 def last_built_anywhere() -> set[str]:
@@ -41,6 +52,11 @@ def last_built(folder: Path) -> str | None:
 
 def image_or_last_built(name: str | None, folder: Path) -> str:
     if name is None and not (name := last_built(folder)):
+        if last_failed(folder):
+            raise BadInput(
+                f"No image of {folder.resolve()} has passed verification.",
+                "`imgtool shell` opens the one that failed. Fix what the build reported, and build again.",
+            )
         raise BadInput(f"No image has been built in {folder.resolve()}.", "Name an image or a --venv, or build first.")
     return name
 

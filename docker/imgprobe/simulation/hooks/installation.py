@@ -10,16 +10,22 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import compiles, doubts, exceptions, kernels, native, places, static_runtimes
+from . import checkpoints, compiles, doubts, exceptions, kernels, launcher, native, places, static_runtimes
 
 
-def _watch_torch(_: ModuleType) -> None:
-    from . import attention, steps, values
+def _watch_torch(torch: ModuleType) -> None:
+    from . import attention, memory, overdraft, steps, values
 
     values.install()
-    if os.environ.get("IMGTOOL_SIMULATION_STEPS"):
-        steps.install()
+    steps.install()
     attention.watch_torch()
+    if torch.version.cuda:
+        memory.install()
+        overdraft.install()
+    if launcher.FOLDER_VARIABLE in os.environ:
+        from . import world
+
+        world.install()
 
 
 def _watch_transformer_engine(_: ModuleType) -> None:
@@ -47,8 +53,11 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "cutlass.cute.runtime": static_runtimes.redirect_cute_dsl,
     "jax_plugins.xla_cuda12": static_runtimes.note_jax,
     "jax_plugins.xla_cuda13": static_runtimes.note_jax,
+    "megatron.core.dist_checkpointing.validation": checkpoints.trust_megatrons_shards,
     "torch": _watch_torch,
     "torch._dynamo": _hide_from_dynamo,
+    "torch.distributed.checkpoint.default_planner": checkpoints.trust_torchs_plans,
+    "torch.distributed.launcher.api": launcher.replace_agent,
     "torch.utils.cpp_extension": compiles.watch_extensions,
     "transformer_engine.pytorch": _watch_transformer_engine,
     "torch._inductor.runtime.triton_heuristics": kernels.watch_inductor,

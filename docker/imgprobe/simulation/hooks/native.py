@@ -19,6 +19,19 @@ unfollowed_launches = _library.imgtool_unfollowed_launches
 unfollowed_launches.restype = ctypes.c_long
 clear_memory = _library.imgtool_clear_memory
 clear_memory.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+allow_overdraft = _library.imgtool_allow_overdraft
+take_new_peak = _library.imgtool_take_new_peak
+peak = _library.imgtool_peak
+peak.restype = ctypes.c_size_t
+name_use = _library.imgtool_name_use
+name_use.argtypes = (ctypes.c_void_p, ctypes.c_int)
+end_step = _library.imgtool_end_step
+record_uses = _library.imgtool_record_uses
+stand_in = _library.imgtool_stand_in
+expect_communicator = _library.imgtool_expect_communicator
+settle_sends = _library.imgtool_settle_sends
+# end_operation returns these bits.
+READ_ITS_OWN_KERNEL, MEMORY_PEAKED = 1, 2
 
 
 def field(text: str) -> bytes:

@@ -17,13 +17,21 @@ from . import native
 
 Place = tuple[CodeType, int]
 
-_HOOKS = os.path.dirname(__file__)
+HOOKS = os.path.dirname(__file__)
 _NOT_USERS = (os.path.dirname(os.__file__), "<frozen", os.environ.get("IMGTOOL_SIMULATION", "<frozen"))
 _HTTP_CLIENT = re.compile(r"-packages/(urllib3|requests|http(x|core)\d*|aiohttp|anyio)/")
 
 
 def is_hook(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_HOOKS)
+    return frame.f_code.co_filename.startswith(HOOKS)
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def is_users(file: str) -> bool:
+    return not _is_installed(file) and not file.startswith(_NOT_USERS)
 
 
 def places_of(frames: Iterable[tuple[FrameType, int]]) -> tuple[Place, ...]:
@@ -32,7 +40,8 @@ def places_of(frames: Iterable[tuple[FrameType, int]]) -> tuple[Place, ...]:
 
 def current_stack() -> tuple[Place, ...]:
     """The outermost place comes first."""
-    frames = list(traceback.walk_stack(sys._getframe()))
+    # With this frame in it, the list would be a cycle that keeps every caller's tensors alive.
+    frames = list(traceback.walk_stack(sys._getframe(1)))
     if threading.current_thread() is not threading.main_thread():
         # A backward pass runs in a thread that has no frames of the user's, while the main thread waits for it.
         main = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -43,8 +52,8 @@ def current_stack() -> tuple[Place, ...]:
 def describe(stack: Sequence[Place]) -> str:
     """Describe the innermost place in the user's own code, or else in a package, passing over HTTP clients."""
     places = [(code.co_filename, number) for code, number in reversed(stack)]
-    in_packages = [place for place in places if "site-packages" in place[0] or "dist-packages" in place[0]]
-    own = [place for place in places if place not in in_packages and not place[0].startswith(_NOT_USERS)]
+    in_packages = [place for place in places if _is_installed(place[0])]
+    own = [place for place in places if is_users(place[0])]
     if not own and not in_packages:
         return ""
     callers = [place for place in in_packages if not _HTTP_CLIENT.search(place[0])]

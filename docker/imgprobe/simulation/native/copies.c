@@ -8,14 +8,19 @@
 #define LARGEST_UPLOAD ((size_t)256 << 20)
 
 /* The host's own pages take no memory afterwards either. Those that it shares keep what they had. */
-static void discard(char *start, size_t size) {
+static void discard(char *start, size_t size, size_t largest_cleared) {
     size_t page = getpagesize(), head = -(uintptr_t)start % page, middle = (size - head) / page * page;
-    if (size <= LARGEST_COPY || madvise(start + head, middle, MADV_DONTNEED)) {
+    if (size <= largest_cleared || madvise(start + head, middle, MADV_DONTNEED)) {
         clear_memory(start, size);
         return;
     }
     memset(start, 0, head);
     memset(start + head + middle, 0, size - head - middle);
+}
+
+/* A large job's shards are small, and a checkpoint copies all of them to the host. */
+static bool is_blank_shard(const void *from, size_t size) {
+    return size > LARGEST_QUICK_COPY && is_large_job() && hooks_write_result() && !before_zeros(from, size);
 }
 
 static void move(void *to, const void *from, size_t size) {
@@ -25,7 +30,9 @@ static void move(void *to, const void *from, size_t size) {
     if (is_too_large) note_uncomputed_work();
     bool is_working_memory = from_device && !to_device && note_read_by_host();
     if (is_working_memory || is_too_large) {
-        discard(to, size);
+        discard(to, size, LARGEST_COPY);
+    } else if (is_blank_shard(from, size) && !to_device) {
+        discard(to, size, LARGEST_QUICK_COPY);
     } else {
         memmove(to, from, size);
     }

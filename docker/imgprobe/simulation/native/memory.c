@@ -16,25 +16,41 @@ typedef struct {
 } Block;
 
 #define GRANULARITY ((size_t)2 << 20)
+/* A job that leaks memory must still end. */
+#define MOST_OVERDRAWN 32
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Block *blocks;
-static size_t block_count, used[MAX_DEVICES], peak[MAX_DEVICES];
+static size_t block_count, used[MAX_DEVICES], peak[MAX_DEVICES], overdraft[MAX_DEVICES];
+static __thread bool may_overdraw;
 
-size_t memory_in_use(int ordinal) { return gpu()->context_memory + used[ordinal]; }
+size_t memory_in_use(int ordinal) {
+    size_t size = gpu()->context_memory + used[ordinal];
+    return size < gpu()->memory ? size : gpu()->memory;
+}
+
+/* While this is set, the GPU grows by what an allocation lacks. So its size ends as the least that the job needs. */
+API void imgtool_allow_overdraft(bool is_allowed) { may_overdraw = is_allowed; }
 
 static int charge(int ordinal, size_t size) {
     if (!visible_device(ordinal)) return NO_DEVICE;
     int index = visible_device(ordinal) - gpu();
     pthread_mutex_lock(&lock);
-    size_t available = gpu()->memory - memory_in_use(ordinal);
+    size_t in_use = gpu()->context_memory + used[ordinal], available = gpu()->memory + overdraft[ordinal] - in_use;
+    if (size > available && may_overdraw && size <= MOST_OVERDRAWN * gpu()->memory - in_use) {
+        if (!overdraft[ordinal]) record("overdraft", "%zu", size);
+        overdraft[ordinal] += size - available;
+        available = size;
+    }
     if (size <= available) used[ordinal] += size;
     if (used[ordinal] > peak[ordinal]) {
         peak[ordinal] = used[ordinal];
-        record("memory", "%d\t%zu", index, memory_in_use(ordinal));
+        record("memory", "%d\t%zu", index, in_use + size);
     }
+    bool is_overdrawn = overdraft[ordinal];
     pthread_mutex_unlock(&lock);
     if (size <= available) return SUCCESS;
+    if (is_overdrawn) return OUT_OF_MEMORY;
     /* Python is not asked for its line: the caller has its allocator's lock, which another thread may be waiting for. */
     record("fault", "out-of-memory\t\t\t\tIt asked for %.2f GiB when %.2f GiB was free.\t", size / 0x1p30,
            available / 0x1p30);

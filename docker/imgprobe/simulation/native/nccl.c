@@ -1,161 +1,58 @@
-/* NCCL's collectives, between the processes of one machine.
-
-   A message is a file, so sending never blocks. A group sends all that it has and then receives. Unlike the real
-   library, receiving blocks the calling thread. A message begins with a byte that says how real its values are. Large
-   ones that are made up are left out, and read as zeros.
+/* NCCL's calls. A group of them sends all that it has, and then receives.
 
    Ranks compare their calls without waiting: the first to make one leaves its description, as a symbolic link. */
-#include "reductions.h"
+#include "messages.h"
 
-#include <errno.h>
-#include <inttypes.h>
-#include <limits.h>
 #include <sys/random.h>
-#include <time.h>
-#include <unistd.h>
 
-enum { NCCL_CUDA_ERROR = 1, NCCL_SYSTEM_ERROR = 2, NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE = 5 };
-enum { EVERY_RANK = -1, NO_COLOR = -1, LONGEST_WAIT_SECONDS = 600, MAX_SCALED_SUMS = 64, NOTE_SIZE = 400 };
-
-/* Sends and collectives are matched separately, each in the order of the calls. */
-typedef enum { COLLECTIVE, POINT_TO_POINT } Channel;
-
-typedef struct {
-    uint64_t sent[2], received[2], sends, receives;
-} Peer;
-
-typedef struct {
-    uint64_t id, splits, collectives;
-    int count, rank, device;
-    volatile bool aborted;
-    bool has_mismatch;
-    Peer peers[];
-} Communicator;
+/* Only peers on NVLink get buffers of their own, and a machine has eight GPUs at most. */
+enum { NO_COLOR = -1, MOST_NEAR_PEERS = 7 };
 
 typedef struct {
     uint64_t id;
     char unused[120];
 } UniqueId;
 
-/* Every call is of this form: send to some ranks, receive from some, and either reduce or lay side by side. */
-typedef struct {
-    Communicator *communicator;
-    Channel channel;
-    const char *source; /* NULL if this rank sends nothing. */
-    char *target;       /* NULL if it receives nothing. */
-    size_t count;
-    DataType type;
-    int to, from;
-    bool scatters, gathers, reduces;
-    Reduction reduction;
-    const char *name;
-    int origin;
-} Exchange;
-
 static __thread Exchange *pending;
 static __thread size_t pending_count;
 static __thread int group_depth;
-static double sum_factors[MAX_SCALED_SUMS];
-static char last_error[NOTE_SIZE];
-
-static void message_path(char *path, const Communicator *communicator, Channel channel, int from, int to,
-                         uint64_t number) {
-    snprintf(path, PATH_MAX, "%s/messages/%" PRIx64 "-%d-%d-%d-%" PRIu64, scratch_folder(), communicator->id, channel,
-             from, to, number);
-}
-
-static int give_up(const char *what) {
-    record("not-simulated", "%s\t", what);
-    return NCCL_SYSTEM_ERROR;
-}
-
-/* Leaves a note for the communicator's other ranks. If one of them was first, this returns false and gives theirs. */
-static bool is_first_note(const Communicator *communicator, const char *subject, const char *own, char *theirs) {
-    char path[PATH_MAX + NOTE_SIZE];
-    snprintf(path, sizeof path, "%s/messages/%" PRIx64 "-%s", scratch_folder(), communicator->id, subject);
-    if (own && (!symlink(own, path) || errno != EEXIST)) return true;
-    ssize_t length = readlink(path, theirs, NOTE_SIZE - 1);
-    if (length >= 0) theirs[length] = '\0';
-    return length < 0;
-}
-
-/* The other ranks get the same error, as soon as they wait for a message. */
-static int break_communicator(const Communicator *communicator, const char *why) {
-    if (is_first_note(communicator, "broken", why, last_error)) snprintf(last_error, sizeof last_error, "%s", why);
-    return NCCL_INVALID_USAGE;
-}
+static __thread Communicator *sends_to_itself;
 
 API const char *ncclGetLastError(void) { return last_error; }
 
-static int send_message(Communicator *communicator, Channel channel, int to, const void *data, size_t size,
-                        int origin) {
-    char path[PATH_MAX], unfinished[PATH_MAX + 8];
-    message_path(path, communicator, channel, communicator->rank, to, communicator->peers[to].sent[channel]++);
-    snprintf(unfinished, sizeof unfinished, "%s.part", path);
-    FILE *file = fopen(unfinished, "wbe");
-    bool written = file && fputc(origin, file) != EOF && (origin == NOT_SENT || fwrite(data, 1, size, file) == size);
-    if (file && fclose(file)) written = false;
-    return written && !rename(unfinished, path) ? SUCCESS : give_up("a collective for which there was no disk space");
-}
-
-static int receive_message(Communicator *communicator, Channel channel, int from, void *data, size_t size) {
-    char path[PATH_MAX];
-    message_path(path, communicator, channel, from, communicator->rank, communicator->peers[from].received[channel]++);
-    time_t deadline = time(NULL) + LONGEST_WAIT_SECONDS;
-    FILE *file;
-    for (int pause = 50; !(file = fopen(path, "rbe")); pause = pause < 5000 ? pause * 2 : pause) {
-        if (communicator->aborted) return NCCL_SYSTEM_ERROR;
-        if (pause >= 5000 && !is_first_note(communicator, "broken", NULL, last_error)) return NCCL_INVALID_USAGE;
-        if (time(NULL) > deadline) return give_up("a collective that another rank did not join within ten minutes");
-        usleep(pause);
-    }
-    int origin = fgetc(file);
-    size_t length = origin == NOT_SENT ? 0 : fread(data, 1, size, file);
-    fclose(file);
-    unlink(path);
-    if (length < size) clear_memory((char *)data + length, size - length);
-    note_received(length < size ? NOT_SENT : origin);
-    return SUCCESS;
-}
-
-static int send_all(const Exchange *exchange) {
-    size_t size = exchange->count * size_of(exchange->type);
-    int error = SUCCESS;
-    for (int rank = 0; exchange->source && rank < exchange->communicator->count && !error; rank++) {
-        if (exchange->to != EVERY_RANK && exchange->to != rank) continue;
-        const char *data = exchange->source + (exchange->scatters ? rank * size : 0);
-        error = send_message(exchange->communicator, exchange->channel, rank, data, size, exchange->origin);
-    }
-    return error;
-}
-
-static int receive_all(const Exchange *exchange) {
-    if (!exchange->target) return SUCCESS;
-    Communicator *communicator = exchange->communicator;
-    size_t size = exchange->count * size_of(exchange->type);
-    char *part = exchange->reduces && exchange->origin != NOT_SENT ? malloc(size) : NULL;
-    int error = SUCCESS;
-    for (int rank = 0; rank < communicator->count && !error; rank++) {
-        if (exchange->from != EVERY_RANK && exchange->from != rank) continue;
-        char *data = part && rank ? part : exchange->target + (exchange->gathers ? rank * size : 0);
-        error = receive_message(communicator, exchange->channel, rank, data, size);
-        if (data == part) reduce(exchange->target, part, exchange->count, exchange->type, exchange->reduction);
-    }
-    if (part && exchange->reduction >= AVERAGE) {
-        bool is_average = exchange->reduction == AVERAGE;
-        double factor = is_average ? 1.0 / communicator->count : sum_factors[exchange->reduction - FIRST_SCALED_SUM];
-        scale(exchange->target, exchange->count, exchange->type, factor);
-    }
-    free(part);
-    return error;
-}
-
 static int finish_pending(void) {
     int error = SUCCESS;
-    for (size_t index = 0; index < pending_count && !error; index++) error = send_all(&pending[index]);
-    for (size_t index = 0; index < pending_count && !error; index++) error = receive_all(&pending[index]);
+    if (sends_to_itself || (pending_count && pending->communicator->members.ranks)) {
+        error = exchange_with_stand_ins(pending, pending_count, sends_to_itself);
+        if (sends_to_itself) sends_to_itself->all_to_alls++;
+    } else {
+        for (size_t index = 0; index < pending_count && !error; index++) error = send_all(&pending[index]);
+        for (size_t index = 0; index < pending_count && !error; index++) error = receive_all(&pending[index]);
+    }
     pending_count = 0;
+    sends_to_itself = NULL;
     return error;
+}
+
+/* The real library allocates buffers for a ring, and for each peer, when it first uses them. */
+static void note_connections(const Exchange *exchange) {
+    Communicator *communicator = exchange->communicator;
+    int peers = communicator->count - 1, made = 0;
+    if (communicator->is_gloo || !peers) return;
+    if (exchange->channel == COLLECTIVE && !(exchange->scatters && exchange->gathers)) {
+        made = !communicator->has_ring;
+        communicator->has_ring = true;
+    } else {
+        if (exchange->channel == POINT_TO_POINT) {
+            int other = exchange->target ? exchange->from : exchange->to;
+            const Peer *peer = &communicator->peers[other];
+            peers = communicator->connected_peers + (other != communicator->rank && !peer->sends && !peer->receives);
+        }
+        made = (peers < MOST_NEAR_PEERS ? peers : MOST_NEAR_PEERS) - communicator->connected_peers;
+        communicator->connected_peers += made;
+    }
+    const Device *device = visible_device(communicator->device);
+    if (made && device) record("connections", "%d\t%d", (int)(device - gpu()), made);
 }
 
 /* Describes all of a call that ranks must agree on, but for its size. What is only moved may differ in type. */
@@ -177,9 +74,8 @@ static void describe_call(char *text, size_t size, const Exchange *exchange) {
 static int compare_calls(const Exchange *exchange) {
     Communicator *communicator = exchange->communicator;
     char subject[100], call[100], their_call[100], own[NOTE_SIZE], theirs[NOTE_SIZE], detail[NOTE_SIZE];
-    int rank = communicator->rank, their_rank;
-    size_t size = exchange->count * size_of(exchange->type), their_size;
-    describe_call(call, sizeof call, exchange);
+    int rank = communicator->rank, their_rank, running = running_count(), were_running;
+    size_t size = size_for_each(exchange), their_size;
     if (exchange->channel == COLLECTIVE) {
         snprintf(subject, sizeof subject, "call-%" PRIu64, communicator->collectives++);
     } else {
@@ -187,12 +83,15 @@ static int compare_calls(const Exchange *exchange) {
         Peer *peer = &communicator->peers[sends ? exchange->to : exchange->from];
         snprintf(subject, sizeof subject, "transfer-%d-%d-%" PRIu64, sends ? rank : exchange->from,
                  sends ? exchange->to : rank, sends ? peer->sends++ : peer->receives++);
+        if (!is_running(communicator, sends ? exchange->to : exchange->from)) return SUCCESS;
     }
-    snprintf(own, sizeof own, "%d %zu %s", rank, size, call);
+    describe_call(call, sizeof call, exchange);
+    snprintf(own, sizeof own, "%d %d %zu %s", rank, running, size, call);
     if (communicator->count == 1 || is_first_note(communicator, subject, own, theirs)) return SUCCESS;
-    if (sscanf(theirs, "%d %zu %99[^\n]", &their_rank, &their_size, their_call) != 3) return SUCCESS;
+    if (sscanf(theirs, "%d %d %zu %99[^\n]", &their_rank, &were_running, &their_size, their_call) != 4) return SUCCESS;
     bool is_same_call = !strcmp(call, their_call);
-    if (is_same_call && (size == their_size || communicator->has_mismatch)) return SUCCESS;
+    /* A size may have been agreed on while this rank was still stood in for. */
+    if (is_same_call && (size == their_size || communicator->has_mismatch || running != were_running)) return SUCCESS;
     communicator->has_mismatch = true;
     snprintf(detail, sizeof detail, "In a group of %d, rank %d began %s of %zu bytes, and rank %d %s of %zu.",
              communicator->count, their_rank, their_call, their_size, rank, call, size);
@@ -202,14 +101,19 @@ static int compare_calls(const Exchange *exchange) {
 
 static int submit(const char *name, Exchange exchange, Stream *stream) {
     exchange.name = name;
-    int count = exchange.communicator->count;
+    Communicator *communicator = exchange.communicator;
+    int count = communicator->count;
     if (exchange.type >= TYPE_COUNT || exchange.to >= count || exchange.from >= count) return NCCL_INVALID_ARGUMENT;
-    bool runs_now;
-    if (enqueue(stream, &runs_now)) return NCCL_CUDA_ERROR;
-    if (!runs_now || !exchange.count) return SUCCESS;
+    bool runs_now = true;
+    if (!communicator->is_gloo && enqueue(stream, &runs_now)) return NCCL_CUDA_ERROR;
+    if (!runs_now) return SUCCESS;
+    bool is_to_itself = exchange.channel == POINT_TO_POINT && !exchange.target && exchange.to == communicator->rank;
+    if (is_to_itself && communicator->members.ranks) sends_to_itself = communicator;
+    if (!exchange.count) return SUCCESS;
+    note_connections(&exchange);
     int error = compare_calls(&exchange);
     if (error) return error;
-    exchange.origin = origin_to_send(exchange.count * size_of(exchange.type));
+    exchange.origin = origin_to_send(size_for_each(&exchange));
     pending = realloc(pending, (pending_count + 1) * sizeof *pending);
     pending[pending_count++] = exchange;
     return group_depth ? SUCCESS : finish_pending();
@@ -261,9 +165,18 @@ API int ncclGetUniqueId(UniqueId *unique) {
 API int ncclCommInitRank(Communicator **communicator, int count, UniqueId unique, int rank) {
     if (rank < 0 || rank >= count) return NCCL_INVALID_ARGUMENT;
     *communicator = new_communicator(unique.id, count, rank, current_device);
+    if (has_stand_ins()) find_members(*communicator);
     return claim_gpu(*communicator);
 }
 ALIAS(ncclCommInitRankConfig, ncclCommInitRank);
+
+/* Where ranks are stood in for, hooks/gloo.py makes gloo's calls with this. */
+API Communicator *imgtool_gloo_communicator(int count, int rank) {
+    Communicator *communicator = new_communicator(0, count, rank, 0);
+    communicator->is_gloo = true;
+    find_members(communicator);
+    return communicator;
+}
 
 API int ncclCommInitRankScalable(Communicator **communicator, int count, int rank, UNUSED int id_count, UniqueId *ids) {
     return ncclCommInitRank(communicator, count, ids[0], rank);
@@ -280,6 +193,7 @@ API int ncclCommInitAll(Communicator **communicators, int count, const int *devi
 }
 
 API int ncclCommSplit(Communicator *parent, int color, int key, Communicator **child) {
+    if (parent->members.ranks) return give_up("ncclCommSplit, in a job whose ranks are stood in for");
     struct {
         int color, key;
     } own = {color, key}, all[parent->count];
@@ -336,10 +250,7 @@ API int ncclMemFree(void *pointer) { return release(pointer) ? NCCL_CUDA_ERROR :
 
 /* Every rank is taken to give the same factor, as FSDP's do. */
 API int ncclRedOpCreatePreMulSum(Reduction *reduction, const void *factor, DataType type) {
-    static unsigned made;
-    unsigned slot = __atomic_fetch_add(&made, 1, __ATOMIC_RELAXED) % MAX_SCALED_SUMS;
-    sum_factors[slot] = read_number(factor, 0, type);
-    *reduction = FIRST_SCALED_SUM + slot;
+    *reduction = add_scaled_sum(read_number(factor, 0, type));
     return SUCCESS;
 }
 

@@ -132,6 +132,16 @@ extern const EntryPoint entry_points[];
 extern const size_t entry_point_count;
 void *real_dlsym(void *handle, const char *name);
 
+/* Declares `real`, the function that the simulator's function of that name hides. */
+#define FIND_REAL(name) \
+    static __typeof__(name) *real; \
+    if (!real) real = (__typeof__(name) *)real_dlsym(RTLD_NEXT, #name)
+
+/* allocations.c, stand_ins.c and sparse_files.c */
+bool has_new_peak(void);
+bool is_large_job(void);
+size_t before_zeros(const char *data, size_t size);
+
 /* compiles.c */
 void *timed_nvrtc(void *real);
 

@@ -12,11 +12,6 @@
 
 enum { MOST_NOTES = 20 };
 
-/* Declares `real`, the function that this file's function of that name hides. */
-#define FIND_REAL(name) \
-    static __typeof__(name) *real; \
-    if (!real) real = (__typeof__(name) *)real_dlsym(RTLD_NEXT, #name)
-
 static void note(const char *kind, const char *subject, int *count) {
     static __thread bool is_noting;
     if (is_noting || !scratch_folder()[0] || strpbrk(subject, "\t\n") || ++*count > MOST_NOTES) return;

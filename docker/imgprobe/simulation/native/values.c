@@ -65,8 +65,8 @@ API void imgtool_begin_operation(bool writes_result) {
     operation_launched = operation_read = false;
 }
 
-/* Returns whether the operation read back a result of its own kernels. */
+/* The lowest bit says that the operation read back a result of its own kernels, and the next that memory peaked. */
 API int imgtool_end_operation(void) {
     in_operation = false;
-    return operation_read;
+    return operation_read | has_new_peak() << 1;
 }

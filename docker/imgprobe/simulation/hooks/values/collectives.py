@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import native
+from .. import native, overdraft
 from . import contents
-from .contents import INVENTED, SMALL, is_float, on_device
+from .contents import HAS_STAND_INS, INVENTED, REAL, SMALL, is_float, on_device, tensors_in
 
 NAMESPACES = ("c10d", "_c10d_functional")
 # These continue the origins of contents.py, as in native/simulator.h.
@@ -34,21 +34,34 @@ def _is_exchanged(tensor: Any) -> bool:
     return not is_float(tensor.dtype) and contents.of(tensor).is_discrete and contents.take_room(tensor)
 
 
+def may_use_gloo(args: Any) -> bool:
+    """A functional collective calls another operator, which gloo.py must see."""
+    return HAS_STAND_INS and any(tensor.is_cpu for tensor in tensors_in(args))
+
+
 def run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     named = [*args, *(kwargs.get(each.name) for each in function._schema.arguments[len(args) :])]
     sent, received = (on_device([named[at] for at in positions]) for positions in _roles(function))
-    is_sent = all(map(_is_exchanged, sent))
+    # What is gathered from hundreds of ranks is far larger than what each sends.
+    is_sent = all(map(_is_exchanged, sent + received if HAS_STAND_INS else sent))
     origin = contents.origin_of(sent) if is_sent else _NOT_SENT
     for tensor in sent + received if is_sent else ():
         if tensor.numel() <= SMALL or any(tensor is each for each in sent):
             contents.writable(tensor)
+    if HAS_STAND_INS:
+        from .. import gloo
+
+        function = gloo.in_place_of(function, args, kwargs, is_sent)
     native.begin_operation(False)
     native.exchange_origin(origin)
     try:
-        result = function(*args, **kwargs)
+        result = overdraft.call(function, args, kwargs)
     finally:
         native.end_operation()
         heard = native.exchange_origin(_UNKNOWN)
+    if heard > REAL and not received:
+        # Nothing follows the values of the host's tensors.
+        native.note_made_up_read(True)
     given = {id(tensor.untyped_storage()) for tensor in sent + received}
     received += [tensor for tensor in on_device([result]) if id(tensor.untyped_storage()) not in given]
     # Inside a group of calls, or a graph, nothing has arrived yet.

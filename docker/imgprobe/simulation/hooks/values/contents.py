@@ -9,18 +9,20 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 
-from .. import graphs, native
+from .. import graphs, launcher, native
 
 CPU = torch.device("cpu")
 # A doubtful value was computed, but a kernel that could not be followed may have overwritten it since.
 REAL, DOUBTFUL, INVENTED = range(3)
-SMALL = 2**20
-"""An operation on this many elements is computed, whatever their type."""
+HAS_STAND_INS = launcher.FOLDER_VARIABLE in os.environ
+SMALL = 2**15 if HAS_STAND_INS else 2**20
+"""An operation on this many elements is computed, whatever their type. A large job's shards must be over it."""
 TILE_LENGTH = 8191
 """It is prime, so that the rows of a matrix differ."""
 # These are safe to divide by, and to take the root or the logarithm of, as is their distance from 1.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import attention, graphs, native
+from .. import attention, graphs, memory, native, overdraft
 from . import collectives, contents, foreign, on_cpu, results
 from .contents import INVENTED, REAL, SMALL, is_float, on_device, tensors_in
 from .operators import COPIES, INDEXING, Call, Operator, describe
@@ -30,13 +30,18 @@ def _call_on_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        if native.end_operation():
-            if not isinstance(error, torch.OutOfMemoryError):
+        is_too_large = isinstance(error, torch.OutOfMemoryError)
+        if native.end_operation() & native.READ_ITS_OWN_KERNEL:
+            if not is_too_large:
                 raise _ReadItsOwnKernel from error
             native.note_made_up_read(True)
-        raise
+        if not (is_too_large and overdraft.is_allowed()):
+            raise
+        native.begin_operation(True)
+        return overdraft.retry(function, args, kwargs)
     finally:
-        native.end_operation()
+        if native.end_operation() & native.MEMORY_PEAKED:
+            memory.note_peak()
 
 
 def _written(operator: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -250,6 +255,9 @@ def _dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: dict
         is_traced = any(kind.__module__.startswith("torch._subclasses") for kind in types)
         return function(*args, **kwargs) if is_traced else NotImplemented
     operator = describe(function)
+    if operator.namespace == "_c10d_functional" and collectives.may_use_gloo(args):
+        with mode:
+            return function._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     if operator.is_composite:
         with mode, torch._C.DisableTorchFunction():
             return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

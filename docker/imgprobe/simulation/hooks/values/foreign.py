@@ -57,6 +57,7 @@ def _choose_experts(indexes: Any, given: list[Any]) -> None:
     tokens, chosen = indexes.shape
     scores = [each for each in given if is_float(each.dtype) and each.dim() == 2 and len(each) == tokens]
     if widths := [each.shape[1] for each in scores if each.shape[1] > chosen]:
+        results.note_routing()
         results.spread(indexes, min(widths), -1)
 
 
@@ -70,6 +71,7 @@ def note_routing(routing: Any, experts: int, chosen: int) -> None:
 
 
 def _route(routing: Any, experts: int, chosen: int) -> None:
+    results.note_routing()
     if routing.dtype in _INDEX_TYPES and routing.shape[-1] == chosen:
         results.spread(routing, experts, -1)
     elif routing.dtype in (torch.bool, torch.uint8) and routing.numel() and contents.take_room(routing):

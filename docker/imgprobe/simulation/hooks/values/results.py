@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .operators import COPIES, NEW_ZEROS, Call
 
 # Arithmetic on made-up floats is not worth much time.
 _MOST_MADE_UP_FLOATS = 2**11
-_MOST_FLOATS = {REAL: SMALL, DOUBTFUL: 2**16, INVENTED: _MOST_MADE_UP_FLOATS}
+_MOST_FLOATS = {REAL: SMALL, DOUBTFUL: min(SMALL, 2**16), INVENTED: _MOST_MADE_UP_FLOATS}
 # The most that is computed of floats that count, and of random numbers, comparisons of floats and made-up indexes.
 _MOST_SLOW_ELEMENTS = 2**24
 _MOST_BYTES = 2**28
@@ -275,7 +276,14 @@ def _invent_selection(call: Call, seed: int) -> None:
     if dim is None and call.operator.name in ("max", "min", "median"):
         return
     choices = source.numel() if dim is None or not source.dim() else source.shape[dim]
+    if call.operator.name == "topk":
+        note_routing()
     spread(indexes, choices, dim if dim is not None and indexes.dim() == source.dim() > 0 else None, seed)
+
+
+@functools.cache
+def note_routing() -> None:
+    native.record("routing", "")
 
 
 def spread(indexes: Any, choices: int, dim: int | None, seed: int = 0) -> None:
@@ -298,7 +306,8 @@ def copy_to_host(source: Any, target: Any) -> None:
     """The host's copy of a tile takes memory, so beyond a limit only its first values are written."""
     contents.note_read(source)
     tile = contents.of(source).tile
-    if tile is None or contents.take_room(target):
+    is_shard = contents.HAS_STAND_INS and is_float(contents.of(source).dtype) and source.numel() > SMALL
+    if tile is None or (not is_shard and contents.take_room(target)):
         target.copy_(contents.read(source))
     elif tile is not contents.zero(source.dtype):
         native.note_made_up_read(False)
