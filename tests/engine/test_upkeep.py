@@ -50,13 +50,13 @@ def test_prune_takes_what_imgtool_made_and_nothing_else(second_engine, ready_bas
     assert all(held(current, wanted, *theirs))
     imgtool("prune", "--keep-cache", env=env, check=True)
     assert held(replaced, current, wanted, *theirs) == [False, True, True, True, True]
-    assert "imgprobe patch" in docker("buildx", "du", "--verbose", env=env)
+    assert "COPY tools/" in docker("buildx", "du", "--verbose", env=env)
     assert "wheels-" in docker("images", "localhost/imgtool-layers", env=env)
 
     imgtool("prune", "--all", env=env, check=True)
     assert held(current, wanted, *theirs) == [False, True, True, True]
     cache = docker("buildx", "du", "--verbose", env=env)
-    assert ("imgtool-layer" in cache, "touch /unrelated" in cache, "touch /derived" in cache) == (False, True, True)
+    assert ("COPY tools/" in cache, "touch /unrelated" in cache, "touch /derived" in cache) == (False, True, True)
     assert docker("images", "--quiet", "localhost/imgtool-layers", env=env) == ""
 
 
