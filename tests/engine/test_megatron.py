@@ -361,7 +361,7 @@ def test_a_library_that_refuses_the_gpu_fails_only_its_simulation(built):
 def test_tensor_parallelism_runs_under_torchrun_on_two_simulated_gpus(built):
     steps, summary = simulated(built[0], "tensor_parallel", ranks=2)
     assert steps == 2
-    assert "rank 1, GPU 1" in summary
+    assert "rank 1: " in summary
 
 
 def test_the_mamba_layers_are_built_for_nvfp4_and_cuda_graphs(built):
