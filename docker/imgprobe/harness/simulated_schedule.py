@@ -17,8 +17,6 @@ from imgprobe.simulation import world
 from imgprobe.simulation.hardware import MAX_DEVICES, model_of
 from imgprobe.system.venvs import Venv
 
-# torchrun, accelerate and deepspeed take the number of processes like this.
-
 # A GPU step cannot work after one of these has failed, and would only report the same fault again.
 _NEEDS = {
     "triton": ("imports.torch", "imports.triton", "toolchain.cc", "triton."),

@@ -18,6 +18,7 @@ MOST_RUNNING = 16
 """native/stand_ins.c has the same limit."""
 RANKS_VARIABLE = "IMGTOOL_SIMULATION_RANKS"
 _LAUNCHER = Path(__file__).with_name("hooks") / "launcher.py"
+# torchrun, accelerate and deepspeed take the number of processes like this.
 _PROCESS_COUNT = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes|num[-_]gpus)[= ]+(\d+)")
 
 

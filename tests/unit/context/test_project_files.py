@@ -166,8 +166,8 @@ def test_too_many_files_or_too_deep_a_folder_is_refused_unless_ignored(tmp_path,
 
 
 def test_a_link_to_a_package_is_followed_and_no_other(tmp_path):
-    write_files(tmp_path, {"shared/lib/a.py": "", "shared/other/b.py": "", "project/main.py": ""})
-    for name, target in {"one": "../shared/lib", "libs": "../shared", "link": "../shared"}.items():
+    write_files(tmp_path, {"common/lib/a.py": "", "common/other/b.py": "", "project/main.py": ""})
+    for name, target in {"one": "../common/lib", "libs": "../common", "link": "../common"}.items():
         (tmp_path / "project" / name).symlink_to(target)
     names = FileTree(tmp_path / "project", set(), {"one", "libs/lib"}).names
     assert names == {"main.py", "link", "one", "one/a.py", "libs", "libs/lib", "libs/lib/a.py"}
