@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from helpers import run, wait_until
+from helpers import run, wait_until, write_files
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge
 from simulated_driver import PRELUDE
 
@@ -182,3 +182,39 @@ time.sleep(600)
     assert sum(finding.evidence["kernels"].values()) == 1
     sleeper = capfd.readouterr().out.strip()
     wait_until(lambda: run("ps", "-o", "stat=", sleeper).stdout.strip()[:1] in ("", "Z"), 10)
+
+
+EARLIER = ["out/model.pt", "out/latest", "out/checkpoint-5/state.json", "out/step-5/shards/a.distcp", "out/iter_7/a"]
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "for name in EARLIER: Path(name).write_text('made up'); assert Path(name).read_text() == 'made up'",
+        "for name in EARLIER: Path('new').write_text('made up'); os.replace('new', name)",
+        "for name in EARLIER: os.remove(name)",
+        "shutil.rmtree('out'); os.mkdir('out'); Path('out/model.pt').write_text('made up')",
+        "shutil.rmtree('out/checkpoint-5'); os.mkdir('new'); os.rename('new', 'out/checkpoint-5')",
+        "subprocess.run('rm -r out/* && echo made up >out/model.pt', shell=True, check=True)",
+    ],
+)
+def test_a_job_cannot_replace_or_delete_an_earlier_checkpoint(simulate, tmp_path, action):
+    write_files(tmp_path, dict.fromkeys(EARLIER, "trained"))
+    start = f"import shutil, subprocess; from pathlib import Path; launch(); os.chdir('{tmp_path}'); {EARLIER = }\n"
+    _, (verdict, warning) = simulate(start + action)
+    assert (verdict.status, warning.id) == ("pass", "simulate.checkpoint")
+    assert [(tmp_path / name).read_text() for name in EARLIER] == ["trained"] * len(EARLIER)
+
+
+def test_a_job_replaces_its_own_checkpoints_and_any_other_file(simulate, tmp_path):
+    write_files(tmp_path, {"train.log": "old", "gone.txt": "old"})
+    source = f"""
+        from pathlib import Path
+        launch(); os.chdir('{tmp_path}'); os.remove("gone.txt")
+        for text in ("first", "second"):
+            for name in ("train.log", "model.pt", "other.pt"): Path(name).write_text(text)
+        os.remove("other.pt")
+    """
+    assert [finding.id for finding in simulate(source)[1]] == ["simulate.run"]
+    assert [(tmp_path / name).read_text() for name in ("train.log", "model.pt")] == ["second", "second"]
+    assert not any((tmp_path / name).exists() for name in ("gone.txt", "other.pt"))

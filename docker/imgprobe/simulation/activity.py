@@ -133,6 +133,8 @@ class Summary:
     attention: list[Attention] = field(default_factory=list)
     venv_writes: dict[str, str] = field(default_factory=dict)
     """Each path, with the Python line that wrote it."""
+    spared_checkpoints: dict[str, str] = field(default_factory=dict)
+    """Each earlier checkpoint file that the command would have replaced or deleted, with the Python line."""
     hosts: dict[str, str] = field(default_factory=dict)
     """Each other machine that the command tried to reach, with the Python line."""
     steps: int = 0
@@ -248,6 +250,8 @@ class _Reader:
                 self.add_attention(Attention(backend, is_fused == "1", reason, line))
             case "venv-write", [path, line]:
                 summary.venv_writes.setdefault(path, line)
+            case "checkpoint", [path, line]:
+                summary.spared_checkpoints.setdefault(path, line)
             case "network", [host, line]:
                 summary.hosts.setdefault(host, line)
             case "step", [taken, _]:

@@ -62,6 +62,13 @@ def _warnings(summary: Summary) -> Iterator[tuple[str, str, str, dict[str, Any]]
             "or make those files in a step of the build."
         )
         yield "venv-write", message.rstrip(), remedy, {"paths": list(summary.venv_writes)}
+    for path, line in list(summary.spared_checkpoints.items())[:1]:
+        message = (
+            f"The command would have replaced or deleted {path}. A simulation's weights are made up, so that file was "
+            f"kept, and what the command wrote has .simulated added to its name. {text.describe_place(line, None)}"
+        )
+        remedy = "Give a simulated run an output folder of its own, so that no real run resumes from what it saves."
+        yield "checkpoint", message.rstrip(), remedy, {"paths": list(summary.spared_checkpoints)}
     for line in list(summary.hosts.values())[:1]:
         message = f"The command tried to reach {', '.join(summary.hosts)}. {text.describe_place(line, None)}"
         remedy = (

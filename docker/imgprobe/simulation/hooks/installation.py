@@ -54,6 +54,7 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "jax_plugins.xla_cuda12": static_runtimes.note_jax,
     "jax_plugins.xla_cuda13": static_runtimes.note_jax,
     "megatron.core.dist_checkpointing.validation": checkpoints.trust_megatrons_shards,
+    "safetensors": checkpoints.spare_from_safetensors,
     "torch": _watch_torch,
     "torch._dynamo": _hide_from_dynamo,
     "torch.distributed.checkpoint.default_planner": checkpoints.trust_torchs_plans,

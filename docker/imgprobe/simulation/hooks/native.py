@@ -30,6 +30,8 @@ record_uses = _library.imgtool_record_uses
 stand_in = _library.imgtool_stand_in
 expect_communicator = _library.imgtool_expect_communicator
 settle_sends = _library.imgtool_settle_sends
+spares = _library.imgtool_spares
+spares.restype = ctypes.c_bool
 # end_operation returns these bits.
 READ_ITS_OWN_KERNEL, MEMORY_PEAKED = 1, 2
 

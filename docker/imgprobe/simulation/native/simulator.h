@@ -4,6 +4,7 @@
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -141,6 +142,11 @@ void *real_dlsym(void *handle, const char *name);
 bool has_new_peak(void);
 bool is_large_job(void);
 size_t before_zeros(const char *data, size_t size);
+
+/* checkpoints.c and surroundings.c. `other` has room for PATH_MAX bytes, and may be what is returned. */
+const char *path_to_open(int folder, const char *path, bool replaces, char *other);
+bool seems_removed(const char *path);
+void note_with_line(const char *kind, const char *subject, int *count);
 
 /* compiles.c */
 void *timed_nvrtc(void *real);

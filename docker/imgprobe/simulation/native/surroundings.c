@@ -12,7 +12,7 @@
 
 enum { MOST_NOTES = 20 };
 
-static void note(const char *kind, const char *subject, int *count) {
+void note_with_line(const char *kind, const char *subject, int *count) {
     static __thread bool is_noting;
     if (is_noting || !scratch_folder()[0] || strpbrk(subject, "\t\n") || ++*count > MOST_NOTES) return;
     int saved = errno;
@@ -29,27 +29,30 @@ static void note_write(const char *path, bool succeeded) {
     static int count;
     if (!succeeded && errno != EROFS && errno != EACCES) return;
     if (!strstr(path, "/site-packages/") && !strstr(path, "/dist-packages/")) return;
-    if (!strstr(path, "/__pycache__")) note("venv-write", path, &count);
+    if (!strstr(path, "/__pycache__")) note_with_line("venv-write", path, &count);
 }
 
-#define WATCH_OPEN(name) \
-    API int name(const char *path, int flags, ...) { \
-        FIND_REAL(name); \
-        va_list rest; \
-        va_start(rest, flags); \
-        mode_t mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(rest, mode_t) : 0; \
-        va_end(rest); \
-        int file = real(path, flags, mode); \
-        if ((flags & O_ACCMODE) != O_RDONLY) note_write(path, file >= 0); \
-        return file; \
-    }
-WATCH_OPEN(open)
-WATCH_OPEN(open64)
+#define WATCH_OPEN(name, folder, ...) \
+    FIND_REAL(name); \
+    va_list rest; \
+    va_start(rest, flags); \
+    mode_t mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(rest, mode_t) : 0; \
+    va_end(rest); \
+    char other[PATH_MAX]; \
+    path = path_to_open(folder, path, flags & O_TRUNC, other); \
+    int file = real(__VA_ARGS__, flags, mode); \
+    if ((flags & O_ACCMODE) != O_RDONLY) note_write(path, file >= 0); \
+    return file
+API int open(const char *path, int flags, ...) { WATCH_OPEN(open, AT_FDCWD, path); }
+API int open64(const char *path, int flags, ...) { WATCH_OPEN(open64, AT_FDCWD, path); }
+API int openat(int folder, const char *path, int flags, ...) { WATCH_OPEN(openat, folder, folder, path); }
+API int openat64(int folder, const char *path, int flags, ...) { WATCH_OPEN(openat64, folder, folder, path); }
 
 #define WATCH_FOPEN(name) \
     API FILE *name(const char *path, const char *mode) { \
         FIND_REAL(name); \
-        FILE *file = real(path, mode); \
+        char other[PATH_MAX]; \
+        FILE *file = real(path_to_open(AT_FDCWD, path, mode[0] == 'w', other), mode); \
         if (strpbrk(mode, "wa+")) note_write(path, file != NULL); \
         return file; \
     }
@@ -60,7 +63,7 @@ API int mkdir(const char *path, mode_t mode) {
     FIND_REAL(mkdir);
     int status = real(path, mode);
     note_write(path, status == 0);
-    return status;
+    return status && errno == EEXIST && seems_removed(path) ? 0 : status;
 }
 
 API int symlink(const char *target, const char *path) {
@@ -94,7 +97,7 @@ API int connect(int file, __CONST_SOCKADDR_ARG target, socklen_t size) {
         (address->sa_family == AF_INET || address->sa_family == AF_INET6) &&
         !getsockopt(file, SOL_SOCKET, SO_TYPE, &type, &type_size) && type == SOCK_STREAM && !is_own(address, size) &&
         !getnameinfo(address, size, host, sizeof host, NULL, 0, NI_NUMERICHOST)) {
-        note("network", host, &network_count);
+        note_with_line("network", host, &network_count);
     }
     return real(file, target, size);
 }
@@ -110,6 +113,6 @@ static bool is_other_host(const char *name) {
 
 API int getaddrinfo(const char *name, const char *service, const struct addrinfo *hints, struct addrinfo **found) {
     FIND_REAL(getaddrinfo);
-    if (name && is_other_host(name)) note("network", name, &network_count);
+    if (name && is_other_host(name)) note_with_line("network", name, &network_count);
     return real(name, service, hints, found);
 }
