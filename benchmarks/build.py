@@ -275,7 +275,11 @@ def main():
                 docker("rmi", base)
                 inner.callback(use, outer["DOCKER_HOST"])
                 use(own)
-                measure(side, scratch / side, base, f"{address}/{side}:1")
+                try:
+                    measure(side, scratch / side, base, f"{address}/{side}:1")
+                except AssertionError as error:
+                    # Docker 26 now and then loses a snapshot of the baseline's, and the other sides still count.
+                    show(side, "failed", str(error).strip().splitlines()[-1])
     timed("imgtool", "--help", lambda: imgtool("--help"), repeats=5)
     show_ratios()
 
