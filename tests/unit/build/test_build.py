@@ -18,7 +18,7 @@ from imgtool.build import Build, BuildOptions, planning, preflight, reuse, verif
 from imgtool.build.build import build_cells
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.engine import docker_command, gpu_access
+from imgtool.engine import client, gpu_access
 from imgtool.engine.buildx import Builder, BuildFailed
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.layers import Stages, digests
@@ -183,7 +183,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "context_of", made.context_of)
     monkeypatch.setattr(verification, "verify_image", made.verify_image)
     monkeypatch.setattr(digests, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))
-    monkeypatch.setattr(docker_command, "run", made.docker)
+    monkeypatch.setattr(client, "run", made.docker)
     monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
     monkeypatch.setattr(Registry, "manifest", lambda *arguments: (DIGEST, {}))
     monkeypatch.setattr(errors, "time", SimpleNamespace(sleep=made.pauses.append))

@@ -5,7 +5,7 @@ import sys
 
 from helpers import CHECKOUT, imgtool, run
 from imgtool import commands, console
-from imgtool.engine import docker_command
+from imgtool.engine import client
 
 
 def test_help_shows_each_summary_whole_and_every_command_has_verbose():
@@ -28,7 +28,7 @@ def test_verbose_shows_a_docker_command_without_its_secrets(monkeypatch, tmp_pat
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("HF_TOKEN", "made-up-value")
     with console.commands_shown():
-        docker_command.run("pull", "made-up-value", "https://me:word@r.example")
+        client.run("pull", "made-up-value", "https://me:word@r.example")
     logging.getLogger("imgtool.commands").info("This comes after the command has ended.")
     assert capsys.readouterr().err == "+ docker pull '****' 'https://****@r.example'\n"
 

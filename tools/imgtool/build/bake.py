@@ -23,9 +23,10 @@ from imgtool.build.progress import show, watch
 from imgtool.config import references
 from imgtool.console import note
 from imgtool.context import Item
+from imgtool.engine import ImageBuilder
 from imgtool.engine.bakefile import BakeTarget, Options
 from imgtool.engine.buildlog import STAGE_MARK, BuildStep, Progress
-from imgtool.engine.buildx import Builder, BuildFailed, Buildx
+from imgtool.engine.buildx import Builder, BuildFailed
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.layers import Baked, Order, StepFailed, with_options
 from imgtool.plan import Layer, size
@@ -48,7 +49,7 @@ class Bakeable(Protocol):
     def tag(self) -> str: ...
 
 
-def bake_builds(builds: Sequence[Planned], buildx: Buildx, debug: bool = False) -> dict[Planned, Baked]:
+def bake_builds(builds: Sequence[Planned], buildx: ImageBuilder, debug: bool = False) -> dict[Planned, Baked]:
     """A build that fails gets a finding, and is left out of the result."""
     baked: dict[str, Baked] = {}
     for group in grouped(builds, lambda build: (build.builder, build.layers)):
@@ -63,7 +64,7 @@ def bake_builds(builds: Sequence[Planned], buildx: Buildx, debug: bool = False) 
 
 
 def bake(
-    images: Sequence[Bakeable], builder: Builder, buildx: Buildx, redact: Callable[[str], str]
+    images: Sequence[Bakeable], builder: Builder, buildx: ImageBuilder, redact: Callable[[str], str]
 ) -> dict[str, Baked]:
     with _opened(images, builder, buildx, redact, {}) as run:
         return run.concluded(run.bake(list(run.targets.values())))
@@ -82,7 +83,7 @@ def _order(build: Planned, target: BakeTarget) -> Order:
 def _opened(
     images: Sequence[Bakeable],
     builder: Builder,
-    buildx: Buildx,
+    buildx: ImageBuilder,
     redact: Callable[[str], str],
     contents: Mapping[str, str],
 ) -> Iterator["_Run"]:
@@ -109,7 +110,7 @@ class _Run:
         images: Sequence[Bakeable],
         scratch: Path,
         builder: Builder,
-        buildx: Buildx,
+        buildx: ImageBuilder,
         new_progress: Callable[[], Progress],
         log: TextIO,
     ) -> None:

@@ -20,12 +20,12 @@ from imgtool.build import (
     verification,
 )
 from imgtool.console import note
-from imgtool.engine.buildx import Buildx
+from imgtool.engine import ImageBuilder
 from imgtool.engine.daemon import Daemon
 from imgtool.project.cells import Cell
 
 
-def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, buildx: Buildx) -> list[Build]:
+def build_cells(cells: Sequence[Cell], options: BuildOptions, daemon: Daemon, buildx: ImageBuilder) -> list[Build]:
     with contextlib.ExitStack() as connections:
         # Check: refuse a lock, a builder or a login that cannot work, before any time is spent.
         builds = planning.checked_builds(cells)

@@ -14,6 +14,7 @@ from imgtool.build import Build, BuildOptions, Planned, Verified
 from imgtool.config import references
 from imgtool.console import note
 from imgtool.publish import Upload, image_file, refusal, sbom, tagged
+from imgtool.publish.sources import InEngine
 from imgtool.store import history
 
 _NOT_PROBED = {
@@ -90,7 +91,7 @@ def _before_tagging(build: Verified, options: BuildOptions) -> Iterator[Finding]
             build.sbom = _write_sbom(build, options.sbom_folder)
         id = "check.export"
         if path := options.export_path(build):
-            yield image_file.export(build.daemon, build.image, path)
+            yield image_file.export(InEngine(build.daemon, build.image), path)
     except ToolError as error:
         yield Finding(id, "fail", None, "read", build.tag, error.cause, error.next_step)
 

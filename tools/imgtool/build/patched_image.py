@@ -20,8 +20,8 @@ from imgtool.config.schema import Config
 from imgtool.console import note
 from imgtool.console.conclusion import conclude
 from imgtool.context import Item
+from imgtool.engine import image_builder
 from imgtool.engine.bakefile import Options
-from imgtool.engine.buildx import Buildx
 from imgtool.engine.daemon import Daemon, Image, connect
 from imgtool.launchers import bootstrap, in_docker
 from imgtool.launchers.in_docker import Sandbox, verify_image
@@ -51,7 +51,7 @@ def patch_image(options: ProjectOptions, name: str, verify: bool, timeout: int, 
         raise BadInput("The patched image needs a name.", "Give it one with --tag.")
     wanted = arch.parse(config.arch)
     with connect() as daemon:
-        buildx = Buildx()
+        buildx = image_builder()
         builder = buildx.default_builder(daemon.machine())
         image = daemon.find_image(name)
         if not image.tags:

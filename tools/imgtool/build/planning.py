@@ -30,7 +30,7 @@ def checked_builds(cells: Sequence[Cell]) -> list[Build]:
     for cell in cells:
         for platform in cell.platforms:
             resolved = resolve(cell.project, platform)
-            found = check(cell.project.config, cell.arch.gpus, resolved)
+            found = [*cell.project.left_to_do("warn"), *check(cell.project.config, cell.arch.gpus, resolved)]
             builds.append(Build(cell, resolved, waivers.apply(found, cell.project.config.waive)))
     if name := matrix.repeated([build.name for build in builds]):
         raise BadInput(f"{name} names both a cell, and one platform of another.", "Rename that cell.")
@@ -48,7 +48,7 @@ def plan_build(build: Placed, options: BuildOptions) -> Planned:
             "Run `git submodule update --init --recursive`, and see that .dockerignore does not hide them.",
         )
     if options.push and not build.keeps_manifests:
-        note("Docker does not use the containerd image store, so it will push gzip, and no provenance.")
+        note("The engine does not use the containerd image store, so it will push gzip, and no provenance.")
     how = replace(
         bake_options(build, plan, options.network, options.caches),
         pull=options.pull,

@@ -11,7 +11,8 @@ from imgtool.build import Build, BuildOptions, Placed, Planned, grouped
 from imgtool.check import base_image
 from imgtool.config import limits, references
 from imgtool.console import note
-from imgtool.engine.buildx import Builder, Buildx
+from imgtool.engine import ImageBuilder, client
+from imgtool.engine.buildx import Builder
 from imgtool.engine.daemon import Daemon, connect
 from imgtool.layers import Maker, Stages
 from imgtool.layers.packed import Packed
@@ -34,7 +35,7 @@ def assign_builders(
     builds: Sequence[Build],
     options: BuildOptions,
     daemon: Daemon,
-    buildx: Buildx,
+    buildx: ImageBuilder,
     connections: contextlib.ExitStack,
 ) -> list[Placed]:
     default = buildx.default_builder(daemon.machine())
@@ -67,6 +68,8 @@ def _maker(build: Build, builder: Builder, daemon: Daemon, options: BuildOptions
 def require_destinations(builds: Sequence[Placed], options: BuildOptions) -> None:
     """Raise unless the cache, the registry and the files that were asked for can be written."""
     for build in builds:
+        if options.caches.written and client.current().program == "podman":
+            raise BadInput("--cache-to writes a cache of buildx, and the engine is Podman.", "Leave out --cache-to.")
         if options.caches.written and not build.keeps_manifests:
             raise MachineLacks(
                 f"The builder {build.builder.name} cannot write a cache, since Docker uses the classic image store.",

@@ -90,6 +90,8 @@ def _remedy(case: Case, packages: list[Package]) -> str:
         return f"Set `base` to an image that has nvcc, since {case.named([_TILE_COMPILER])} fixes the locked one."
     groups = [f"the group build-{each.name}" for each in packages if _use(case, each).build_group is not None]
     places = groups if groups and len(groups) == len(packages) else ["the dependencies", *groups]
+    if case.resolved.records:
+        return f"Add {_toolkit_line(case)} to the requirements, or set `base` to an image that has nvcc."
     return f"Add {_toolkit_line(case)} to {listed(places)} and run `uv lock`, or set `base` to an image that has nvcc."
 
 
@@ -110,7 +112,7 @@ def nvcc(case: Case) -> Iterator[Verdict]:
         lack = "Neither the lock nor the base image has a whole CUDA toolkit of one release"
         if need == "unknown":
             message = f"The lock does not say whether nvcc is needed to build {named}, and has no whole CUDA toolkit."
-            yield Verdict("skip", None, message, remedy, evidence)
+            yield Verdict("skip", None, message, f"Only if its build asks for nvcc: {remedy}", evidence)
         elif base_image.compiles_may_have_cuda(case.config):
             message = f"Building {named} compiles CUDA sources, so it must find nvcc in the base image."
             yield Verdict("skip", None, message, remedy, evidence)

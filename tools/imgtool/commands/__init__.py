@@ -25,6 +25,7 @@ SUMMARIES = {
     "verify": "Test an image or a venv for each target, on its GPU if one is here.",
     "run": "Run a command in the project's image with your working tree, on real or simulated GPUs.",
     "shell": "Open a shell in the project's image, with your working tree.",
+    "devcontainer": "Write a devcontainer.json that gives an editor the container of `imgtool run`.",
     "inspect": "Show an image's size by package and by layer, its GPU code, and its CUDA versions.",
     "diff": "Show what changed between two images, and what a node must pull.",
     "audit": "Read an image, venv, wheel or library, and say whether it can work on the targets.",
@@ -34,8 +35,8 @@ SUMMARIES = {
     "wheels": "Write the packages that are built from source as wheels, for uv or for `build --wheels`.",
     "promote": "Tag a published digest, if reports show that it passed on the required GPUs.",
     "init": "Write an imgtool.toml, from the folder's project and Dockerfile or for a built-in stack.",
-    "lock": "Write a pylock.toml, for a project that has no uv.lock.",
-    "doctor": "Check this machine: Docker, buildx, uv, the disk, and GPU access from containers.",
+    "lock": "Write a pylock.toml for a project that has no uv.lock, and lock any project's build requirements.",
+    "doctor": "Check this machine: Docker or Podman, uv, the disk, and GPU access from containers.",
     "prune": "Remove imgtool's replaced images, leftover containers and build cache, and nothing else.",
     "schema": "Print the config's JSON schema.",
 }
@@ -92,7 +93,7 @@ def _unexpected(error: Exception, verbose: bool) -> ToolError:
 
 
 def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
-    """Apply --verbose, turn errors into messages, and exit with the status that the command returns."""
+    """Apply --verbose and --engine, turn errors into messages, and exit with the status that the command returns."""
 
     def call(arguments: dict[str, Any]) -> int:
         with contextlib.ExitStack() as stack:
@@ -100,6 +101,9 @@ def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
                 from imgtool import console
 
                 stack.enter_context(console.commands_shown())
+            if arguments.get("engine"):
+                # The processes that clean up after a killed command must use the same one.
+                os.environ["IMGTOOL_ENGINE"] = arguments["engine"]
             try:
                 return command(**arguments)
             except (ToolError, BrokenPipeError, typer.Exit, typer.Abort, typer.BadParameter):

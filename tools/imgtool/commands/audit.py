@@ -25,6 +25,7 @@ def audit(
     arch_list: flags.Arch = None,
     driver: flags.Driver = None,
     as_json: flags.Json = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     named = flags.joined(arch_list)

@@ -13,8 +13,7 @@ from imgtool.build import BuildOptions, reports
 from imgtool.build.build import build_cells
 from imgtool.commands import flags
 from imgtool.console.conclusion import conclude_each
-from imgtool.engine import buildx
-from imgtool.engine.buildx import Buildx
+from imgtool.engine import buildx, image_builder
 from imgtool.engine.daemon import connect
 from imgtool.project import cells
 
@@ -78,6 +77,7 @@ def build(
     reverify: Annotated[bool, typer.Option("--reverify", help="Verify even an image that passed before.")] = False,
     timeout: flags.Timeout = DEFAULT_TIMEOUT,
     as_json: flags.Json = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     if only and every:
@@ -108,7 +108,7 @@ def build(
     # A line about progress would land in the middle of the shell of --debug.
     with contextlib.nullcontext() if debug else console.heartbeat(), process.threads(1) as background:
         # Asking takes a tenth of a build in which nothing has changed.
-        client = background.submit(Buildx)
+        client = background.submit(image_builder)
         chosen = cells.of_matrix(project, only or ()) if only or every else cells.plain(project)
         with connect() as daemon:
             builds = build_cells(cells.for_machine(chosen, daemon.machine()), options, daemon, client.result())

@@ -30,12 +30,13 @@ def check(
     ptxas_mode: flags.Mode = None,
     ca_bundle: flags.CaBundle = None,
     as_json: flags.Json = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     version = None if driver is None else drivers.parse(driver)
     project, wanted = cells.load(flags.project_options(context, folder, ca_bundle))
     platforms = cells.platforms_of(project.config)
-    found: list[Finding] = []
+    found = project.left_to_do("fail")
     for each in platforms:
         for finding in check_lock(project.config, wanted.gpus, resolve(project, each), version):
             if len(platforms) > 1:

@@ -22,6 +22,7 @@ def diff(
     arch: flags.Arch = None,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     targets = parse(flags.joined(arch)) if arch else None

@@ -93,6 +93,10 @@ Branch = Annotated[
         envvar="IMGTOOL_BRANCH", metavar="NAME", help="The branch that names caches (default: CI's, or git's)."
     ),
 ]
+Engine = Annotated[
+    str | None,
+    typer.Option(metavar="<docker|podman>", help="The engine (default: $IMGTOOL_ENGINE, or Docker if it is here)."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show the commands that are run, such as docker and uv.")]
 Timeout = Annotated[int, typer.Option(envvar="IMGTOOL_TIMEOUT", min=1, help="Seconds for each step of a probe.")]

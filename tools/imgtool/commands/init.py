@@ -11,8 +11,9 @@ from imgprobe import arch as architectures
 from imgprobe import files
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.gpus import Gpu
+from imgprobe.report.grouping import abridged
 from imgprobe.versions import Version, parse
-from imgtool import migration
+from imgtool import console, migration
 from imgtool.check import base_image
 from imgtool.check import check as check_lock
 from imgtool.commands import flags
@@ -22,7 +23,7 @@ from imgtool.console import note
 from imgtool.context import dockerignore
 from imgtool.locks import stacks
 from imgtool.migration import dockerfile, training_command
-from imgtool.migration.draft import Draft, config_text
+from imgtool.migration.draft import REQUIREMENTS_FILE, Draft, config_text
 from imgtool.plan import PlannedVenv
 from imgtool.project import cells, dependency_files, load_project, resolve
 
@@ -92,12 +93,19 @@ def init(
         keys["base"] = given.base
     if given.implied_platforms:
         keys["platforms"] = [each.docker for each in given.implied_platforms]
+    if draft.requirements:
+        lines = sorted(draft.requirements.values(), key=lambda line: not line.startswith("--"))
+        _write_requirements(folder / REQUIREMENTS_FILE, f"# What {read} installs by name.\n" + "\n".join(lines) + "\n")
+    if read and not (folder / "uv.lock").is_file():
+        # With no venv, there would be one for each extra that conflicts with another.
+        keys.setdefault("venvs", {"default": {}})
     if given.stack is not None or not (dependency_files.has_project(pyproject.read(folder)) or read):
         keys["stack"] = stacks.find(given.stack or stacks.DEFAULT).name
         keys.pop("venvs", None)
     else:
         try:
-            _complete(keys, folder, base_is_free=not options.settings.get("base") and "base" not in draft.keys)
+            with console.heartbeat(), console.doing("asking uv for the packages' versions."):
+                _complete(keys, folder, base_is_free=not options.settings.get("base") and "base" not in draft.keys)
         except (BadInput, MachineLacks) as error:
             # What was read from the Dockerfile is still worth having.
             if not read:
@@ -111,11 +119,21 @@ def init(
     files.write(path, _HEADER + text + (job[1] if job else "") + (f"\n{comments}" if comments else ""), overwrite=False)
     if job:
         note(f"The training job seems to be `{job[0]}`. Builds will simulate it. See `commands.train` in the config.")
+    chosen = [each for each in keys.get("venvs", {}).values() if each.get("extras") or each.get("all-extras")]
+    if "stack" not in keys and not chosen and (extras := pyproject.read(folder).extra_names):
+        note(f"None of the project's extras is installed. The venv's `extras` can name: {', '.join(extras)}.")
     if todo:
-        note(f"These parts of {read} are not in the config yet. They are also listed at its end.")
+        note(f"These parts of {read} are not in the config yet. `check` fails until their TODO lines there are gone.")
         note("\n".join(f"  {each}" for each in draft.leftovers))
     note(f"Wrote {path}. Next: imgtool check")
     return 0
+
+
+def _write_requirements(path: Path, text: str) -> None:
+    """An earlier `init` may have written the same."""
+    if not path.is_file() or config_file.read_text(path) != text:
+        files.write(path, text, overwrite=False)
+    note(f"Wrote {path}, with the packages that the Dockerfile installs by name.")
 
 
 def _read_dockerfile(folder: Path, found: list[Path], target: str | None, values: dict[str, str]) -> tuple[str, Draft]:
@@ -126,7 +144,7 @@ def _read_dockerfile(folder: Path, found: list[Path], target: str | None, values
     stage = dockerfile.target(stages, target) if target else migration.default_target(stages)
     note(f"Reading {name}" + (f", up to its stage {stage.name} (see --target)." if len(stages) > 1 else "."))
     if others:
-        note(f"--dockerfile chooses another, such as {', '.join(others[:3])}.")
+        note(f"--dockerfile chooses another: {abridged(others, 8)}.")
     draft = migration.Placement(folder, found[0], stages, root.default_groups).draft(stage)
     if (folder / f"{name}{dockerignore.NAME}").is_file():
         draft.keys["dockerignore"] = f"{name}{dockerignore.NAME}"

@@ -21,6 +21,7 @@ def inspect(
     arch: flags.Arch = None,
     everything: Annotated[bool, typer.Option("--all", help="List every package and layer.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     targets = parse(flags.joined(arch)) if arch else None

@@ -1,4 +1,4 @@
-"""`imgtool lock`: writes a pylock.toml for each venv of a project that has no uv.lock."""
+"""`imgtool lock`: writes a pylock.toml for each venv of a project that has no uv.lock, and locks its source builds."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,9 +13,9 @@ from imgtool.commands import flags
 from imgtool.config import config_file, matrix
 from imgtool.console import note
 from imgtool.layers import digests
-from imgtool.locks import Resolution, Target, pylock_file
+from imgtool.locks import Resolution, Target, name_in, pylock_file
 from imgtool.locks.unlocked import UnlockedProject
-from imgtool.project import cells, load_project, resolve
+from imgtool.project import build_requirements, cells, load_project, resolve
 
 
 def lock(
@@ -34,25 +34,33 @@ def lock(
     config, origin = options.config()
     renewed = {canonicalize_name(each) for each in upgrade_package or ()}
     found: dict[Path, dict[Target, Resolution]] = {}
+    builds: build_requirements.Entries = {}
     for cell in [each.config for each in matrix.cells(config)] if config.matrix else [config]:
         project = load_project(options.folder, cell, origin or config_file.NAME, options.ca_bundle)
-        if not isinstance(project.lock, UnlockedProject):
+        unlocked = project.lock if isinstance(project.lock, UnlockedProject) else None
+        for name, venv in resolve.venv_configs(project).items():
+            if unlocked:
+                path = unlocked.own_pylock(name)
+                for other in {path, unlocked.pylock_of(name, venv) or path}:
+                    _refuse_to_replace(other)
+                unlocked.relock(name, [] if upgrade else _pins(path, renewed))
+        for each in () if cell.stack else cells.platforms_of(cell):
+            resolved = resolve.resolve(project, each)
+            builds |= build_requirements.locked(project, resolved.venvs, None if upgrade else renewed)
+            for name, venv in resolve.venv_configs(project).items():
+                if unlocked:
+                    by_target = found.setdefault(unlocked.own_pylock(name), {})
+                    by_target[resolved.target] = unlocked.venv(name, venv, resolved.target)
+        if not unlocked and not builds:
             raise BadInput(
                 f"imgtool is using {project.choice}, and has no lock to write.", "`uv lock` updates a uv.lock."
             )
-        for name, venv in resolve.venv_configs(project).items():
-            path = project.lock.own_pylock(name)
-            for other in {path, project.lock.pylock_of(name, venv) or path}:
-                _refuse_to_replace(other)
-            project.lock.relock(name, [] if upgrade else _pins(path, renewed))
-        for each in cells.platforms_of(cell):
-            target = resolve.target_of(project, each)
-            for name, venv in resolve.venv_configs(project).items():
-                found.setdefault(project.lock.own_pylock(name), {})[target] = project.lock.venv(name, venv, target)
 
     resolutions = [each for by_target in found.values() for each in by_target.values()]
-    if absent := renewed - {package.name for each in resolutions for package in each.packages}:
-        raise BadInput(f"No venv has the package {min(absent)}.", "Check the name, or add it to the requirements.")
+    known = {package.name for each in resolutions for package in each.packages}
+    if absent := renewed - known - {name_in(pin) for entry in builds.values() for pin in entry["pins"]}:
+        step = "Check the name, or add it to the requirements." if found else "`uv lock` updates a uv.lock."
+        raise BadInput(f"No venv has the package {min(absent)}, in a lock that imgtool writes.", step)
     texts = {path: _text(path, by_target) for path, by_target in found.items()}
     for path, text in texts.items():
         before = _versions(path)
@@ -62,7 +70,21 @@ def lock(
         if before:
             changes = digests.differences(before, _versions(path))
             note("\n  ".join(["These changed:", *changes]) if changes else "No version changed.")
+    _write_builds(options.folder, builds)
     return 0
+
+
+def _write_builds(folder: Path, builds: build_requirements.Entries) -> None:
+    def versions(entries: build_requirements.Entries) -> dict[str, str]:
+        pins = ((key, pin) for key, entry in entries.items() for pin in entry.get("pins", ()))
+        return {f"{name_in(pin)}, for {key.split()[0]},": pin.partition("==")[2].partition(" ")[0] for key, pin in pins}
+
+    path, before = folder / build_requirements.NAME, build_requirements.read(folder)
+    if builds or path.exists():
+        files.write(path, build_requirements.text(builds))
+        note(f"Wrote {path}, with the build requirements of what is built from source. Commit it.")
+        if before and (changes := digests.differences(versions(before), versions(builds))):
+            note("\n  ".join(["These changed:", *changes]))
 
 
 def _refuse_to_replace(path: Path) -> None:

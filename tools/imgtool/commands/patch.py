@@ -31,6 +31,7 @@ def patch(
     no_verify: flags.NoVerify = False,
     timeout: flags.Timeout = DEFAULT_TIMEOUT,
     as_json: flags.Json = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     project = flags.project_options(context, folder, ca_bundle)

@@ -21,6 +21,7 @@ def prune(
     every: Annotated[bool, typer.Option("--all", help="Also remove tagged images, and each folder's last.")] = False,
     keep_cache: Annotated[bool, typer.Option("--keep-cache", help="Leave the build cache and venv copies.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     verb = "Would remove" if dry_run else "Removed"

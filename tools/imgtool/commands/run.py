@@ -93,6 +93,7 @@ def run(
         Path | None, typer.Option(metavar="REPORT", help="Say how the simulation differs from this report.")
     ] = None,
     folder: flags.Folder = Path(),
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     source = context.get_parameter_source("network")
@@ -173,6 +174,12 @@ def venv_environment(venv: Path, variables: Mapping[str, str]) -> dict[str, str]
 
 @contextlib.contextmanager
 def prepared(daemon: Daemon, place: Place) -> Iterator[tuple[Image, ContainerSettings]]:
+    image, settings = container_for(daemon, place)
+    with user_container.mountable(image, settings) as settings:
+        yield image, settings
+
+
+def container_for(daemon: Daemon, place: Place) -> tuple[Image, ContainerSettings]:
     defaults = config_file.find(place.folder)[0].run
     volumes = [user_container.parse_volume(each, place.folder, "The config's mount") for each in defaults.mounts]
     volumes += map(user_container.parse_volume, place.volumes)
@@ -183,9 +190,7 @@ def prepared(daemon: Daemon, place: Place) -> Iterator[tuple[Image, ContainerSet
     variables = {**tree.env, **defaults.env, **place.variables}
     settings = replace(tree, mounts=[*venvs, *tree.mounts, *volumes], env=variables, ports=ports)
     given = os.environ.get("IMGTOOL_CA_BUNDLE")
-    settings = host_extras.added(settings, image, indexes.access(Path(given) if given else None).ca_bundle)
-    with user_container.mountable(image, settings) as settings:
-        yield image, settings
+    return image, host_extras.added(settings, image, indexes.access(Path(given) if given else None).ca_bundle)
 
 
 def _image_name(daemon: Daemon, place: Place) -> str:

@@ -17,6 +17,7 @@ def shell(
     volume: flags.Volumes = None,
     publish: flags.Ports = None,
     network: flags.ContainerNetwork = None,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     if image is None and (failed := history.last_failed(folder)):

@@ -88,6 +88,7 @@ def verify(
     ] = None,
     timeout: flags.Timeout = DEFAULT_TIMEOUT,
     as_json: flags.Json = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     request = Request(

@@ -15,7 +15,7 @@ from imgtool import console
 from imgtool.build import BuildOptions, Planned, bake, passing, planning, preflight, reports, reuse
 from imgtool.commands import flags
 from imgtool.console.conclusion import conclude_each
-from imgtool.engine.buildx import Buildx
+from imgtool.engine import image_builder
 from imgtool.engine.daemon import connect
 from imgtool.layers import wheel_folder
 from imgtool.plan import SourceBuild
@@ -35,12 +35,13 @@ def wheels(
     ca_bundle: flags.CaBundle = None,
     network: flags.Network = None,
     as_json: flags.Json = False,
+    engine: flags.Engine = None,
     verbose: flags.Verbose = False,
 ) -> int:
     project = flags.project_options(context, folder, ca_bundle)
     wheel_folder.read_or_empty(output)
     with connect() as daemon, console.heartbeat(), contextlib.ExitStack() as cleanup:
-        buildx, scratch = Buildx(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
+        buildx, scratch = image_builder(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="imgtool-")))
         builds = planning.checked_builds(cells.for_machine(cells.plain(project), daemon.machine()))
         placed = preflight.assign_builders(passing(builds), BuildOptions(), daemon, buildx, cleanup)
         planned = [_for_wheels(planning.plan_build(x, BuildOptions(network=network)), scratch / x.name) for x in placed]

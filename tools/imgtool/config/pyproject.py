@@ -1,7 +1,9 @@
 """A folder's pyproject.toml as a value, with the settings that uv would use there. The file need not exist."""
 
+import ast
 import contextlib
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,6 +80,19 @@ class Pyproject:
     @property
     def extras(self) -> dict[str, list[str]]:
         return {canonicalize_name(name): each for name, each in self.table("project", "optional-dependencies").items()}
+
+    @property
+    def extra_names(self) -> list[str]:
+        """A setup.py is read and not run, so this has only the names that it spells out."""
+        names = list(self.extras)
+        with contextlib.suppress(SyntaxError, ValueError):
+            for node in ast.walk(ast.parse(self.setup_files.get("setup.py", ""))):
+                if isinstance(node, ast.keyword | ast.Assign):
+                    target = node.arg or "" if isinstance(node, ast.keyword) else ast.unparse(node.targets[0])
+                    if found := re.fullmatch(r"\w*extra\w*(?:\['(.+)'\])?", target, re.IGNORECASE):
+                        keys = node.value.keys if isinstance(node.value, ast.Dict) else []
+                        names += [found[1]] if found[1] else [str(x.value) for x in keys if isinstance(x, ast.Constant)]
+        return list(dict.fromkeys(names))
 
     @property
     def groups(self) -> dict[str, list[Any]]:

@@ -1,7 +1,9 @@
 """The parts of an image's name."""
 
 import hashlib
+import ipaddress
 import re
+from urllib.parse import urlsplit
 
 _LONGEST_TAG = 128
 
@@ -48,3 +50,11 @@ def familiar(reference: str) -> str:
     """Return the name as `docker images` lists it."""
     name, tag = split(reference)
     return f"{re.sub(r'^docker[.]io/(library/)?', '', name)}:{tag or 'latest'}"
+
+
+def is_loopback(host: str) -> bool:
+    name = urlsplit(f"//{host}").hostname or ""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"

@@ -40,7 +40,7 @@ def held(is_folder: Mapping[Path, bool]) -> Iterator[None]:
         with contextlib.ExitStack() as locks:
             with store.turn(TURN):
                 for path, folder in is_folder.items():
-                    _create(path, folder)
+                    create(path, folder)
                     if is_marked(path):
                         locks.callback(os.close, lock := os.open(path, os.O_RDONLY))
                         fcntl.flock(lock, fcntl.LOCK_SH)
@@ -55,7 +55,7 @@ def _allow_open_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft + count, hard))
 
 
-def _create(path: Path, folder: bool) -> None:
+def create(path: Path, folder: bool) -> None:
     if path.exists():
         if path.is_dir() != folder:
             kind = "folder" if folder else "file"

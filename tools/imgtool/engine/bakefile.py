@@ -12,7 +12,7 @@ from imgprobe.errors import BadInput
 from imgtool.config import references
 from imgtool.config.platforms import Platform
 from imgtool.config.schema import REFERENCE
-from imgtool.engine.docker_command import csv_field
+from imgtool.engine.client import csv_field
 from imgtool.plan import NEWLINE
 
 Compression = Literal["zstd", "gzip"]

@@ -16,7 +16,7 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
 from imgtool.config import platforms
 from imgtool.config.platforms import Platform
-from imgtool.engine import bakefile, compatibility, docker_command
+from imgtool.engine import bakefile, client, compatibility
 from imgtool.engine.bakefile import BakeTarget
 from imgtool.engine.buildlog import Progress
 
@@ -27,6 +27,7 @@ _BUILDER_FAULT = (
     r"^(?!.*(did not complete successfully|failed to push|resolve source metadata))"
     r".*(DeadlineExceeded|context deadline exceeded|code = Unavailable|error reading from server|Cannot connect to)"
 )
+_UNNAMED = {"docker": "buildx", "podman": "Podman"}
 _HINTS = (
     (r"No space left on device|no space left", "Free some disk, with `imgtool prune`, and build again."),
     (r"max depth exceeded", "The image has more than Docker's 125 layers. Join some steps, or use a smaller base."),
@@ -42,7 +43,10 @@ _HINTS = (
         r"\b40[13]\b.*(Unauthorized|Forbidden)|error: 40[13]",
         "Give the index's credentials in ~/.netrc, or as uv takes them.",
     ),
-    (r"resolve source metadata|pull access denied", "Check --base, and that this machine can pull that image."),
+    (
+        r"resolve source metadata|pull access denied|(initializing|from) source docker://",
+        "Check --base, and that this machine can pull that image.",
+    ),
     (
         r"finds no torch in the base image",
         "Set `base` to an image that has torch, `python` to its Python, and the venv's `system-site-packages` to "
@@ -83,7 +87,8 @@ _HINTS = (
         "A download broke off. Build again: layers that finished are kept.",
     ),
     (r"Unable to locate package", "Check the names in `apt`."),
-    (r"Killed|exit code: 137", "The step probably ran out of memory. Give the builder more memory."),
+    (r"insufficient UIDs|setgroups .* failed", "Rootless Podman needs a line for you in /etc/subuid and /etc/subgid."),
+    (r"Killed|exit (code:|status) 137", "The step probably ran out of memory. Give the builder more memory."),
 )
 
 
@@ -115,7 +120,7 @@ def parse_builders(flags: Iterable[str]) -> dict[Platform | None, str]:
 class BuildFailed(Exception):
     def __init__(self, progress: Progress, targets: Sequence[str]) -> None:
         step = progress.failed
-        self.step = progress.shown_title(step) if step else "buildx"
+        self.step = progress.shown_title(step) if step else _UNNAMED[client.current().program]
         self.unmasked_tail = "\n".join([*step.tail, step.error] if step else progress.last_words)
         self.tail = progress.redact(self.unmasked_tail)
         self.is_the_builders = bool(re.search(_BUILDER_FAULT, step.error if step else self.unmasked_tail, re.MULTILINE))
@@ -144,10 +149,10 @@ class Buildx:
                 "Docker has no buildx plugin.",
                 "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian's).",
             )
-        self._context = docker_command.run("context", "show").stdout.strip() or "default"
+        self._context = client.run("context", "show").stdout.strip() or "default"
 
     def version_line(self) -> str:
-        return docker_command.run("buildx", "version").stdout
+        return client.run("buildx", "version").stdout
 
     def default_builder(self, machine: str) -> Builder:
         """Return the current daemon's own builder, which is named after the Docker context."""
@@ -157,8 +162,8 @@ class Buildx:
         if name == default.name:
             return default
         # buildx lets an engine's own builder be used only from that engine's context.
-        context = name if docker_command.run("context", "inspect", name).returncode == 0 else None
-        done = docker_command.run("buildx", "inspect", "--bootstrap", name, context=context)
+        context = name if client.run("context", "inspect", name).returncode == 0 else None
+        done = client.run("buildx", "inspect", "--bootstrap", name, context=context)
         if re.search(r"no builder|not found|does not exist", done.stderr) and not done.stdout:
             raise BadInput(f"There is no builder {name!r}.", "See `docker buildx ls`, or make one as in buildkit/.")
         # A node lists its own platform first, after any that were set by hand and bear a star.
@@ -166,7 +171,7 @@ class Buildx:
         native = [next((x for x in line.split(", ") if "*" not in x), line) for line in listed]
         if done.returncode or not native:
             error = re.search(r"^Error: +(.*)", done.stdout, re.MULTILINE)
-            cause = error[1] if error else docker_command.error_line(done)
+            cause = error[1] if error else client.error_line(done)
             raise MachineLacks(f"The builder {name} does not answer: {cause}", f"See `docker buildx inspect {name}`.")
         cpus = tuple(platforms.of_machine(re.split(r"[/*,]", each)[1]) for each in native)
         return Builder(name, cpus, context is not None, context)
@@ -177,7 +182,7 @@ class Buildx:
             lines = f'FROM {base}\nRUN --network=none ["/bin/sh", "-c", "test $(uname -m) = {platform.machine}"]\n'
             Path(folder, "Dockerfile").write_text(lines)
             options = [f"--builder={builder.name}", f"--platform={platform.docker}", "--output=type=cacheonly"]
-            done = docker_command.run(
+            done = client.run(
                 "buildx", "build", *options, "--no-cache", "--progress=plain", folder, context=builder.context
             )
         if not done.returncode:
@@ -189,7 +194,7 @@ class Buildx:
                 f"Name a native builder with --builder {platform.docker}=NAME, install QEMU on this machine "
                 "(qemu-user-binfmt), or choose with --platform.",
             )
-        cause = docker_command.error_line(done)
+        cause = client.error_line(done)
         raise MachineLacks(
             f"The builder {builder.name} cannot get or run {base} for {platform.docker}: {cause}",
             f"Use a base that is published for {platform.docker}, on a builder that can pull it.",
@@ -204,7 +209,7 @@ class Buildx:
             options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
             names = [target.name for target in targets]
             command = ["docker", "buildx", "bake", *options, *_definitions(targets, Path(scratch)), *names]
-            env = docker_command.environment(builder.context)
+            env = client.environment(builder.context)
             env |= {target.netrc_variable: target.options.netrc for target in targets}
             # It would ask before reading each context, secret and cache that it has just been given.
             env["BUILDX_BAKE_ENTITLEMENTS_FS"] = "0"

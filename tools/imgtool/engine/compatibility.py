@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from imgtool.engine import docker_command
+from imgtool.engine import client
 
 
 @functools.cache
 def _help(*subcommand: str) -> str:
     """Distributions number buildx in their own ways, so its features are read from its help."""
-    done = docker_command.run("buildx", *subcommand, "--help")
+    done = client.run("buildx", *subcommand, "--help")
     return "" if done.returncode else done.stdout
 
 
@@ -51,6 +51,10 @@ def image_folder(info: Mapping[str, Any], containerd_config: Path = Path("/etc/c
 
 def is_podman(version: Mapping[str, Any]) -> bool:
     return any("Podman" in component.get("Name", "") for component in version.get("Components") or ())
+
+
+def cdi_folders(info: Mapping[str, Any], version: Mapping[str, Any]) -> Sequence[str]:
+    return ("/etc/cdi", "/var/run/cdi") if is_podman(version) else info.get("CDISpecDirs") or ()
 
 
 def cache_records(disk_usage: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:

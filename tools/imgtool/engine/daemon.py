@@ -1,9 +1,8 @@
-"""The Docker daemon: its images, containers and build cache. Only this package uses Docker's SDK."""
+"""The engine, through Docker's API: its images, containers and build cache. Only this package uses Docker's SDK."""
 
 import contextlib
 import io
 import json
-import os
 import re
 import shutil
 import socket
@@ -23,7 +22,7 @@ from docker.types import DeviceRequest
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
 from imgtool.config import references
-from imgtool.engine import buildcache, compatibility, containers, docker_command
+from imgtool.engine import buildcache, client, compatibility, containers
 from imgtool.engine.containers import read_tar
 
 # Creating the first container of a large image can mean unpacking it.
@@ -32,6 +31,7 @@ _LARGEST_MANIFEST = 2**18
 # A volume whose name begins like this has a copy of an image's venv, for `run`.
 VENV_VOLUME = "imgtool-venv-"
 _LISTING_TRIES = 5
+_LOOK = "Check the engine's log and its disk."
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ class ContainerRefused(MachineLacks):
     """Docker would not create or start a container."""
 
     def __init__(self, explanation: str) -> None:
-        super().__init__(f"Docker refused to run a container: {explanation}", "Check Docker's log and its disk.")
+        super().__init__(f"{_title()} refused to run a container: {explanation}", _LOOK)
         self.explanation = explanation
 
 
 class LoadFailed(MachineLacks):
     def __init__(self, explanation: str) -> None:
-        super().__init__(f"Docker could not load a layer: {explanation}", "Check Docker's log and its disk.")
+        super().__init__(f"Docker could not load a layer: {explanation}", _LOOK)
 
 
 class Daemon:
@@ -96,7 +96,8 @@ class Daemon:
         return str(self._version["Version"])
 
     def id(self) -> str | None:
-        found: str | None = self._info.get("ID")
+        # Podman makes up a new one for each request.
+        found: str | None = self._info.get("ID" if client.current().program == "docker" else "DockerRootDir")
         return found
 
     def machine(self) -> str:
@@ -127,9 +128,10 @@ class Daemon:
         """Describe each way that this daemon has of giving a container a GPU."""
         info = self._info
         # `--gpus` needs only the toolkit's hook, whether or not a runtime is configured.
-        if "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook"):
+        has_hook = "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook")
+        if has_hook and not compatibility.is_podman(self._version):
             yield "NVIDIA's container runtime"
-        for folder in info.get("CDISpecDirs") or ():
+        for folder in compatibility.cdi_folders(info, self._version):
             for path in Path(folder).glob("*"):
                 with contextlib.suppress(OSError):
                     if re.search(rb"kind\W+nvidia\.com/gpu", path.read_bytes()):
@@ -168,8 +170,10 @@ class Daemon:
         """Never pulls: an image of many gigabytes should not arrive because of a typing mistake."""
         if image := self.image(name):
             return image
+        program = client.current().program
         raise BadInput(
-            f"Docker has no image {name!r}.", "Build it, fetch it with `docker pull`, or see `docker images`."
+            f"{_title()} has no image {name!r}.",
+            f"Build it, fetch it with `{program} pull`, or see `{program} images`.",
         )
 
     def image(self, name: str) -> Image | None:
@@ -181,7 +185,8 @@ class Daemon:
             return None
         config = found["Config"]
         env = {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
-        tags = found.get("RepoTags") or []
+        # Podman spells out the registry that Docker leaves off.
+        tags = [re.sub(r"^docker\.io/(library/)?", "", tag) for tag in found.get("RepoTags") or ()]
         return Image(
             found["Id"],
             name,
@@ -414,24 +419,28 @@ class Daemon:
 
 @contextlib.contextmanager
 def connect(context: str | None = None) -> Iterator[Daemon]:
-    """Connect to a context's daemon, or to the current one. Its failures inside the block become messages."""
+    """Connect to a context's daemon, or to the current engine. Its failures inside the block become messages."""
+    with client.current().api(context) as address, contextlib.closing(_api_at(address)) as api, failures_explained():
+        yield Daemon(api, context)
+
+
+def _api_at(address: dict[str, str]) -> docker.APIClient:
     try:
-        api = docker.from_env(timeout=20, use_ssh_client=True, environment=_address(context)).api
+        api = docker.from_env(timeout=20, use_ssh_client=True, environment=address).api
         api.ping()
     except (docker.errors.DockerException, OSError) as error:
         if "PermissionError" in repr(error) or "Permission denied" in str(error):
             raise MachineLacks(
                 "This user may not use the Docker engine.",
-                "Add the user to the `docker` group, or use rootless Docker.",
+                "Add the user to the `docker` group, or use rootless Docker or Podman.",
             ) from error
         raise MachineLacks(
-            "No Docker engine answers.",
-            "Start Docker, or set DOCKER_HOST. In a checkout of imgtool, `tools/dev` starts one.",
+            f"No {client.current().title} engine answers.",
+            "Start Docker, set DOCKER_HOST, or install Podman. In a checkout of imgtool, `tools/dev` starts Docker.",
         ) from error
     api.timeout = _TIMEOUT
     api.hooks["response"].append(_log_request)
-    with contextlib.closing(api), failures_explained():
-        yield Daemon(api, context)
+    return api
 
 
 @contextlib.contextmanager
@@ -439,9 +448,13 @@ def failures_explained() -> Iterator[None]:
     try:
         yield
     except docker.errors.APIError as error:
-        raise MachineLacks(f"Docker refused: {error.explanation}", "Check Docker's log and its disk.") from error
+        raise MachineLacks(f"{_title()} refused: {error.explanation}", _LOOK) from error
     except requests.RequestException as error:
-        raise MachineLacks("Docker stopped answering.", "Restart Docker, and run the command again.") from error
+        raise MachineLacks(f"{_title()} stopped answering.", "Restart it, and run the command again.") from error
+
+
+def _title() -> str:
+    return client.current().title
 
 
 def remove_abandoned(name: str, context: str | None = None) -> None:
@@ -451,23 +464,6 @@ def remove_abandoned(name: str, context: str | None = None) -> None:
             if daemon.end_container(name):
                 return
             time.sleep(0.5)
-
-
-def _address(context: str | None) -> dict[str, str]:
-    """The SDK finds contexts only where there is a config.json, and otherwise takes the default daemon."""
-    if not context and not os.environ.get("DOCKER_HOST"):
-        context = os.environ.get("DOCKER_CONTEXT")
-    if not context:
-        return dict(os.environ)
-    done = docker_command.run("context", "inspect", context)
-    if done.returncode:
-        raise BadInput(f"There is no Docker context {context!r}.", "See `docker context ls`.")
-    found = json.loads(done.stdout)[0]
-    address = {"DOCKER_HOST": found["Endpoints"]["docker"]["Host"]}
-    if (found.get("TLSMaterial") or {}).get("docker"):
-        address["DOCKER_CERT_PATH"] = os.path.join(found["Storage"]["TLSPath"], "docker")
-        address["DOCKER_TLS_VERIFY"] = "" if found["Endpoints"]["docker"]["SkipTLSVerify"] else "1"
-    return address
 
 
 def _log_request(response: requests.Response, **_: object) -> None:

@@ -12,7 +12,7 @@ from imgprobe.harness.protocol import EventReader
 from imgprobe.report.progress import Watcher
 from imgprobe.simulation.execution import SimulationRequest
 from imgtool import resources
-from imgtool.engine import containers
+from imgtool.engine import client, containers
 from imgtool.engine.daemon import ContainerRefused, Daemon, Image
 from imgtool.launchers import bootstrap, in_docker
 from imgtool.launchers.user_container import SHARED_MEMORY, STACK_BYTES, ContainerSettings
@@ -69,7 +69,8 @@ def run_in_container(
                 raise
 
     host = {
-        "init": True,
+        "init": client.current().has_init(),
+        "security_opt": list(client.current().security_options),
         "shm_size": SHARED_MEMORY,
         "ulimits": [{"Name": "stack", "Soft": STACK_BYTES, "Hard": STACK_BYTES}],
         "mounts": [mount.for_api() for mount in settings.mounts],

@@ -16,9 +16,9 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
 from imgtool.config import config_file
 from imgtool.context import mount_points
-from imgtool.engine import containers, docker_command, gpu_access
+from imgtool.engine import client, containers, gpu_access
+from imgtool.engine.client import csv_field
 from imgtool.engine.daemon import Daemon, Image, remove_abandoned
-from imgtool.engine.docker_command import csv_field
 
 # Data loaders and NCCL use shared memory. Only what is used is taken.
 SHARED_MEMORY = "16g"
@@ -70,7 +70,7 @@ class ContainerSettings:
 
 
 def callers_user(daemon: Daemon) -> str:
-    """Under rootless Docker, the container's root is the caller."""
+    """Under a rootless engine, the container's root is the caller."""
     return "0:0" if daemon.is_rootless() else f"{os.getuid()}:{os.getgid()}"
 
 
@@ -137,6 +137,21 @@ def gpu_flags(daemon: Daemon, count: int | None, note: Callable[[str], None]) ->
 @contextlib.contextmanager
 def mountable(image: Image, settings: ContainerSettings) -> Iterator[ContainerSettings]:
     """Give each mount that lies inside another a mount point, and clean up even if this process is killed."""
+    settings, points = _with_mount_points(image, settings)
+    with containers.if_killed(clean_up, settings.name, *map(str, points)), mount_points.held(points):
+        yield settings
+
+
+def lasting(image: Image, settings: ContainerSettings) -> ContainerSettings:
+    """Make the mount points for a container that another program starts. The engine would make them as root."""
+    settings, points = _with_mount_points(image, settings)
+    for path, is_folder in points.items():
+        mount_points.create(path, is_folder)
+    return settings
+
+
+def _with_mount_points(image: Image, settings: ContainerSettings) -> tuple[ContainerSettings, dict[Path, bool]]:
+    """Also return the paths of this machine that must exist, each after its parent, and whether each is a folder."""
     sources = {posixpath.normpath(mount.target): mount.source for mount in settings.mounts}
     mounts = [replace(mount, target=_followed(mount.target, sources)) for mount in settings.mounts]
     mounts = list({mount.target: mount for mount in mounts}.values())
@@ -147,9 +162,7 @@ def mountable(image: Image, settings: ContainerSettings) -> Iterator[ContainerSe
             if path := _on_this_machine(place, sources):
                 source = sources.get(str(place))
                 is_folder[path] = not isinstance(source, Path) or source.is_dir()
-    in_order = dict(sorted(is_folder.items()))
-    with containers.if_killed(clean_up, settings.name, *map(str, in_order)), mount_points.held(in_order):
-        yield replace(settings, mounts=mounts)
+    return replace(settings, mounts=mounts), dict(sorted(is_folder.items()))
 
 
 def clean_up(name: str, *paths: str) -> None:
@@ -180,19 +193,8 @@ def _followed(target: str, sources: Mapping[str, Path | str]) -> str:
 
 def arguments(image: Image, settings: ContainerSettings, gpus: Sequence[str], words: Sequence[str]) -> list[str]:
     """With no words, the image's own entrypoint and command run."""
-    flags = ["--rm", "--init", "--interactive", "--pull=never", f"--user={settings.user}", *gpus]
+    flags = ["--rm", "--interactive", "--pull=never", *["--tty"] * _has_terminal(), *gpus, *machine_flags(settings)]
     flags += [f"--name={settings.name}", f"--label={containers.LABEL}=1"]
-    flags += [f"--shm-size={SHARED_MEMORY}", f"--ulimit=stack={STACK_BYTES}"]
-    if _has_terminal():
-        flags.append("--tty")
-    if settings.network:
-        flags.append(f"--network={settings.network}")
-    if settings.hostname:
-        flags.append(f"--hostname={settings.hostname}")
-    if settings.workdir:
-        flags.append(f"--workdir={settings.workdir}")
-    flags += [f"--publish={port}" for port in settings.ports if settings.hostname]
-    flags += [f"--device={device}" for device in settings.devices] + ["--ulimit=memlock=-1"] * bool(settings.devices)
     flags += [mount.flag() for mount in settings.mounts]
     inherited = {**os.environ, **_for_the_client(settings)}
     for name, value in settings.env.items():
@@ -201,6 +203,23 @@ def arguments(image: Image, settings: ContainerSettings, gpus: Sequence[str], wo
     if words:
         flags.append("--entrypoint=")
     return ["run", *flags, image.id, *words]
+
+
+def machine_flags(settings: ContainerSettings) -> list[str]:
+    """Return the flags of `docker run` for all of the settings but the name, the mounts and the variables."""
+    engine = client.current()
+    flags = [*["--init"] * engine.has_init(), f"--user={settings.user}"]
+    flags += [f"--security-opt={each}" for each in engine.security_options]
+    flags += [f"--shm-size={SHARED_MEMORY}", f"--ulimit=stack={STACK_BYTES}"]
+    if settings.network:
+        flags.append(f"--network={settings.network}")
+    if settings.hostname:
+        flags.append(f"--hostname={settings.hostname}")
+    if settings.workdir:
+        flags.append(f"--workdir={settings.workdir}")
+    flags += [f"--publish={port}" for port in settings.ports if settings.hostname]
+    flags += [f"--device={device}" for device in settings.devices] + ["--ulimit=memlock=-1"] * bool(settings.devices)
+    return flags
 
 
 def _for_the_client(settings: ContainerSettings) -> dict[str, str]:
@@ -219,10 +238,10 @@ def run(daemon: Daemon, image: Image, settings: ContainerSettings, gpus: Sequenc
     gets_keys = shares_terminal and not _has_terminal()
     command = arguments(image, settings, gpus, words)
     sys.stdout.flush()
-    client = process.start(
-        "docker",
+    started = process.start(
+        client.current().program,
         *command,
-        remedy=docker_command.REMEDY,
+        remedy=client.current().remedy,
         env=_for_the_client(settings),
         secrets=settings.env,
         stdin=None,
@@ -231,13 +250,13 @@ def run(daemon: Daemon, image: Image, settings: ContainerSettings, gpus: Sequenc
 
     def pass_on(number: int) -> None:
         if not (gets_keys and number in _FROM_KEYBOARD and _is_in_foreground()):
-            client.send_signal(number)
+            started.send_signal(number)
 
     try:
         with containers.handling((*_PASSED_ON, *_FROM_KEYBOARD), pass_on):
-            status = client.wait()
+            status = started.wait()
     finally:
-        client.kill()
+        started.kill()
         # The client may have ended first, as when its output was closed.
         daemon.end_container(settings.name)
     return status if status >= 0 else 128 - status

@@ -93,7 +93,7 @@ def _computed(file: File, algorithms: Collection[str], access: Access) -> dict[s
         raise BadInput(f"{file.name} has a {unknown[0]} hash, which imgtool cannot check.", "Give it a sha256 hash.")
     hashers = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
     try:
-        for block in _blocks(file, access):
+        for block in blocks(file, access):
             for hasher in hashers.values():
                 hasher.update(block)
     except OSError as error:
@@ -104,7 +104,7 @@ def _computed(file: File, algorithms: Collection[str], access: Access) -> dict[s
     return {algorithm: hasher.hexdigest() for algorithm, hasher in hashers.items()}
 
 
-def _blocks(file: File, access: Access) -> Iterator[bytes]:
+def blocks(file: File, access: Access) -> Iterator[bytes]:
     if file.local:
         with open(file.local, "rb") as stream:
             yield from iter(lambda: stream.read(2**20), b"")

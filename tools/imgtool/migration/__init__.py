@@ -11,13 +11,13 @@ from typing import Any
 from imgprobe import masking
 from imgtool.migration import dockerfile, environment_lines, shell_script
 from imgtool.migration.dockerfile import Copy, Line, Stage
-from imgtool.migration.draft import Draft
+from imgtool.migration.draft import REQUIREMENTS_FILE, Draft
 from imgtool.migration.run_lines import RunLines
 
 _WITHOUT_APT = re.compile(r"alpine|ubi\d|rocky|centos|alma|fedora|amazonlinux|manylinux|distroless|^scratch$")
-_PYTHON = re.compile(r"(?:\bpython:?|python install |--python[ =]|PYTHON(?:_VERSION)?=)(3\.1\d)\b")
+_PYTHON = re.compile(r"(?:\bpython:?|python install |\bpython==?|--python[ =]|PYTHON(?:_VERSION)?=)(3\.1\d)\b")
 _DECLARES_PACKAGES = re.compile(r"pyproject\.toml|uv\.lock|setup\.(py|cfg)|README.*|.*requirements.*|\.python-version")
-_AT_RUN_TIME = ("EXPOSE", "VOLUME", "STOPSIGNAL", "HEALTHCHECK", "ONBUILD")
+_AT_RUN_TIME = ("VOLUME", "STOPSIGNAL", "HEALTHCHECK", "ONBUILD")
 
 
 def default_target(stages: list[Stage]) -> Stage:
@@ -42,6 +42,7 @@ class Placement:
     def __init__(self, folder: Path, path: Path, stages: list[Stage], default_groups: list[str]) -> None:
         self._folder, self._path, self._stages = folder.resolve(), path.resolve(), stages
         self._draft = Draft()
+        self._cmd_stage = 0
         self._runs = RunLines(self._draft, self._folder, default_groups, has_user=False)
 
     def draft(self, stage: Stage) -> Draft:
@@ -52,8 +53,8 @@ class Placement:
         self._place_base(stage, "base")
         if builder and builder.base != stage.base:
             self._place_base(builder, "build-base")
-        self._place_python(stage, lines)
-        self._place_source(stage, lines)
+        self._place_python(stage, builder or stage, lines)
+        self._place_source(stage, building)
         self._place_user(stage)
         for line in building:
             self._place(line, True, builder)
@@ -75,8 +76,9 @@ class Placement:
         else:
             self._draft.put(stage.start, (key,), stage.base)
 
-    def _place_python(self, stage: Stage, lines: Sequence[Line]) -> None:
-        texts = [f"{name}={value}" for name, value in stage.variables.items() if re.fullmatch(r"(UV_)?PYTHON.*", name)]
+    def _place_python(self, stage: Stage, installing: Stage, lines: Sequence[Line]) -> None:
+        variables = {**installing.variables, **stage.variables}
+        texts = [f"{name}={value}" for name, value in variables.items() if re.fullmatch(r"(UV_)?PYTHON.*", name)]
         texts += [stage.base or "", *(line.instruction.original for line in lines)]
         if found := _PYTHON.search("\n".join(texts)):
             self._draft.put(stage.start, ("python",), found[1])
@@ -91,14 +93,18 @@ class Placement:
                 return None
         return dockerfile.copies_of_line(line, self._folder, self._path)
 
-    def _place_source(self, stage: Stage, lines: Sequence[Line]) -> None:
-        """The project is where most of its files keep their relative paths."""
+    def _place_source(self, stage: Stage, building: Sequence[Line]) -> None:
+        """The project is where most of its files keep their relative paths, unless only a builder has that folder."""
         roots: Counter[str] = Counter()
-        for copy in (each for line in lines for each in self._copies(line) or ()):
-            if copy.source == ".":
-                roots[copy.place] += 100
-            elif copy.place.endswith(f"/{copy.source}") and "requirements" not in copy.source:
-                roots[copy.place.removesuffix(f"/{copy.source}")] += 1
+        taken = [f"{word}/" for line in stage.lines if line.flag("from") for word in line.instruction.args[:-1]]
+        for line in (*building, *stage.lines):
+            for copy in self._copies(line) or ():
+                root = copy.place.removesuffix(f"/{copy.source}")
+                is_kept = line not in building or any(root in word or f"{root}/".startswith(word) for word in taken)
+                if is_kept and copy.source == ".":
+                    roots[root] += 100
+                elif is_kept and root != copy.place and "requirements" not in copy.source:
+                    roots[root] += 1
         root = roots.most_common(1)[0][0] if roots else stage.workdir
         if root not in ("", "/"):
             self._draft.put(stage.start, ("source",), root)
@@ -144,14 +150,27 @@ class Placement:
                 else:
                     draft.put(line, ("labels", name), value)
         elif kind in ("ENTRYPOINT", "CMD"):
-            words = line.instruction.args if line.instruction.json else ["/bin/sh", "-c", *line.instruction.args]
-            draft.keys.pop(kind.lower(), None)
-            if words:
-                draft.put(line, (kind.lower(),), words)
+            self._place_command(line, kind.lower())
+        elif kind == "EXPOSE":
+            for word in line.instruction.args:
+                if port := re.fullmatch(r"(\d+)(?:/tcp)?|\d+/udp", line.expand(word) or ""):
+                    draft.add(line, ("run", "ports"), int(port[1]) if port[1] else port[0])
+                else:
+                    draft.leave(line, "List each port in `[run] ports`.")
         elif kind in _AT_RUN_TIME:
             draft.leave(line, "No key sets this. Give it when the container starts, or add it with `templates`.")
         else:
             draft.leave(line, "This is not an instruction of Docker's, so no key takes it.")
+
+    def _place_command(self, line: Line, key: str) -> None:
+        """An ENTRYPOINT drops the CMD of an earlier stage, and keeps one of its own."""
+        if key == "cmd":
+            self._cmd_stage = line.stage_number
+        elif self._cmd_stage != line.stage_number:
+            self._draft.keys.pop("cmd", None)
+        self._draft.keys.pop(key, None)
+        if words := line.instruction.args if line.instruction.json else [*line.shell, *line.instruction.args]:
+            self._draft.put(line, (key,), words)
 
     def _note_copy(self, line: Line, builder: Stage | None) -> None:
         origin, text = "".join(line.flag("from")), line.instruction.original
@@ -160,7 +179,7 @@ class Placement:
         elif re.search(r"astral(-sh|\.sh)/uv", text):
             return
         elif origin:
-            homes = [self._draft.keys.get("source") or "\0", "venv", "site-packages", "/wheels"]
+            homes = [self._draft.keys.get("source") or "\0", "venv", "conda", "site-packages", "/wheels"]
             is_installed = builder and dockerfile.named(self._stages, origin) is builder
             if is_installed and any(home in word for word in line.instruction.args[:1] for home in homes):
                 self._runs.has_installed = True
@@ -208,13 +227,17 @@ class Placement:
             # An earlier `uv sync` of the same extras only fills a layer.
             if not any(extras <= set(other.get("extras", ())) or other.get("all-extras") for other in others):
                 tables["-".join(sorted(extras)) if tables else "default"] = table
-        if not tables and not (self._folder / "uv.lock").is_file():
+        if not (self._folder / "uv.lock").is_file() and (not tables or runs.requirements or self._draft.requirements):
+            if tables and "." not in runs.requirements:
+                runs.requirements.insert(0, ".")
             # A script may install the requirements files that were copied.
             copied = [each.source for each in runs.copied if re.search(r"requirements[^/]*\.txt$", each.source)]
+            if self._draft.requirements:
+                runs.requirements.append(REQUIREMENTS_FILE)
             if files := runs.requirements or list(dict.fromkeys(copied)):
-                tables["default"] = {"requirements": files}
+                tables["default"] = {"requirements": files, **tables.get("default", {})}
         if runs.extras:
-            tables.setdefault("default", {}).setdefault("extras", []).extend(runs.extras)
+            tables.setdefault("default", {}).setdefault("extras", []).extend(dict.fromkeys(runs.extras))
         path = installing.variables.get("UV_PROJECT_ENVIRONMENT") or stage.variables.get("VIRTUAL_ENV")
         if path and path != "/opt/venv" and not path.startswith("/usr"):
             tables["default"] = {"path": path, **tables.get("default", {})}

@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from e2b_dockerfile_utils import DockerfileInstruction, ShellLex, parse_dockerfile_ast
@@ -21,6 +21,8 @@ WITHHELD = "\x02"
 _VERSION_OR_SWITCH = re.compile(r"(v|cu|py|sm_?)?\d{1,4}([.;, _-]\d{1,4}[af]?)*(\+PTX)?|(?i:true|false|on|off|yes|no)|")
 _NAME = re.compile(r"(Dockerfile|Containerfile)([._-][\w.-]+)?|[\w.-]+\.[Dd]ockerfile")
 _NOT_THE_IMAGE = re.compile(r"lint|docs?\b|example|test|rocm|amd\b|cpu|tpu|xpu|npu|third|3rd|dockerignore|devcontainer")
+_NOT_THE_PROJECT = re.compile(r"\.(?!ci$|docker).*|node_modules|vendor|extern(al)?s?|site-packages")
+_DEFAULT_SHELL = ("/bin/sh", "-c")
 _LEVELS = 4
 _LARGEST = 2**20
 
@@ -32,6 +34,8 @@ class Line:
     """These are the ARG and ENV values that are set before it."""
     workdir: str
     escape: str
+    stage_number: int = 0
+    shell: tuple[str, ...] = _DEFAULT_SHELL
 
     def expand(self, word: str) -> str | None:
         """Return the word as Docker reads it, or None if it needs a variable that only the base image knows."""
@@ -67,6 +71,7 @@ class Stage:
     """These begin with the lines of its ancestors."""
     variables: dict[str, str] = field(default_factory=dict)
     workdir: str = "/"
+    shell: tuple[str, ...] = _DEFAULT_SHELL
 
 
 def find(folder: Path) -> list[Path]:
@@ -74,15 +79,21 @@ def find(folder: Path) -> list[Path]:
     found = []
     for parent, folders, files in os.walk(folder):
         depth = len(Path(parent).relative_to(folder).parts)
-        keeps = re.compile(r"docker|container|^\.?ci$|deploy|build|infra", re.IGNORECASE)
-        folders[:] = [each for each in folders if depth < _LEVELS - 1 and (depth or keeps.search(each))]
+        # A submodule or a venv has another project's files.
+        is_foreign = depth and (".git" in files or ".git" in folders or "pyvenv.cfg" in files)
+        folders[:] = [
+            x for x in folders if depth < _LEVELS - 1 and not is_foreign and not _NOT_THE_PROJECT.fullmatch(x)
+        ]
+        if is_foreign:
+            continue
         found += [Path(parent, name) for name in files if _NAME.fullmatch(name) and Path(parent, name).is_file()]
     names = {path: path.relative_to(folder).as_posix().lower() for path in found}
     suited = [path for path in found if not _NOT_THE_IMAGE.search(names[path])]
 
-    def rank(path: Path) -> tuple[bool, int, bool, str]:
+    def rank(path: Path) -> tuple[bool, int, int, str]:
+        """A longer name is usually that of a variant, such as Dockerfile-cloud."""
         for_gpu = re.search(r"cuda|gpu|train", names[path])
-        return not for_gpu, len(path.parts), path.name != "Dockerfile", names[path]
+        return not for_gpu, len(path.parts), len(path.name), names[path]
 
     return sorted(suited, key=rank)
 
@@ -102,7 +113,8 @@ def stages(path: Path, build_args: Mapping[str, str], public: str = "") -> list[
     for instruction in parsed.instructions:
         stage = found[-1] if found and instruction.name != "FROM" else None
         variables = stage.variables if stage else outer
-        line = Line(instruction, dict(variables), stage.workdir if stage else "/", parsed.escape_token)
+        workdir, shell = (stage.workdir, stage.shell) if stage else ("/", _DEFAULT_SHELL)
+        line = Line(instruction, dict(variables), workdir, parsed.escape_token, len(found), shell)
         if instruction.name == "FROM" and instruction.args:
             found.append(_new_stage(line, found))
         elif instruction.name == "ARG":
@@ -115,6 +127,8 @@ def stages(path: Path, build_args: Mapping[str, str], public: str = "") -> list[
             variables.update({name: _unless_secret(name, value) for name, value in line.pairs() if value is not None})
         elif stage and instruction.name == "WORKDIR" and instruction.args:
             stage.workdir = posixpath.normpath(posixpath.join(stage.workdir, line.expand(instruction.args[0]) or "."))
+        elif stage and instruction.name == "SHELL" and instruction.json and instruction.args:
+            stage.shell = tuple(instruction.args)
         if stage:
             stage.lines.append(line)
     if not found:
@@ -146,7 +160,7 @@ def _new_stage(line: Line, earlier: list[Stage]) -> Stage:
     words = line.instruction.args
     name, base = words[2].lower() if len(words) > 2 else str(len(earlier)), line.expand(words[0]) or None
     if parent := named(earlier, base or ""):
-        return Stage(name, parent.start, parent.base, [*parent.lines], dict(parent.variables), parent.workdir)
+        return replace(parent, name=name, lines=[*parent.lines], variables=dict(parent.variables))
     return Stage(name, line, base)
 
 
@@ -196,6 +210,12 @@ def copies_of_mounts(line: Line, folder: Path, dockerfile: Path) -> Iterator[Cop
             for path in _matches(mount.get("source") or mount.get("src") or ".", folder, dockerfile):
                 inside = posixpath.normpath(posixpath.join(line.workdir, place))
                 yield Copy(line, path.relative_to(folder).as_posix(), inside, path.is_dir())
+
+
+def is_projects_folder(word: str, line: Line, copies: Sequence[Copy], folder: Path) -> bool:
+    """A Dockerfile may copy only the files that declare the packages, so that its layer stays cached."""
+    declaring = (source_of(f"{word}/{name}", line, copies, folder) == name for name in ("pyproject.toml", "setup.py"))
+    return source_of(word, line, copies, folder) == "." or any(declaring)
 
 
 def mount_options(text: str) -> dict[str, str]:

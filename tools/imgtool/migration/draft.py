@@ -11,8 +11,9 @@ from imgprobe import masking
 from imgtool.config.schema import Config
 from imgtool.migration.dockerfile import WITHHELD, Line
 
-_WIDTH = 70
+REQUIREMENTS_FILE = "requirements-image.txt"
 
+_WIDTH = 70
 _FIRST = ("stack", "arch", "platforms", "base", "build-base", "python", "source", "user", "entrypoint", "cmd")
 _LINE_WIDTH = 116
 
@@ -31,6 +32,8 @@ class Leftover:
 class Draft:
     keys: dict[str, Any] = field(default_factory=dict)
     leftovers: list[Leftover] = field(default_factory=list)
+    requirements: dict[str, str] = field(default_factory=dict)
+    """These are the lines of `REQUIREMENTS_FILE`, each under its package's name. An option is under its own text."""
 
     def put(self, line: Line, path: tuple[str, ...], value: object) -> None:
         """Set a key, or list the line if the value has a secret or the config would refuse it."""

@@ -29,7 +29,11 @@ def place(draft: Draft, line: Line, name: str, value: str | None, key: str) -> N
     shown = f"ENV {name}" if line.instruction.name == "ENV" else name
     if _INDEXES.fullmatch(name):
         draft.leave(line, "Name the index in pyproject.toml or in the requirements file.", shown)
-    elif _NOT_NEEDED.fullmatch(name) or (name, value) == ("CUDA_HOME", "/usr/local/cuda"):
+    elif (
+        _NOT_NEEDED.fullmatch(name)
+        or (name, value) == ("CUDA_HOME", "/usr/local/cuda")
+        or (name.lower() in ("http_proxy", "https_proxy") and not value)
+    ):
         return
     elif value and (WITHHELD in value or masking.is_secret(name, value)):
         draft.leave(line, "Pass it when the container starts, or to the build with `secrets`.", shown)

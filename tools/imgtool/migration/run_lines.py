@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from imgprobe.masking import has_secret, is_secret_name
-from imgtool.config import config_file
+from imgtool.config import config_file, pyproject
+from imgtool.locks.pip_inputs import parse_requirement
 from imgtool.migration import dockerfile, environment_lines, shell_script
 from imgtool.migration.dockerfile import INHERITED, WITHHELD, Copy, Line
 from imgtool.migration.draft import Draft
@@ -20,7 +23,11 @@ _NEEDS_PYTHON = re.compile(r"\b(pip[\d.]*|pip_install|uv|conda|mamba|micromamba|
 _ABOUT_USERS = re.compile(r"(useradd|adduser|groupadd|addgroup|userdel|groupdel)\b")
 _MOVES = (("cd",), ("pushd",), ("popd",))
 _UNKNOWN = "/unknown-folder"
-_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "--index", "-f", "--find-links", "--torch-backend")
+# An index that one command names need not have every package, so each becomes an extra one.
+_IN_REQUIREMENTS = {
+    "--extra-index-url": ("-i", "--index-url", "--extra-index-url", "--index", "--default-index"),
+    "--find-links": ("-f", "--find-links"),
+}
 
 
 @dataclass
@@ -59,7 +66,9 @@ class RunLines:
                 self.draft.leave(line, "Set `ssh = true` if a source or a step needs the agent.", "--mount=type=ssh")
             elif mount.get("type") == "secret":
                 self.draft.leave(line, "Say in `[secrets]` where it comes from.", f"secret {mount.get('id', '')}")
-        self.has_installed = self.has_installed or (installing and bool(self.syncs or self.requirements))
+        self.has_installed = self.has_installed or (
+            installing and bool(self.syncs or self.requirements or self.draft.requirements)
+        )
 
     def _has_no_effect(self, command: ShellCommand) -> bool:
         """Return whether the command only prepares for others, or creates the user that `user` creates."""
@@ -91,6 +100,13 @@ class RunLines:
         if pip := shell_script.pip(command):
             self._place_pip(line, command, pip)
             return True
+        if removal := shell_script.pip_uninstall(command):
+            self._place_removal(line, command, removal)
+            return True
+        if index := shell_script.configured_index(command):
+            if not self._require([f"--extra-index-url {index}"]):
+                self.draft.leave(line, "Name the index in pyproject.toml or in the requirements file.", command.text)
+            return True
         return False
 
     def _place_sync(self, line: Line, sync: Arguments) -> bool:
@@ -104,23 +120,54 @@ class RunLines:
 
     def _place_pip(self, line: Line, command: ShellCommand, pip: Arguments) -> None:
         is_locked = (self.folder / "uv.lock").is_file()
-        unplaced = not pip.complete or bool(pip.of("-c", "--constraint")) or "--no-deps" in pip.options
+        unplaced = not pip.complete or bool({"--no-deps", "--torch-backend", "--target", "-t"} & pip.options.keys())
         files = [*pip.of("-r", "--requirement", "--requirements"), *(pip.names if "sync" in command.words else ())]
+        lines = []
         for word in [*files, *pip.of("-e", "--editable"), *(name for name in pip.names if name not in files)]:
             path, _, extras = word.removesuffix("]").partition("[")
-            is_path = word in files or path.startswith((".", "/"))
-            source = dockerfile.source_of(path, line, self.copied, self.folder) if is_path else None
-            if source == "." or (source and word in files and not is_locked):
-                self.requirements += [] if source in self.requirements else [source]
-                self.extras += filter(None, extras.split(","))
-            elif re.split(r"[^\w.-]", word)[0] not in shell_script.INSTALLERS:
+            if word not in files and not path.startswith((".", "/")):
+                lines += [word] if re.split(r"[^\w.-]", word)[0] not in shell_script.INSTALLERS else []
+            elif word not in files and dockerfile.is_projects_folder(path, line, self.copied, self.folder):
+                self.requirements += [] if "." in self.requirements else ["."]
+                self.extras += filter(None, extras.replace(" ", "").split(","))
+            elif not (source := dockerfile.source_of(path, line, self.copied, self.folder)) or is_locked:
                 unplaced = True
-        where = "Add it to the project with `uv add`" if is_locked else "Add it to a file in the venv's `requirements`"
-        if unplaced:
-            advice = f"{where}. `[packages.NAME]` has `env`, `files` and `patches` for its build."
+            elif word in files:
+                self.requirements += [] if source in self.requirements else [source]
+            else:
+                lines.append("-e " * (word in pip.of("-e", "--editable")) + f"./{source}{word.removeprefix(path)}")
+        for word in pip.of("-c", "--constraint"):
+            source = dockerfile.source_of(word, line, self.copied, self.folder)
+            lines += [f"-c {source}"] if source else []
+            unplaced = unplaced or not source
+        lines += [f"{option} {each}" for option, forms in _IN_REQUIREMENTS.items() for each in pip.of(*forms)]
+        lines += ["--pre"] * ("--pre" in pip.options)
+        if unplaced or not self._require(lines):
+            where = "to the project with `uv add`" if is_locked else "to a file in the venv's `requirements`"
+            advice = f"Add it {where}. `[packages.NAME]` has `env`, `files` and `patches` for its build."
             self.draft.leave(line, advice, command.text)
-        elif pip.of(*_INDEX_OPTIONS) or "--pre" in pip.options:
-            self.draft.leave(line, "Put its index options into the requirements file.", command.text)
+
+    def _require(self, lines: list[str]) -> bool:
+        """Add all of these to the new requirements file, or none. As with pip, a later version replaces an earlier."""
+        if lines and (self.folder / "uv.lock").is_file():
+            return False
+        if any(has_secret(each) or WITHHELD in each or not each.isprintable() for each in lines):
+            return False
+        if any(re.match(r"--\S+ (?!https?://)", each) for each in lines):
+            return False
+        for each in lines:
+            wanted = parse_requirement(each)
+            name = canonicalize_name(wanted.name) if wanted else each
+            if name not in self.draft.requirements or (wanted and (wanted.specifier or wanted.url)):
+                self.draft.requirements[name] = each
+        return True
+
+    def _place_removal(self, line: Line, command: ShellCommand, removal: Arguments) -> None:
+        """A Dockerfile removes the project once it has its dependencies. In this image it is editable."""
+        names = pyproject.names(removal.names) - {pyproject.read(self.folder).name}
+        if [name for name in names if not self.draft.requirements.pop(name, None)] or not removal.complete:
+            advice = "If another package brings it in, name it in the venv's `exclude-packages`."
+            self.draft.leave(line, advice, command.text)
 
     def _place_rest(self, line: Line, rest: list[ShellCommand], key: str, installing: bool) -> None:
         mounts = [dockerfile.mount_options(each) for each in line.flag("mount")]

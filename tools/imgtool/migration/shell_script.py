@@ -9,7 +9,7 @@ from typing import Any
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from imgtool.migration.dockerfile import Line
+from imgtool.migration.dockerfile import WITHHELD, Line
 
 _RUNS_A_HEREDOC = re.compile(r"((/\S+/)?(ba)?sh( +-\w+| +pipefail)*)? *<<-?\S+ *((/\S+/)?(ba)?sh( +-\w+| +pipefail)*)?")
 _SILENCES = re.compile(r"(\s*[12&]?>\s*(/dev/null|&[12]))+")
@@ -23,9 +23,10 @@ _HOUSEKEEPING = re.compile(
     r"(apt|apt-get) (-\S+ )*(update|clean|autoclean|autoremove).*|rm (-\w+ )+(/(var/(lib/apt|cache|tmp)|tmp/\*"
     r"|root/\.cache)\S* ?)+|set [-+].*|true|(uv cache|pip3? cache) .*|uv (venv|lock --check|python (install|pin)).*"
     r"|python[\d.]* -m (venv|ensurepip).*|(\.|source) \S+/bin/activate|ln -\w+ \S*/python[\d.]* \S*/python3?"
-    r"|update-alternatives .*python.*"
+    r"|update-alternatives .*python.*|(python[\d.]* -m )?pip3? config unset .*|(\S*/)?(conda|mamba) clean.*"
 )
-_INSTALLS_UV = re.compile(r"astral\.sh/uv|uv-installer|get-pip\.py")
+_INSTALLS_UV = re.compile(r"astral\.sh/uv|uv-installer|get-pip\.py|(?i:mini(conda|forge)[\w.${}-]*\.sh)")
+_PIP = re.compile(r"\bpip[\d.]* (-\S+ )?install\b")
 INSTALLERS = frozenset({"pip", "uv", "setuptools", "wheel"})
 
 
@@ -52,7 +53,14 @@ def commands(line: Line) -> list[ShellCommand]:
     if root.has_error:
         return [ShellCommand(script.strip())]
     found = []
-    for node, redirection in _sequence(root):
+    pending = list(_sequence(root))
+    while pending:
+        node, redirection = pending.pop(0)
+        # Which packages a condition installs must be known, and any other condition can stay in its step.
+        may_install = node.type == "if_statement" and not redirection and _PIP.search(script)
+        if may_install and (branch := _branch_taken(node, line)) is not None:
+            pending[:0] = [each for statement in branch for each in _sequence(statement)]
+            continue
         command = _command(node, line)
         if redirection and not _SILENCES.fullmatch(redirection):
             command = ShellCommand(command.text + redirection, inner=command.inner or (command,))
@@ -62,6 +70,31 @@ def commands(line: Line) -> list[ShellCommand]:
             changed = {name for each in command.inner if not each.words for name in each.assigned}
             line = replace(line, variables={k: v for k, v in known.items() if v is not None and k not in changed})
     return found
+
+
+def _branch_taken(node: Node, line: Line) -> list[Node] | None:
+    """Return the statements that an `if` runs, or None unless it only compares the Dockerfile's variables."""
+    clauses = [each for each in node.named_children if each.type in ("elif_clause", "else_clause")]
+    for clause in (node, *clauses):
+        statements = [each for each in clause.named_children if each not in clauses]
+        holds = True if clause.type == "else_clause" else _holds(_text(statements.pop(0)), line)
+        if holds is not False:
+            return statements if holds else None
+    return []
+
+
+def _holds(test: str, line: Line) -> bool | None:
+    # A package for one CPU only is taken as for x86, which is the default platform.
+    line = replace(line, variables={"TARGETARCH": "amd64", **line.variables})
+    words = [_value(each, line) for each in re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", test)]
+    if any(word is None or re.search(f"[*?{WITHHELD}]", word) for word in words):
+        return None
+    match words:
+        case ["[" | "[[", "-n" | "-z" as kind, value, "]" | "]]"]:
+            return bool(value) == (kind == "-n")
+        case ["[" | "[[", left, "=" | "==" | "!=" as kind, right, "]" | "]]"]:
+            return (left == right) == (kind != "!=")
+    return None
 
 
 def _text(node: Node) -> str:
@@ -169,6 +202,15 @@ def pip(command: ShellCommand) -> Arguments | None:
     return _after(command, r"(python[\d.]* -m )?(uv )?pip[\d.]* (-\S+ )?(install|sync)")
 
 
+def pip_uninstall(command: ShellCommand) -> Arguments | None:
+    return _after(command, r"(python[\d.]* -m )?(uv )?pip[\d.]* uninstall")
+
+
+def configured_index(command: ShellCommand) -> str | None:
+    found = _after(command, r"(python[\d.]* -m )?pip[\d.]* config set")
+    return found.names[1] if found and len(found.names) == 2 and found.names[0].endswith("index-url") else None
+
+
 def installs_packages(command: ShellCommand) -> bool:
     if arguments := pip(command):
         names = {re.split(r"[^\w.-]", name)[0] for name in arguments.names}
@@ -181,6 +223,9 @@ def is_not_needed(command: ShellCommand) -> bool:
     if pip(command):
         return None not in command.words and not installs_packages(command)
     text = " ".join(word or "?" for word in command.words)
+    if re.search(r"\bpip[\d.]* config set ", text):
+        # An index that an ARG gives is a mirror of whoever builds, and imgtool takes this machine's.
+        return "$" in command.text or not configured_index(command)
     return bool(_HOUSEKEEPING.fullmatch(text) or _INSTALLS_UV.search(command.text.partition("\n")[0]))
 
 

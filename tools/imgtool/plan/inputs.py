@@ -87,6 +87,8 @@ class BuildHints:
     match_runtime: tuple[str, ...] = ()
     """The build must have the venv's own version of each of these requirements."""
     git_version: str | None = None
+    locked_requirements: tuple[str, ...] = ()
+    """`imgtool lock` chose these versions of its build requirements."""
 
 
 @dataclass(frozen=True)

@@ -160,6 +160,9 @@ class Planner:
         pinned = [each for each in venvs[0].packages if each.name in matched]
         pinned += [each for each in self._shared_group(package) if not each.wheels]
         requires += [f"{each.name}=={each.version}" for each in pinned if each.index]
+        # What the stage has from the project's own lock stays.
+        given = {each.name for each in (*self._needs(package, venvs[0]), *pinned)}
+        requires += [each for each in hints.locked_requirements if name_in(each) not in given]
         if self._compiles(package) and hints.pinned is None:
             # torch's extension builds run one file at a time, and without ccache, unless they find ninja.
             requires.insert(0, "ninja")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgprobe.findings import Finding
+from imgprobe.findings import Finding, Status
 from imgprobe.report import identity
 from imgprobe.report.grouping import abridged
 from imgtool.access import indexes
@@ -52,6 +52,15 @@ class Project:
         description = f"the project {self.name}, as {self.lock.description}"
         found = identity.checked("project", self.name, description, config, lock=lock, folder=folder)
         return replace(found, message=f"{found.message} {self.lock_doubt}") if self.lock_doubt else found
+
+    def left_to_do(self, status: Status) -> list[Finding]:
+        """Return a finding for each line of a Dockerfile that `init` could not place, and that is still listed."""
+        text = config_file.read_text(Path(self.origin)) if self.origin else ""
+        remedy = f"Do that, or decide against it, and then delete its TODO line from {self.origin}."
+        return [
+            Finding("check.todo", status, None, "read", place, f"The config does not yet have {rest}", remedy)
+            for place, rest in re.findall(r"(?m)^# TODO: (.+? line \d+), (`.*)", text)
+        ]
 
 
 def load_project(folder: Path, config: Config, origin: str | None, ca_bundle: Path | None) -> Project:

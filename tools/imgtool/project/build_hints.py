@@ -11,7 +11,7 @@ from imgtool.config import pyproject
 from imgtool.locks import File, Package, stacks
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
 from imgtool.plan.sources import PRETEND_VERSION, own_config
-from imgtool.project import Project, git
+from imgtool.project import Project, build_requirements, git
 
 # This lists the files that a local package, named by its folder, brings into a build.
 _FilesOf = Callable[[str], list[str]]
@@ -59,6 +59,7 @@ def _hints(project: Project, resolved: Resolved, files_of: _FilesOf, package: Pa
         compiles=compiles,
         match_runtime=tuple(each["requirement"] for each in extra if each.get("match-runtime")),
         git_version=version,
+        locked_requirements=tuple(build_requirements.pins_of(project, package)),
     )
 
 

@@ -4,7 +4,8 @@ import ast
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from packaging.utils import canonicalize_name
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool import uv
-from imgtool.locks import Package, Target
+from imgtool.locks import Package, Target, hashes
 from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import NvccNeed, NvccUse
 from imgtool.plan.sources import CUDA_BUILDS, own_config
@@ -57,7 +58,7 @@ def _need(project: Project, package: Package) -> NvccNeed:
     config = own_config(project.config, package.name)
     if config.compiles is False:
         return "none"
-    scripts = _scripts(project, package)
+    scripts = scripts_of(project, package)
     need = CUDA_BUILDS.get(package.name) or _need_of_scripts(scripts)
 
     variables = {**(project.pyproject.uv_setting("extra-build-variables", package.name) or {}), **config.env}
@@ -124,27 +125,32 @@ def _nvcc_calls(node: ast.AST, unconditional: bool) -> Iterator[bool]:
         yield from _nvcc_calls(child, unconditional)
 
 
-def _scripts(project: Project, package: Package) -> dict[str, str]:
-    """Return the package's build scripts by name. There are none if its source is not on this machine."""
+def scripts_of(project: Project, package: Package, download: bool = False) -> dict[str, str]:
+    """Return the package's build scripts by name. Without `download`, there are none unless its source is here."""
     below = package.subdirectory or ""
     # An unreadable source is reported by the build, which needs all of it.
     with suppress(OSError, EOFError, tarfile.TarError, uv.UvFailed):
         if package.sdist and package.sdist.local:
-            return _in_archive(package.sdist.local, below)
+            return _in_archive(hashes.blocks(package.sdist, project.access), below)
         if folder := _unpacked(project, package):
             paths = [folder / below / name for name in _SCRIPTS]
             return {path.name: path.read_text("utf-8-sig", "replace") for path in paths if path.is_file()}
+        if download and package.sdist:
+            return _in_archive(hashes.blocks(package.sdist, project.access), below)
     return {}
 
 
-def _in_archive(path: str, below: str) -> dict[str, str]:
+def _in_archive(blocks: Iterable[bytes], below: str) -> dict[str, str]:
     wanted = {os.path.join(below, name): name for name in _SCRIPTS}
     scripts = {}
-    with tarfile.open(path) as archive:
-        for member in archive:
-            name = wanted.get(member.name.partition("/")[2])
-            if name and member.isfile() and (file := archive.extractfile(member)):
-                scripts[name] = file.read().decode("utf-8-sig", "replace")
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(blocks)
+        copy.seek(0)
+        with tarfile.open(fileobj=copy) as archive:
+            for member in archive:
+                name = wanted.get(member.name.partition("/")[2])
+                if name and member.isfile() and (file := archive.extractfile(member)):
+                    scripts[name] = file.read().decode("utf-8-sig", "replace")
     return scripts
 
 

@@ -18,8 +18,8 @@ from imgprobe import files, manifest
 from imgprobe.errors import BadInput, MachineLacks, ToolError
 from imgprobe.findings import Finding
 from imgtool.console import note
-from imgtool.engine.daemon import Daemon, Image
 from imgtool.publish import sif, squashfs
+from imgtool.publish.sources import Source
 
 _GB = 10**9
 _BLOCK = 4096
@@ -34,7 +34,7 @@ class FileFormat(Protocol):
 
     def source_record(self, path: Path) -> str | None: ...
 
-    def write(self, daemon: Daemon, image: Image, record: str, path: Path) -> None: ...
+    def write(self, source: Source, record: str, path: Path) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ def require_writable(path: Path) -> None:
     _earlier_export(path)
 
 
-def export(daemon: Daemon, image: Image, path: Path) -> Finding:
+def export(source: Source, path: Path) -> Finding:
     require_writable(path)
-    earlier = _earlier_export(path)
+    image, earlier = source.image, _earlier_export(path)
     is_current = earlier is not None and earlier.digests == image.digests
     if not is_current:
-        _write(daemon, image, path)
+        _write(source, path)
     target = path.resolve()
     message = f"{path} already has {image.id}." if is_current else f"{path} is exported from {image.id}."
     evidence = {"file": str(target), "image": image.id, "digests": image.digests, "bytes": target.stat().st_size}
@@ -88,12 +88,12 @@ def tied_if_unchanged(finding: Finding, path: Path) -> Finding:
     return finding
 
 
-def _write(daemon: Daemon, image: Image, path: Path) -> None:
-    kind, size = _FORMATS[path.suffix], daemon.unpacked_size(image)
+def _write(source: Source, path: Path) -> None:
+    kind, size = _FORMATS[path.suffix], source.unpacked_size()
     _require_room(path.resolve().parent, size * kind.COPIES)
     note(f"Exporting about {size / _GB:.1f} GB to {path}.")
     with files.replacing(path) as unfinished:
-        kind.write(daemon, image, manifest.source_record(image.digests), unfinished)
+        kind.write(source, manifest.source_record(source.image.digests), unfinished)
         with unfinished.open("r+b") as file:
             file.write(_checksum_block(file, unfinished.stat().st_size))
         # An export can take minutes, in which the file may have been saved over.

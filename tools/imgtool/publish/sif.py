@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from imgprobe import manifest
-from imgtool.engine.daemon import Daemon, Image
+from imgtool.engine.daemon import Image
 from imgtool.publish import programs, squashfs
+from imgtool.publish.sources import Source
 
 COPIES = 2
 _RECORD_LABEL = "imgtool.source"
@@ -38,8 +39,9 @@ def source_record(path: Path) -> str | None:
     return record
 
 
-def write(daemon: Daemon, image: Image, record: str, path: Path) -> None:
+def write(source: Source, record: str, path: Path) -> None:
     """The folder of `path` is also used for scratch files."""
+    image = source.image
     layout, empty, root = (path.with_name(name) for name in ("oci", "empty", "root.squashfs"))
     _write_empty_image(image, record, layout)
     build = ("apptainer", "--quiet", "build", "--disable-cache", f"--arch={image.machine}")
@@ -50,7 +52,7 @@ def write(daemon: Daemon, image: Image, record: str, path: Path) -> None:
     wanted = (each for each in empty.rglob("*") if each.is_symlink() or each.is_dir() or ".singularity.d" in each.parts)
     additions = [squashfs.copy_of(each, each.relative_to(empty).as_posix()) for each in wanted]
     additions.append(squashfs.added_file(manifest.SOURCE_PATH, record))
-    squashfs.pack(daemon, image, additions, _OPTIONS, root)
+    squashfs.pack(source, additions, _OPTIONS, root)
 
     for number in re.findall(r"^(\d+) .*Squashfs", programs.run("apptainer", "sif", "list", path), re.MULTILINE):
         programs.run("apptainer", "sif", "del", number, path)

@@ -18,9 +18,9 @@ from imgprobe import manifest
 from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
 from imgtool.console import note
-from imgtool.engine.containers import read_tar
-from imgtool.engine.daemon import Daemon, Image
+from imgtool.engine.daemon import Image
 from imgtool.publish import programs
+from imgtool.publish.sources import Member, Source
 
 COPIES = 1
 # Like enroot, this leaves large files uncompressed, so that they load fast. Every kernel can read gzip.
@@ -46,27 +46,25 @@ def source_record(path: Path) -> str | None:
     return None if done.returncode else done.stdout
 
 
-def write(daemon: Daemon, image: Image, record: str, path: Path) -> None:
+def write(source: Source, record: str, path: Path) -> None:
     chosen = os.environ.get(_OPTIONS_VARIABLE)
     # enroot splits this variable at spaces, and reads no quotes in it.
     options = (chosen or _OPTIONS).split()
-    additions = [*_for_enroot(image), added_file(manifest.SOURCE_PATH, record)]
-    pack(daemon, image, additions, options, path, _OPTIONS_VARIABLE if chosen else "")
+    additions = [*_for_enroot(source.image), added_file(manifest.SOURCE_PATH, record)]
+    pack(source, additions, options, path, _OPTIONS_VARIABLE if chosen else "")
 
 
-def pack(
-    daemon: Daemon, image: Image, additions: Iterable[Addition], options: list[str], path: Path, suspect: str = ""
-) -> None:
-    """The files go from Docker to mksquashfs as a stream, so no root is needed to keep their owners."""
+def pack(source: Source, additions: Iterable[Addition], options: list[str], path: Path, suspect: str = "") -> None:
+    """The files go to mksquashfs as a stream, so no root is needed to keep their owners."""
     root = ["-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
     command = ["mksquashfs", "-", str(path), "-tar", "-quiet", "-no-progress", *root, *options]
-    with tempfile.TemporaryFile("w+", errors="replace") as log, daemon.exported(image) as chunks:
+    with tempfile.TemporaryFile("w+", errors="replace") as log, source.members(path.parent) as members:
         packer = process.start(*command, stdin=subprocess.PIPE, stdout=log, stderr=log)
         assert packer.stdin
         try:
             # If mksquashfs stops reading, its own message says why.
             with contextlib.suppress(BrokenPipeError), packer.stdin:
-                write_archive(chunks, additions, packer.stdin)
+                write_archive(members, additions, packer.stdin)
             if packer.wait():
                 log.seek(0)
                 raise programs.failure("mksquashfs", packer.returncode, log.read(), suspect)
@@ -135,20 +133,20 @@ def copy_of(path: Path, name: str) -> Addition:
     )
 
 
-def write_archive(chunks: Iterable[bytes], additions: Iterable[Addition], output: IO[bytes]) -> None:
+def write_archive(members: Iterable[Member], additions: Iterable[Addition], output: IO[bytes]) -> None:
     """An added file replaces the image's. An added folder or link is made only if the image has nothing there."""
     added = {member.name: (member, content) for member, content in additions if member.name}
     seen: dict[str, tarfile.TarInfo] = {}
     written, last_note = 0, time.monotonic()
-    with read_tar(chunks) as source, tarfile.open(fileobj=output, mode="w|", bufsize=_BUFFER) as target:
-        for member in source:
+    with tarfile.open(fileobj=output, mode="w|", bufsize=_BUFFER) as target:
+        for member, file in members:
             name = member.name
             is_replaced = name in added and added[name][0].isfile() and not member.isdir()
             # Docker puts these into each container. They are no part of the image.
             if is_replaced or name == ".dockerenv" or name.startswith("dev/"):
                 continue
             seen[name] = member
-            target.addfile(member, source.extractfile(member) if member.isfile() else None)
+            target.addfile(member, file)
             written += member.size
             if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
                 note(f"  {written / 10**9:.1f} GB exported")

@@ -1,4 +1,4 @@
-"""Reads and names images in registries. The `docker` command pushes and pulls their layers."""
+"""Reads and names images in registries. The engine's command pushes and pulls their layers."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from imgtool import process
 from imgtool.access import indexes
 from imgtool.config import references
 from imgtool.config.platforms import Platform
-from imgtool.engine import docker_command
+from imgtool.engine import client
 from imgtool.engine.daemon import Daemon, Image
 from imgtool.registry import api, errors
 from imgtool.registry.api import HelperFailed, Repository, RequestFailed
@@ -54,18 +54,18 @@ class Registry:
 
     def push(self, tag: str, context: str | None) -> str:
         """Returns the digest that the registry was given. The tag is written last, once every layer is there."""
-        said = self._docker(tag, "push", tag, context=context)
-        return str(re.findall(r"digest: (sha256:[0-9a-f]{64})", said)[-1])
+        said = self._transfer("push", tag, context=context)
+        return str(re.findall(r"sha256:[0-9a-f]{64}", said)[-1])
 
     def pull(self, reference: str, platform: Platform | None = None) -> None:
-        chosen = [f"--platform={platform.docker}"] if platform else []
-        self._docker(reference, "pull", "--quiet", *chosen, "--", reference)
+        self._transfer("pull", reference, "--quiet", *([f"--platform={platform.docker}"] if platform else []), "--")
 
     def pull_with_progress(self, reference: str) -> None:
-        """Docker shows its progress and any error on standard error."""
-        trusted = self._trusted(reference)
+        """The engine shows its progress and any error on standard error."""
+        engine, trusted = client.current(), self._trusted(reference)
+        command = [engine.program, *engine.transfer("pull", reference), "--", reference]
         env = {"SSL_CERT_FILE": str(trusted)} if trusted else {}
-        with process.start("docker", "pull", "--", reference, env=env, remedy=docker_command.REMEDY, stdout=2) as pull:
+        with process.start(*command, env=env, remedy=engine.remedy, stdout=2) as pull:
             if pull.wait():
                 raise RegistryFailed(f"{reference} could not be pulled.", "Fix the error above, and try again.")
 
@@ -94,7 +94,7 @@ class Registry:
 
     def labels(self, reference: str) -> list[dict[str, str]]:
         """Return the labels of each platform's image."""
-        configs = (self._config(_beside(reference, each)) for each in self.images(reference))
+        configs = (self.config(_beside(reference, each)) for each in self.images(reference))
         return [(each.get("config") or {}).get("Labels") or {} for each in configs]
 
     def name(self, tag: str, sources: Sequence[str]) -> str:
@@ -159,7 +159,7 @@ class Registry:
         cause = f"What {references.registry(reference)} sent is not the manifest of {reference}."
         raise RegistryFailed(cause, "Check the registry's address, and any proxy before it.")
 
-    def _config(self, image: str) -> dict[str, Any]:
+    def config(self, image: str) -> dict[str, Any]:
         return dict(json.loads(self._read(image, f"blobs/{self._manifest(image).content['config']['digest']}")))
 
     def _index_of(self, sources: Sequence[str]) -> _Manifest:
@@ -172,7 +172,7 @@ class Registry:
         if "manifests" in found.content:
             yield from found.content["manifests"]
         else:
-            platform = {key: x for key, x in self._config(source).items() if key in ("os", "architecture", "variant")}
+            platform = {key: x for key, x in self.config(source).items() if key in ("os", "architecture", "variant")}
             yield {"mediaType": found.media_type, "digest": found.digest, "size": len(found.raw), "platform": platform}
 
     def _copy(self, source: str, place: str) -> None:
@@ -195,14 +195,16 @@ class Registry:
         repository = self._repository(reference)
         return self._persistently(reference, lambda: repository.send("GET", path, headers=_ACCEPT).content, False)
 
-    def _docker(self, reference: str, *arguments: str, context: str | None = None) -> str:
+    def _transfer(self, verb: str, reference: str, *flags: str, context: str | None = None) -> str:
+        arguments = [*client.current().transfer(verb, reference), *flags, reference]
+
         def attempt() -> str:
-            done = docker_command.run(*arguments, context=context, trusted=self._trusted(reference))
+            done = client.run(*arguments, context=context, trusted=self._trusted(reference))
             if done.returncode:
-                raise RequestFailed(docker_command.error_line(done))
+                raise RequestFailed(client.error_line(done))
             return done.stdout
 
-        return self._persistently(reference, attempt, writing=arguments[0] == "push")
+        return self._persistently(reference, attempt, writing=verb == "push")
 
     def _persistently(self, reference: str, attempt: Callable[[], _T], writing: bool) -> _T:
         tries = errors.Retries(self._note)

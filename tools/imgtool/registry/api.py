@@ -56,11 +56,24 @@ def find_logins(reference: str) -> list[RegistryLogin]:
     with contextlib.suppress(OSError):
         stored = _parsed((_config_folder() / "config.json").read_bytes())
     try:
-        return [*given, *(_from_helper(stored, host) or _listed(stored, host))]
+        return [*given, *(_from_helper(stored, host) or _listed(stored, host)), *_of_podman(host)]
     except HelperFailed:
         if not given:
             raise
         return given
+
+
+def _of_podman(host: str) -> Iterator[RegistryLogin]:
+    """skopeo and Apptainer's `registry login --authfile` write the same file as `podman login`."""
+    folders = (os.environ.get("XDG_RUNTIME_DIR"), _user_config())
+    paths = [os.environ.get("REGISTRY_AUTH_FILE"), *(f"{each}/containers/auth.json" for each in folders if each)]
+    for path in filter(None, [*paths, f"/run/containers/{os.getuid()}/auth.json"]):
+        with contextlib.suppress(OSError):
+            yield from _listed(_parsed(Path(path).read_bytes()), host)
+
+
+def _user_config() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 
 def _parsed(text: str | bytes) -> dict[str, Any]:
@@ -98,9 +111,9 @@ def _login(entry: Mapping[str, str]) -> list[RegistryLogin]:
 
 
 def authorities(reference: str) -> list[Path]:
-    """Return the certificates that `docker push` also trusts for this registry, as root, rootless or on a desktop."""
-    user_config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "docker")
-    folders = (Path("/etc/docker"), user_config, _config_folder())
+    """Return the certificates that Docker or Podman also trusts for this registry, as root or as a user."""
+    folders = [top / name for top in (Path("/etc"), _user_config()) for name in ("docker", "containers")]
+    folders.append(_config_folder())
     return [
         path for each in folders for path in sorted((each / "certs.d" / references.registry(reference)).glob("*.crt"))
     ]
@@ -172,7 +185,9 @@ class Repository:
         if _is_listed_as_insecure(self.host):
             schemes = ["https", "http"]
         else:
-            schemes = ["http"] if _is_loopback(self.host) and "certificate" not in _first_cause(first_error) else []
+            schemes = (
+                ["http"] if references.is_loopback(self.host) and "certificate" not in _first_cause(first_error) else []
+            )
         for scheme in schemes:
             self._scheme, self._verify = scheme, False
             with contextlib.suppress(requests.ConnectionError):
@@ -198,7 +213,7 @@ class Repository:
 
     def _token(self, login: RegistryLogin, challenge: Mapping[str, str], scopes: Sequence[str]) -> requests.Response:
         realm = challenge.get("realm", "")
-        is_secure = self._verify and not _is_loopback(self.host)
+        is_secure = self._verify and not references.is_loopback(self.host)
         if is_secure and not realm.startswith("https:"):
             raise RequestFailed(f"It asks for the login to be sent unencrypted, to {realm}.")
         service = challenge.get("service", "")
@@ -236,14 +251,6 @@ def _address(reference: str) -> tuple[str, str]:
 def _basic(login: RegistryLogin) -> dict[str, str]:
     encoded = base64.b64encode(f"{login.user}:{login.password}".encode()).decode()
     return {"Authorization": f"Basic {encoded}"} if login.password else {}
-
-
-def _is_loopback(host: str) -> bool:
-    name = urlsplit(f"//{host}").hostname or ""
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"
 
 
 def _is_listed_as_insecure(host: str) -> bool:
