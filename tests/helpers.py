@@ -5,6 +5,7 @@ import functools
 import http.server
 import json
 import os
+import pty
 import re
 import socket
 import subprocess
@@ -100,6 +101,24 @@ def imgtool(*arguments, env=None, cwd=None, check=False):
     result = Result(*in_process.run([str(word) for word in arguments], environment(env), cwd))
     assert not check or result.status == 0, result
     return result
+
+
+def in_terminal(command, prompt, typed):
+    """Types once the prompt has been shown. Returns the exit status, and all that was shown on one line."""
+    outer, terminal = pty.openpty()
+    with subprocess.Popen(
+        command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment({"CI": "1"})
+    ) as job:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while data := os.read(outer, 65536):
+                shown += data
+                if typed and re.search(prompt, shown, re.DOTALL):
+                    os.write(outer, typed.encode())
+                    typed = ""
+    os.close(outer)
+    return job.returncode, " ".join(shown.decode().split())
 
 
 def docker(*arguments, **options):

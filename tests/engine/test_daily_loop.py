@@ -1,8 +1,7 @@
 """Editing, running, rebuilding, inspecting and comparing, on a small project."""
 
-import contextlib
+import json
 import os
-import pty
 import re
 import shutil
 import subprocess
@@ -14,9 +13,9 @@ from helpers import (
     IMGTOOL,
     build_log,
     docker,
-    environment,
     git_commit,
     imgtool,
+    in_terminal,
     inside,
     lock,
     run,
@@ -234,26 +233,30 @@ def test_run_has_the_configs_defaults_an_env_file_and_the_models_but_not_the_log
     assert result.stdout == "config a b\ndatamodelhub\n"
 
 
+def test_a_devcontainer_is_the_container_of_run_and_never_replaces_an_edited_one(project):
+    write_files(project, {"imgtool.toml": CONFIG + 'run.env = { A = "config", HF_TOKEN = "madeUp00word" }'})
+    imgtool("build", "-C", project, "--no-verify", check=True)
+    for _ in range(2):
+        imgtool("devcontainer", "-C", project, check=True)
+    path = project / ".devcontainer/devcontainer.json"
+    text = path.read_text()
+    assert ("madeUp" in text, str(project) in text) == (False, False)
+    found = json.loads(text.partition("\n")[2].replace("${localWorkspaceFolder}", str(project)))
+    flags = [*found["runArgs"], *(f"--mount={each}" for each in (found["workspaceMount"], *found["mounts"]))]
+    flags += [f"--workdir={found['workspaceFolder']}", *(f"--env={k}={v}" for k, v in found["containerEnv"].items())]
+    write_files(project, {"new.py": "import fast, os; print(os.environ['A'])"})
+    assert docker("run", "--rm", "--pull=never", *flags, found["image"], "python", "new.py") == "config"
+    path.write_text(text.replace('"name"', '"mine": 1, "name"'))
+    imgtool("devcontainer", "-C", project).refused(2, "not as imgtool wrote it")
+
+
 def test_a_failed_compile_shows_its_first_error_and_debug_opens_a_shell_there(project):
     edit(project / "fast/native.c", "&module", "&modul")
     edit(project / "fast/setup.py", "setup(", "import atexit; atexit.register(print, 'noise\\n' * 50); setup(")
     write_files(project, {"imgtool.toml": CONFIG + 'packages.fast.env.FLAVOUR = "plain"'})
     typed = "echo $FLAVOUR-$(grep -rl 'modul)' /opt/project | wc -l); failed-step 2>&1 | grep -c 'c:4.*error'; exit\n"
-    outer, terminal = pty.openpty()
-    command = [*IMGTOOL, "build", "-C", project, "--debug"]
-    with subprocess.Popen(
-        command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment({"CI": "1"})
-    ) as job:
-        os.close(terminal)
-        shown = b""
-        with contextlib.suppress(OSError):
-            while data := os.read(outer, 65536):
-                shown += data
-                if typed and re.search(rb"`failed-step` runs.*# $", shown, re.DOTALL):
-                    os.write(outer, typed.encode())
-                    typed = ""
-    text = " ".join(shown.decode().split())
-    assert job.returncode == 1
+    status, text = in_terminal([*IMGTOOL, "build", "-C", project, "--debug"], rb"`failed-step` runs.*# $", typed)
+    assert status == 1
     assert re.search(r"plain-1 [1-9].*first error was: native\.c:4:\d+: error: .modul. undeclared", text), text
     assert "rules it out" not in text
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import CHECKOUT, inside, inspect, lock, run, steps_that_ran, uv
+from helpers import CHECKOUT, IMGTOOL, in_terminal, inside, inspect, lock, run, steps_that_ran, uv
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.usefixtures("frees_its_disk")]
 
@@ -127,3 +127,13 @@ def test_a_second_venv_with_the_same_wheels_adds_under_two_percent(triton_image,
     tag, result = build(tmp_path)
     assert len(result.findings("triton.matmul", status="pass")) == 6
     assert inspect(tag)["Size"] < 1.02 * inspect(triton_image)["Size"]
+
+
+def test_nvccs_error_is_on_the_terminal_and_debug_opens_a_shell_in_its_step(built, copy):
+    with (copy / "packages/saxpy/kernel.cu").open("a") as source:
+        source.write("__global__ void broken(float *x) { *x = undefined_name; }\n")
+    typed = "nvcc --version | grep -c release; failed-step 2>&1 | grep -c 'error.*undefined_name'; exit\n"
+    status, text = in_terminal([*IMGTOOL, "build", "-C", copy, "--debug"], rb"`failed-step` runs.*# $", typed)
+    assert status == 1
+    error = r'kernel\.cu\(\d+\): error: identifier "undefined_name" is undefined'
+    assert re.search(rf"exit \S*1 [1-9].*first error was: \S*{error}", text), text

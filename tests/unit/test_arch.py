@@ -6,7 +6,7 @@ from imgprobe import arch
 from imgprobe.errors import BadInput
 from imgprobe.gpus import GPUS
 from imgtool.config.schema import ArchVariable
-from imgtool.plan import variables
+from imgtool.plan import sources
 
 
 @pytest.mark.parametrize(
@@ -66,22 +66,22 @@ def test_any_text_is_read_or_refused(text):
 
 def test_each_build_systems_own_syntax():
     targets = arch.parse("9.0a,10.0,10.3+PTX")
-    assert dict(variables.for_arch(targets)) == {
+    assert dict(sources.arch_variables(targets)) == {
         "TORCH_CUDA_ARCH_LIST": "9.0a 10.0 10.3+PTX",
         "NVTE_CUDA_ARCHS": "90;100",
         "FLASH_ATTN_CUDA_ARCHS": "90;100",
         "FLASHINFER_CUDA_ARCH_LIST": "9.0a 10.0a 10.3a",
         "CUDAARCHS": "90a-real;100-real;103",
     }
-    assert variables.for_older_te(targets) == "90;100;100a;103a"
+    assert sources._for_older_te(targets) == "90;100;100a;103a"
     assert (
-        variables.spell(ArchVariable(each="sm_{number}={arch}", join=" "), targets)
+        sources._spell(ArchVariable(each="sm_{number}={arch}", join=" "), targets)
         == "sm_90=9.0 sm_100=10.0 sm_103=10.3"
     )
 
 
 def test_a_gpu_that_is_not_first_of_its_generation_gets_each_build_systems_entry():
-    spelt = dict(variables.for_arch(arch.parse("8.6,8.9,10.7,11.0,12.1")))
+    spelt = dict(sources.arch_variables(arch.parse("8.6,8.9,10.7,11.0,12.1")))
     assert spelt["NVTE_CUDA_ARCHS"] == "80;89;100;110;120"
     assert spelt["FLASH_ATTN_CUDA_ARCHS"] == "80;100;110;120"
     assert spelt["FLASHINFER_CUDA_ARCH_LIST"] == "8.6 8.9 10.7a 11.0a 12.1a"

@@ -11,13 +11,13 @@ from imgprobe import arch
 from imgprobe.audit.contents import Contents, InstalledPackage
 from imgprobe.errors import BadInput, MachineLacks
 from imgprobe.findings import Finding
-from imgtool import console
+from imgtool import console, inspection
 from imgtool.build import reuse
 from imgtool.build.progress import watch
 from imgtool.engine import gpu_access
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.daemon import Image
-from imgtool.inspection import Description, differences, presentation
+from imgtool.inspection import Description, presentation
 from imgtool.launchers import user_container
 from imgtool.layers import wheel_folder
 from imgtool.store import history
@@ -57,7 +57,7 @@ def test_gpu_code_that_is_lost_or_falls_back_to_ptx_is_shown_for_each_target():
         return Description(Image("id", "name", {}, [], "", {}, "amd64", [], []), [], Contents([package], {}), [])
 
     old, new = described({"9.0": "native", "10.0": "native"}), described({"9.0": "ptx-only", "10.3": "native"})
-    found = differences.compare(old, new, arch.parse("9.0,10.0,10.3").gpus, [])
+    found = inspection.compare(old, new, arch.parse("9.0,10.0,10.3").gpus, [])
     (table,) = (each for each in presentation.of_comparison(found) if each.rows)
     assert [(row[0], row[-1]) for row in table.rows] == [("9.0", "changed"), ("10.0", "lost"), ("10.3", "gained")]
 

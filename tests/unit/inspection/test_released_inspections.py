@@ -7,7 +7,6 @@ from pathlib import Path
 from imgprobe.audit.contents import Contents
 from imgtool import inspection
 from imgtool.engine.daemon import HistoryLayer, Image
-from imgtool.inspection import differences
 
 RELEASED = Path(__file__).parents[2] / "released/0.1.0-268d777"
 
@@ -26,5 +25,5 @@ def test_every_field_is_still_there_with_its_value():
     old, new = described(stored("inspect-old"), "1"), described(stored("inspect-new"), "2")
     assert stored("inspect-old").items() <= old.as_json().items()
     assert stored("inspect-new").items() <= new.as_json().items()
-    found = differences.compare(old, new, inspection.targets(None, old, new), [stored("diff")["pull_bytes"]])
+    found = inspection.compare(old, new, inspection.targets(None, old, new), [stored("diff")["pull_bytes"]])
     assert stored("diff").items() <= {"schema": inspection.SCHEMA, **asdict(found)}.items()

@@ -10,11 +10,11 @@ from imgprobe.findings import Finding
 from imgprobe.harness import nodes
 from imgprobe.harness.steps import Outcome
 from imgprobe.probes.common import transport
+from imgtool import layers
 from imgtool.check import base_image
 from imgtool.engine import compatibility
 from imgtool.engine.daemon import Daemon
 from imgtool.launchers import bootstrap, piped
-from imgtool.layers import cutting
 from imgtool.locks import File, Package
 from imgtool.plan import LARGE, PlannedVenv
 
@@ -77,8 +77,8 @@ def test_a_base_with_many_layers_gets_fewer_of_imgtools():
     files = [File(f"https://files.example/p{number}.whl", "0", LARGE + number) for number in range(200)]
     packages = tuple(Package(f"p{number}", "1", "index", (file,)) for number, file in enumerate(files))
     venvs = [PlannedVenv("main", "/opt/venv", "3.12", packages, {}, False)]
-    assert len(cutting.cut(venvs, "nvcr.io/nvidia/pytorch:26.06-py3")) == 20
-    assert len(cutting.cut(venvs, "debian:13-slim")) == 40
+    assert len(layers.cut(venvs, "nvcr.io/nvidia/pytorch:26.06-py3")) == 20
+    assert len(layers.cut(venvs, "debian:13-slim")) == 40
 
 
 def test_the_probes_start_in_the_environment_that_bash_would_have(tmp_path):

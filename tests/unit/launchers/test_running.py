@@ -16,7 +16,7 @@ from imgprobe.harness.verification import Request
 from imgprobe.report.progress import Watcher
 from imgtool.engine import containers, gpu_access
 from imgtool.engine.daemon import ContainerRefused, Image
-from imgtool.launchers import host_extras, in_docker, user_container, working_tree
+from imgtool.launchers import in_docker, user_container, working_tree
 from imgtool.launchers.simulation_container import EventFilter
 from imgtool.launchers.user_container import ContainerSettings, Mount
 
@@ -179,10 +179,10 @@ def test_a_bad_port_is_refused(flag):
 
 def test_infiniband_comes_with_memory_that_can_be_locked(tmp_path, monkeypatch):
     def flags():
-        settings = host_extras.added(ContainerSettings("0", {}, [], None), IMAGE, None)
+        settings = user_container.with_host_extras(ContainerSettings("0", {}, [], None), IMAGE, None)
         return {each for each in user_container.arguments(IMAGE, settings, [], []) if re.search("device|memlock", each)}
 
-    monkeypatch.setattr(host_extras, "INFINIBAND", tmp_path)
+    monkeypatch.setattr(user_container, "INFINIBAND", tmp_path)
     assert flags() == set()
     write_files(tmp_path, {"uverbs0": "", "by-path/link": ""})
     assert flags() == {f"--device={tmp_path}/uverbs0", "--ulimit=memlock=-1"}

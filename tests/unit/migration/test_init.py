@@ -11,7 +11,7 @@ from helpers import imgtool, tiny_wheel, uv_project, write_files
 from imgtool import migration
 from imgtool.config.pyproject import Pyproject
 from imgtool.migration import dockerfile, training_command
-from imgtool.project import default_venvs
+from imgtool.project import resolve
 
 LOCAL = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
 NO_BASE = {"IMGTOOL_BASE": None}
@@ -78,6 +78,7 @@ def test_a_two_stage_dockerfile_becomes_a_config_that_renders(tmp_path):
         "env": {"GREETING": "two words"},
         "env-prepend": {"PATH": ["/opt/ucx/bin"], "LD_LIBRARY_PATH": ["/opt/ucx/lib"]},
         "labels": {"team": "rl"},
+        "run": {"ports": [8000]},
         "steps": {
             "system": [{"run": "bash docker/nccl.sh 2.30", "files": ["docker/nccl.sh"]}],
             "final": ["install -D ./docker/start.sh /start.sh"],
@@ -85,7 +86,7 @@ def test_a_two_stage_dockerfile_becomes_a_config_that_renders(tmp_path):
         "venvs": {"default": {"groups": [], "extras": ["gpu"]}},
     }
     listed = [line.strip() for line in result.stderr.splitlines() if line.startswith("  line")]
-    expected = [("5", "[steps] build"), ("22", "`secrets`"), ("24", "`[env]`"), ("26", "`templates`")]
+    expected = [("5", "[steps] build"), ("22", "`secrets`"), ("24", "`[env]`")]
     for line, (number, key) in zip(listed, expected, strict=True):
         assert line.startswith(f"line {number},")
         assert key in line
@@ -93,12 +94,71 @@ def test_a_two_stage_dockerfile_becomes_a_config_that_renders(tmp_path):
     assert "hunter2" not in text + result.stderr
     imgtool("render", "-o", tmp_path / "out", cwd=tmp_path, env=NO_BASE, check=True)
 
+    def left_to_do():
+        result = imgtool("check", "--json", cwd=tmp_path, env=NO_BASE)
+        return result.status, [each["subject"] for each in result.findings("check.todo", status="fail")]
+
+    assert left_to_do() == (1, [f"Dockerfile line {number}" for number, _ in expected])
+    (tmp_path / "imgtool.toml").write_text(text.partition("# TODO")[0])
+    assert left_to_do() == (0, [])
+
+
+def test_what_a_builder_stage_pins_is_installed_in_those_versions(tmp_path):
+    text = """ARG PYTHON_VERSION=3.12
+    FROM debian:13 AS build
+    ARG PYTHON_VERSION
+    ARG A=1
+    ARG WITH_B=true
+    ARG C=""
+    WORKDIR /scratch
+    RUN pip config set global.index-url "${MIRROR}" && pip install a==2 gone && pip uninstall -y gone
+    RUN pip install a==${A} && pip install a
+    RUN if [ "$WITH_B" = "true" ]; then pip install "b<2"; else pip install gone; fi
+    RUN if [ -n "${C}" ]; then pip install gone==${C}; fi
+    COPY pyproject.toml .
+    RUN pip install '.[all]' && pip uninstall -y demo
+    FROM debian:13
+    COPY --from=build /opt/conda /opt/conda
+    WORKDIR /app
+    """
+    for name in "abc":
+        for version in "12":
+            tiny_wheel(tmp_path / "wheels", name, version)
+    pyproject = f'[project]\nname = "demo"\nversion = "1"\noptional-dependencies.all = ["c"]\n{LOCAL}'
+    write_files(tmp_path, {"src/Dockerfile": text, "src/Dockerfile-cloud": "FROM x", "pyproject.toml": pyproject})
+    result = imgtool("init", cwd=tmp_path, check=True)
+    assert "src/Dockerfile-cloud" in result.stderr
+    config = (tmp_path / "imgtool.toml").read_text()
+    assert ("TODO" in config, tomllib.loads(config)["source"]) == (False, "/app")
+    imgtool("lock", cwd=tmp_path, check=True)
+    locked = tomllib.loads((tmp_path / "pylock.toml").read_text())
+    assert {each["name"]: each["version"] for each in locked["packages"]} == {"a": "1", "b": "1", "c": "2"}
+    assert "python_version == '3.12'" in locked["environments"][0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "entrypoint", "cmd"),
+    [
+        ('SHELL ["/bin/bash", "-lc"]\nFROM one\nENTRYPOINT train $A', ["/bin/bash", "-lc", "train $A"], None),
+        ('CMD ["old"]\nFROM one\nENTRYPOINT ["new"]', ["new"], None),
+        ('CMD ["old"]\nENTRYPOINT ["new"]', ["new"], ["old"]),
+    ],
+)
+def test_the_entrypoint_and_the_command_are_those_that_buildkit_gives(tmp_path, lines, entrypoint, cmd):
+    keys = drafted(tmp_path, f"FROM debian:13 AS one\n{lines}\n").keys
+    assert (keys["entrypoint"], keys.get("cmd")) == (entrypoint, cmd)
+
+
+def test_the_extras_of_a_setup_script_are_read_without_running_it(tmp_path):
+    script = "extras = {'a': []}\nextras['b'] = other['c']\nraise SystemExit\nsetup(extras_require={'d': []})"
+    assert Pyproject(write_files(tmp_path, {"setup.py": script}), {}).extra_names == ["a", "b", "d"]
+
 
 def test_a_dockerfile_reads_the_same_as_windows_saves_it(tmp_path):
     assert drafted(tmp_path, DOCKERFILE.replace("\n", "\r\n"), SCRIPTS, "utf-8-sig") == drafted(tmp_path, DOCKERFILE)
 
 
-def test_pip_lines_become_requirements_and_other_packages_are_listed(tmp_path):
+def test_pip_lines_become_requirements_and_one_with_a_password_is_listed(tmp_path):
     text = """FROM python:3.12-slim
     COPY deps/gpu.txt /tmp/r.txt
     RUN pip install -U pip && pip install -r /tmp/r.txt
@@ -164,7 +224,7 @@ def test_conflicts_give_one_cuda_no_other_hardware_and_keep_the_default_groups()
         [{"group": "old"}, {"group": "new"}],
         [{"extra": "lean"}, {"group": "dev"}],
     ]
-    found = {name: (each.extras, each.groups) for name, each in default_venvs.venvs(pyproject, conflicts).items()}
+    found = {name: (each.extras, each.groups) for name, each in resolve.default_venvs(pyproject, conflicts).items()}
     assert found == {
         "default": (["cu130"], None),
         "lean": (["lean", "cu130"], []),

@@ -6,9 +6,9 @@ import pytest
 
 from helpers import run
 from imgprobe import arch
+from imgtool import layers
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.layers import cutting
 from imgtool.locks import File, Package, Target
 from imgtool.plan import PlannedVenv, toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
@@ -40,7 +40,7 @@ def plan():
         {"demo": BuildHints(settings={"a": "b"})},
     )
     config = Config.model_validate({"packages": {"demo": {"threads": 2, "requires": ["pybind11"]}}})
-    return make_plan(config, arch.parse("9.0"), inputs, cutting.cut, cross=True)
+    return make_plan(config, arch.parse("9.0"), inputs, layers.cut, cross=True)
 
 
 def dockerfile(plan, templates):

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from helpers import ALL, CHECKOUT
 from imgprobe import arch
 from imgprobe.errors import BadInput
-from imgtool import context
+from imgtool import context, layers
 from imgtool.config.platforms import AMD64, ARM64
 from imgtool.config.schema import Config
-from imgtool.layers import cutting
 from imgtool.locks import File, Git, Package, Target
 from imgtool.plan import PlannedVenv, toolkits
 from imgtool.plan.inputs import BuildHints, Inputs, Resolved
@@ -51,7 +50,7 @@ def plan(*venvs, targets=ALL, platform=AMD64, **config):
         file("spare.whl"),
         {"demo": BuildHints(compiles=False)},
     )
-    return make_plan(Config.model_validate(config), arch.parse(targets), inputs, cutting.cut, cross=platform != AMD64)
+    return make_plan(Config.model_validate(config), arch.parse(targets), inputs, layers.cut, cross=platform != AMD64)
 
 
 def stages(made):
@@ -151,7 +150,7 @@ def test_what_each_change_rebuilds():
 )
 def test_every_package_is_in_exactly_one_layer(specs):
     packages = [wheel(f"p{number}", megabytes=size) for number, size in specs]
-    cut = cutting.cut([venv("a", *packages), venv("b", *packages[::2])])
+    cut = layers.cut([venv("a", *packages), venv("b", *packages[::2])])
     placed = [(part.venv.name, each.name) for layer in cut for part in layer.parts for each in part.packages]
     assert sorted(placed) == sorted(
         [("a", each.name) for each in packages] + [("b", each.name) for each in packages[::2]]

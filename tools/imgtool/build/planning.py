@@ -7,6 +7,7 @@ from imgprobe import arch
 from imgprobe.arch import ArchSet
 from imgprobe.errors import BadInput
 from imgprobe.report.grouping import abridged
+from imgtool import layers
 from imgtool.access import logins
 from imgtool.build import Build, BuildOptions, Placed, Planned, reuse
 from imgtool.check import base_image, check, pinning
@@ -14,7 +15,7 @@ from imgtool.config import matrix, references, waivers
 from imgtool.console import note
 from imgtool.context import Item, project_files, step_files
 from imgtool.engine.bakefile import Caches, Options
-from imgtool.layers import cutting, wheel_folder
+from imgtool.layers import wheel_folder
 from imgtool.plan import Plan
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
@@ -100,9 +101,7 @@ def context_of(
     """Return the plan, the files of its context, and the local packages that have nothing to build from."""
 
     files = project_files.ProjectFiles(project)
-    plan = make_plan(
-        project.config, wanted, build_hints.inputs(project, resolved, files.of_package), cutting.cut, cross
-    )
+    plan = make_plan(project.config, wanted, build_hints.inputs(project, resolved, files.of_package), layers.cut, cross)
     waived = {waiver.id for waiver in project.config.waive}
     of_base = {line for each in resolved.resolutions.values() for line in each.base_requirements}
     declared = declarations.of_project(project, resolved)

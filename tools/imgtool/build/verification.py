@@ -6,10 +6,11 @@ from typing import Literal
 
 from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
+from imgprobe.harness import reuse
 from imgprobe.harness.verification import Request
-from imgtool import __version__, ci, console, resources
+from imgprobe.report.progress import Lines
+from imgtool import __version__, ci, console, resources, store
 from imgtool.build import BuildOptions, Planned, Verified, bake
-from imgtool.build.kept_results import KeptResults
 from imgtool.config import waivers
 from imgtool.console import note
 from imgtool.engine import gpu_access
@@ -17,8 +18,46 @@ from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import bootstrap, in_docker
 from imgtool.launchers.image_reading import audit_image
 from imgtool.launchers.in_docker import STRICT, verify_image
+from imgtool.locks import Package
 from imgtool.registry.errors import RegistryFailed
 from imgtool.store import history
+
+_FILE = "earlier-results.json"
+
+
+class KeptResults(Lines):
+    """This watches a verification, and takes the results from its logs."""
+
+    def __init__(self, build: Verified, conditions: object, afresh: bool) -> None:
+        super().__init__(note)
+        plan, self._image, self._new = build.plan, build.image, ""
+        # With templates of the project's own, nothing is known of what the top layers have.
+        count = plan.changeable_layers if build.cell.project.config.templates is None else 0
+        fixed = [self._image.layer_ids[: -count or None], self._image.env, self._image.workdir, plan.uv_pin]
+        self._key = store.digest([conditions, history.key(build.cell.project.folder), fixed])[:32]
+        self.files = {_FILE: (("" if afresh else history.kept_results(self._key)) or "{}").encode()}
+        self.changeable = None
+        if count:
+            late = {package for layer in plan.late.layers for package in layer.packages}
+            sites = {
+                venv.site_packages: {x.name: _hashes(x) for x in venv.packages if x in late or x.editable}
+                for venv in plan.venvs
+            }
+            self.changeable = reuse.Changeable(sites, plan.project_folders, f"{in_docker.FOLDER}/{_FILE}")
+
+    def log(self, name: str, text: str) -> None:
+        if name == reuse.LOG_NAME:
+            self._new = text
+
+    def save(self) -> None:
+        if self._new:
+            history.keep_results(self._image.id, self._key, self._new)
+
+
+def _hashes(package: Package) -> str:
+    """Return nothing unless the lock fixes the package's content."""
+    checksums = [wheel.checksum for wheel in package.wheels]
+    return store.digest(checksums)[:16] if checksums and all(checksums) else ""
 
 
 @console.doing("verifying the image.")

@@ -15,8 +15,7 @@ from imgprobe.versions import Version
 from imgtool.commands import flags
 from imgtool.config import config_file, platforms, waivers
 from imgtool.config.schema import Config
-from imgtool.console import note
-from imgtool.console.conclusion import conclude
+from imgtool.console import conclude, note
 
 
 def audit(

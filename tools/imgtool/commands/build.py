@@ -12,7 +12,7 @@ from imgtool import console, process
 from imgtool.build import BuildOptions, reports
 from imgtool.build.build import build_cells
 from imgtool.commands import flags
-from imgtool.console.conclusion import conclude_each
+from imgtool.console import conclude_each
 from imgtool.engine import buildx, image_builder
 from imgtool.engine.daemon import connect
 from imgtool.project import cells

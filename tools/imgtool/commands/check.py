@@ -14,7 +14,7 @@ from imgtool.check import check as check_lock
 from imgtool.commands import flags
 from imgtool.config import waivers
 from imgtool.config.schema import Config
-from imgtool.console.conclusion import conclude
+from imgtool.console import conclude
 from imgtool.project import cells
 from imgtool.project.resolve import resolve
 

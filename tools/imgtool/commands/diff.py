@@ -12,7 +12,7 @@ from imgtool import console, inspection, registry
 from imgtool.commands import flags
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.inspection import describe, differences, presentation
+from imgtool.inspection import describe, presentation
 from imgtool.store import history
 
 
@@ -31,7 +31,7 @@ def diff(
     with connect() as daemon:
         images = [registry.find_or_pull(daemon, name, note) for name in (old_name, new_name)]
         old, new = (describe(daemon, image) for image in images)
-        found = differences.compare(old, new, inspection.targets(targets, old, new), _to_pull(daemon, *images))
+        found = inspection.compare(old, new, inspection.targets(targets, old, new), _to_pull(daemon, *images))
     if as_json:
         print(json.dumps({"schema": inspection.SCHEMA, **asdict(found)}, indent=2))
     else:

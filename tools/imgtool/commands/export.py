@@ -11,8 +11,7 @@ from imgprobe.errors import MachineLacks
 from imgprobe.report import identity
 from imgtool.commands import flags
 from imgtool.config import platforms, references
-from imgtool.console import note
-from imgtool.console.conclusion import conclude
+from imgtool.console import conclude, note
 from imgtool.engine.daemon import connect
 from imgtool.publish import image_file
 from imgtool.publish.sources import InEngine, InRegistry, Source

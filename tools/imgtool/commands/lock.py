@@ -15,7 +15,7 @@ from imgtool.console import note
 from imgtool.layers import digests
 from imgtool.locks import Resolution, Target, name_in, pylock_file
 from imgtool.locks.unlocked import UnlockedProject
-from imgtool.project import build_requirements, cells, load_project, resolve
+from imgtool.project import build_hints, cells, load_project, resolve
 
 
 def lock(
@@ -34,7 +34,7 @@ def lock(
     config, origin = options.config()
     renewed = {canonicalize_name(each) for each in upgrade_package or ()}
     found: dict[Path, dict[Target, Resolution]] = {}
-    builds: build_requirements.Entries = {}
+    builds: build_hints.Entries = {}
     for cell in [each.config for each in matrix.cells(config)] if config.matrix else [config]:
         project = load_project(options.folder, cell, origin or config_file.NAME, options.ca_bundle)
         unlocked = project.lock if isinstance(project.lock, UnlockedProject) else None
@@ -46,7 +46,7 @@ def lock(
                 unlocked.relock(name, [] if upgrade else _pins(path, renewed))
         for each in () if cell.stack else cells.platforms_of(cell):
             resolved = resolve.resolve(project, each)
-            builds |= build_requirements.locked(project, resolved.venvs, None if upgrade else renewed)
+            builds |= build_hints.locked(project, resolved.venvs, None if upgrade else renewed)
             for name, venv in resolve.venv_configs(project).items():
                 if unlocked:
                     by_target = found.setdefault(unlocked.own_pylock(name), {})
@@ -74,14 +74,14 @@ def lock(
     return 0
 
 
-def _write_builds(folder: Path, builds: build_requirements.Entries) -> None:
-    def versions(entries: build_requirements.Entries) -> dict[str, str]:
+def _write_builds(folder: Path, builds: build_hints.Entries) -> None:
+    def versions(entries: build_hints.Entries) -> dict[str, str]:
         pins = ((key, pin) for key, entry in entries.items() for pin in entry.get("pins", ()))
         return {f"{name_in(pin)}, for {key.split()[0]},": pin.partition("==")[2].partition(" ")[0] for key, pin in pins}
 
-    path, before = folder / build_requirements.NAME, build_requirements.read(folder)
+    path, before = folder / build_hints.LOCK_NAME, build_hints.read_lock(folder)
     if builds or path.exists():
-        files.write(path, build_requirements.text(builds))
+        files.write(path, build_hints.lock_text(builds))
         note(f"Wrote {path}, with the build requirements of what is built from source. Commit it.")
         if before and (changes := digests.differences(versions(before), versions(builds))):
             note("\n  ".join(["These changed:", *changes]))

@@ -18,8 +18,7 @@ from imgtool.build import Build, planning, reports
 from imgtool.commands import flags
 from imgtool.config import config_file, references
 from imgtool.config.matrix import varied
-from imgtool.console import note
-from imgtool.console.conclusion import conclude_each
+from imgtool.console import conclude_each, note
 from imgtool.context import write as write_context
 from imgtool.engine import bakefile
 from imgtool.engine.bakefile import Caches

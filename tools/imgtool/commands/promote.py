@@ -15,8 +15,7 @@ from imgprobe.gpus import Gpu
 from imgtool.commands import flags
 from imgtool.config import config_file, references
 from imgtool.config.schema import REFERENCE, Config
-from imgtool.console import note
-from imgtool.console.conclusion import conclude
+from imgtool.console import conclude, note
 from imgtool.plan import labels
 from imgtool.registry import Registry
 from imgtool.registry.errors import Absent, RegistryFailed

@@ -28,7 +28,7 @@ from imgtool.commands import flags
 from imgtool.config import config_file
 from imgtool.console import note
 from imgtool.engine.daemon import Daemon, Image, connect
-from imgtool.launchers import host_extras, trials, user_container, working_tree
+from imgtool.launchers import trials, user_container, working_tree
 from imgtool.launchers.simulation_container import run_in_container
 from imgtool.launchers.trials import Trial
 from imgtool.launchers.user_container import ContainerSettings, Mount
@@ -190,7 +190,9 @@ def container_for(daemon: Daemon, place: Place) -> tuple[Image, ContainerSetting
     variables = {**tree.env, **defaults.env, **place.variables}
     settings = replace(tree, mounts=[*venvs, *tree.mounts, *volumes], env=variables, ports=ports)
     given = os.environ.get("IMGTOOL_CA_BUNDLE")
-    return image, host_extras.added(settings, image, indexes.access(Path(given) if given else None).ca_bundle)
+    return image, user_container.with_host_extras(
+        settings, image, indexes.access(Path(given) if given else None).ca_bundle
+    )
 
 
 def _image_name(daemon: Daemon, place: Place) -> str:

@@ -14,7 +14,7 @@ from imgprobe.findings import Finding
 from imgtool import console
 from imgtool.build import BuildOptions, Planned, bake, passing, planning, preflight, reports, reuse
 from imgtool.commands import flags
-from imgtool.console.conclusion import conclude_each
+from imgtool.console import conclude_each
 from imgtool.engine import image_builder
 from imgtool.engine.daemon import connect
 from imgtool.layers import wheel_folder

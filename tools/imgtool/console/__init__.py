@@ -7,11 +7,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from imgprobe.findings import Finding, masked
 from imgprobe.masking import mask
+from imgprobe.report import output
 from imgprobe.report.summary import printable
-from imgtool import process
+from imgtool import ci, process
 
 _last_note_time = 0.0
 
@@ -88,3 +90,22 @@ def readable_size(size: int, signed: bool = False) -> str:
         if abs(size) >= factor:
             return f"{size / factor:{sign}.1f} {unit}"
     return f"{size:{sign}} B"
+
+
+def conclude(findings: Sequence[Finding], as_json: bool) -> int:
+    return conclude_each({"": findings}, as_json)
+
+
+def conclude_each(sections: Mapping[str, Sequence[Finding]], as_json: bool) -> int:
+    """People get a grid for each section, and programs one report."""
+    for title, findings in sections.items():
+        ci.publish(title if len(sections) > 1 else "", masked(findings))
+    if as_json or len(sections) == 1:
+        return output.conclude([finding for findings in sections.values() for finding in findings], as_json)
+    statuses = {}
+    for title, findings in sections.items():
+        print(f"== {title} ==")
+        statuses[title] = output.conclude(findings, as_json)
+        print()
+    print("\n".join(f"{'FAIL' if status else 'pass'}  {title}" for title, status in statuses.items()))
+    return max(statuses.values())

@@ -9,8 +9,7 @@ from imgprobe.report import formats
 from imgprobe.report.summary import printable
 from imgtool.console import readable_size
 from imgtool.engine.buildlog import short_title
-from imgtool.inspection import Description
-from imgtool.inspection.differences import Change, Comparison
+from imgtool.inspection import Change, Comparison, Description
 
 _LARGEST_SHOWN = 15
 _WIDEST_CELL = 100

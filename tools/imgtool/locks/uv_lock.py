@@ -3,11 +3,15 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from imgprobe.errors import BadInput
 from imgprobe.masking import mask
@@ -18,10 +22,12 @@ from imgtool.access.placeholders import without_credentials
 from imgtool.config import config_file, pyproject
 from imgtool.config.pyproject import Pyproject
 from imgtool.config.schema import VenvConfig
-from imgtool.locks import File, Git, Graph, Package, Resolution, Target, hashes, torch_requirements
+from imgtool.locks import File, Git, Graph, Package, Resolution, Target, hashes
 
 Entry = Mapping[str, Any]
 _LOCAL = ("editable", "directory", "path")
+# uv has no structured form of a conflict. It says, for instance, "torchvision==0.25.0 depends on torch==2.10.0 and".
+_CONFLICT = re.compile(r"([\w.-]+)(?:\{[^}]*\})?(?:[<>=]\S*)? depends? on torch(?:\{[^}]*\})?([<>=!~]\S*?),? ")
 
 
 @dataclass
@@ -82,8 +88,8 @@ class Lockfile:
         if "torch" not in self.overridden:
             return found
         others = [entry for entry in self.entries if entry["name"] not in self.local_packages]
-        recorded = torch_requirements.recorded(others, target)
-        cached = torch_requirements.from_cache(found, self._by_name.keys(), self.folder, target)
+        recorded = _recorded_needs_of_torch(others, target)
+        cached = _cached_needs_of_torch(found, self._by_name.keys(), self.folder, target)
         return replace(found, torch_requirements=dict([*recorded, *cached]))
 
     def group(self, name: str, target: Target) -> tuple[Package, ...]:
@@ -211,3 +217,50 @@ def _lines(exported: str) -> Iterator[_Line]:
             line.hashes.add(digest[1])
         elif line and (parent := re.match(r"\s+#(?: via|  ) (\S+)", text)):
             line.via.append(parent[1])
+
+
+def _recorded_needs_of_torch(
+    entries: Iterable[Mapping[str, Any]], target: Target
+) -> Iterator[tuple[tuple[str, str], str]]:
+    """Yield the version range that each package, by name and version, requires of torch."""
+    for entry in entries:
+        for requirement in entry.get("metadata", {}).get("requires-dist", ()):
+            marker = requirement.get("marker", "")
+            if requirement["name"] == "torch" and "extra" not in marker and target.matches(marker):
+                yield (entry["name"], entry.get("version", "")), requirement.get("specifier", "")
+
+
+def _cached_needs_of_torch(
+    venv: Resolution, locked: Set[str], folder: Path, target: Target
+) -> Iterator[tuple[tuple[str, str], str]]:
+    indexed = {package.name: package for package in venv.packages if package.index and package.wheels}
+    pending = {name: package for name, package in indexed.items() if "torch" in venv.requires.get(name, ())}
+    while pending and "torch" in indexed:
+        # uv names one conflict at a time.
+        conflict = _CONFLICT.search(_resolution_error([*pending.values(), indexed["torch"]], locked, folder, target))
+        if not conflict or conflict[1] not in pending:
+            return
+        package = pending.pop(conflict[1])
+        try:
+            yield (package.name, package.version), str(SpecifierSet(conflict[2]))
+        except InvalidSpecifier:
+            continue
+
+
+def _resolution_error(packages: Sequence[Package], locked: Set[str], folder: Path, target: Target) -> str:
+    """Resolves these packages alone, with every requirement set aside but those on torch, which is the last."""
+    pins = [f"{package.name}=={package.version}" for package in packages]
+    others = locked - {package.name for package in packages}
+    command = ["pip", "compile", "requirements.txt", "--overrides=overrides.txt", "--excludes=excludes.txt"]
+    command += ["--offline", "--no-config", "--no-build", "--universal", "--index-strategy=unsafe-best-match"]
+    command += [f"--python={sys.executable}", f"--python-version={target.python}"]
+    for index in sorted({package.index or "" for package in packages}):
+        command.append(f"--index={index}" if "://" in index else f"--find-links={folder / index}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, lines in (("requirements", pins), ("overrides", pins[:-1]), ("excludes", others)):
+            Path(scratch, f"{name}.txt").write_text("\n".join(lines))
+        try:
+            uv.run(Path(scratch), *command)
+        except uv.UvFailed as error:
+            return " ".join(str(error).split())
+    return ""

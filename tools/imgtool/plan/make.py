@@ -21,7 +21,6 @@ from imgtool.plan import (
     project_home,
     sources,
     toolkits,
-    variables,
 )
 from imgtool.plan.inputs import Inputs
 
@@ -40,7 +39,7 @@ def make_plan(config: Config, arch: ArchSet, inputs: Inputs, cut_layers: Cutter,
     needs_base_toolkit = config.toolkit == "base"
 
     env = dict(
-        [*variables.for_arch(arch), *toolkits.for_triton(venvs, arch.gpus, home, config.ptxas), *variables.DRIVER]
+        [*sources.arch_variables(arch), *toolkits.for_triton(venvs, arch.gpus, home, config.ptxas), *sources.DRIVER]
     )
     if home or needs_base_toolkit:
         env["CUDA_HOME"] = DEFAULT_HOME
@@ -192,7 +191,7 @@ def make_patch(
         image=image,
         arch=arch,
         user=user,
-        env=(*variables.for_arch(arch), *pins, *(pair for pair in variables.DRIVER if not env.get(pair[0]))),
+        env=(*sources.arch_variables(arch), *pins, *(pair for pair in sources.DRIVER if not env.get(pair[0]))),
         command=tuple(command),
         labels=((labels.SCHEMA, labels.SCHEMA_VERSION), (labels.ARCH, str(arch))),
     )

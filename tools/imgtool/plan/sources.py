@@ -16,15 +16,17 @@ from packaging.utils import canonicalize_name
 
 from imgprobe import versions
 from imgprobe.arch import ArchSet
-from imgtool.config.schema import Config, PackageConfig
+from imgtool.config.schema import ArchVariable, Config, PackageConfig
 from imgtool.locks import File, Package, name_in
-from imgtool.plan import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet, stage_name, toolkits, variables
+from imgtool.plan import CompileStage, Layer, Pairs, PlannedVenv, SourceBuild, WheelSet, stage_name, toolkits
 from imgtool.plan.inputs import REBUILD_VARIABLE, BuildHints, Inputs, NvccNeed, NvccUse
 from imgtool.plan.project_home import in_image as in_image
 
 PRETEND_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
 # What a compile sees: locked packages, whether the base image's too, and whether it is likely to need build tools.
 _Needs = tuple[tuple[Package, ...], bool, bool]
+# NVIDIA's container runtime and enroot inject no driver without these.
+DRIVER: Pairs = (("NVIDIA_VISIBLE_DEVICES", "all"), ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"))
 
 
 @dataclass(frozen=True)
@@ -192,9 +194,9 @@ class Planner:
     def _env(self, package: Package, recipe: Recipe, own: PackageConfig) -> Pairs:
         env = {"UV_DEFAULT_INDEX": self.inputs.index} if self.inputs.index else {}
         if self._compiles(package) and not recipe.host_only:
-            env.update(variables.for_arch(self.arch))
+            env.update(arch_variables(self.arch))
             if package.name == "transformer-engine" and () < versions.parse(package.version) < (2, 9):
-                env["NVTE_CUDA_ARCHS"] = variables.for_older_te(self.arch)
+                env["NVTE_CUDA_ARCHS"] = _for_older_te(self.arch)
         # An archive of a commit, or a folder without .git, cannot work its version out.
         from_git = self._hints(package).git_version
         if package.git and package.git.url.startswith("file:"):
@@ -205,7 +207,7 @@ class Planner:
             # hatch-vcs does not tell setuptools-scm the package's name.
             env[PRETEND_VERSION] = from_git
         env.update({**recipe.env, **self.config.build_env, **self._hints(package).env, **own.env})
-        env.update({name: variables.spell(variable, self.arch) for name, variable in own.arch_variables.items()})
+        env.update({name: _spell(variable, self.arch) for name, variable in own.arch_variables.items()})
         return tuple(env.items())
 
     def _origin(self, package: Package) -> dict[str, Any]:
@@ -225,3 +227,43 @@ class Planner:
             url = "file://" + quote(path) if path else package.sdist.url
             return {"direct_url.json": {"url": url, "archive_info": {}, **below}}
         return {}
+
+
+def arch_variables(arch: ArchSet) -> Pairs:
+    # Transformer Engine 2.9 and later makes sm_103a code for the entry 100, and flash-attn ignores 103.
+    generations = dict.fromkeys(str(gpu.generation) for gpu in arch.gpus)
+    return (
+        ("TORCH_CUDA_ARCH_LIST", " ".join(map(str, arch.entries))),
+        ("NVTE_CUDA_ARCHS", _spell(ArchVariable(each="{family}"), arch)),
+        ("FLASH_ATTN_CUDA_ARCHS", ";".join(generations)),
+        ("FLASHINFER_CUDA_ARCH_LIST", " ".join(gpu.specific_arch for gpu in arch.gpus)),
+        ("CUDAARCHS", _for_cmake(arch)),
+    )
+
+
+def _for_cmake(arch: ArchSet) -> str:
+    words = []
+    for entry in arch.entries:
+        word = str(entry.gpu.capability)
+        if entry.specific:
+            word += "a"
+        if not entry.ptx:
+            word += "-real"
+        words.append(word)
+    return ";".join(words)
+
+
+def _for_older_te(arch: ArchSet) -> str:
+    """Before 2.9, each Blackwell GPU's own code must be asked for."""
+    specific = [f"{gpu.capability}a" for gpu in arch.gpus if gpu.family >= 100]
+    return ";".join([_spell(ArchVariable(each="{family}"), arch), *specific])
+
+
+def _spell(variable: ArchVariable, arch: ArchSet) -> str:
+    texts = (
+        variable.each.replace("{arch}", gpu.arch)
+        .replace("{number}", str(gpu.capability))
+        .replace("{family}", str(gpu.family))
+        for gpu in arch.gpus
+    )
+    return variable.join.join(dict.fromkeys(texts))

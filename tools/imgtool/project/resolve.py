@@ -1,6 +1,8 @@
 """Reads a project's lock into venvs, for one Python on one platform."""
 
 import hashlib
+import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
@@ -12,18 +14,23 @@ from imgprobe.errors import BadInput
 from imgtool.check import base_image
 from imgtool.config import advisory_file, limits
 from imgtool.config.platforms import Platform
+from imgtool.config.pyproject import Pyproject
 from imgtool.config.schema import VenvConfig
 from imgtool.locks import Target, name_in, pylock_file
 from imgtool.locks.unlocked import WrongPython
 from imgtool.plan import PlannedVenv
 from imgtool.plan.inputs import BaseContents, Resolved
-from imgtool.project import Project, cuda_sources, default_venvs, python_version
+from imgtool.project import Project, cuda_sources, python_version
 
 DEFAULT_VENV = "/opt/venv"
+# This is ("extra", NAME) or ("group", NAME).
+_Choice = tuple[str, str]
+_OTHER_HARDWARE = re.compile(r"(.*-)?(cpu|tpu|rocm|amd|hip|xpu|npu|hpu|mps|metal|mac|macos|neuron|ascend)[\d.]*(-.*)?")
+_CUDA = re.compile(r"(.*-)?(?:cu|cuda|gpu|nvidia)-?(?:(1\d)[.-]?(\d?))?(-.*)?")
 
 
 def venv_configs(project: Project) -> dict[str, VenvConfig]:
-    configs = project.config.venvs or default_venvs.venvs(project.pyproject, project.lock.conflicts)
+    configs = project.config.venvs or default_venvs(project.pyproject, project.lock.conflicts)
     limits.require(limits.VENVS, len(configs), "The lock's conflicts")
     return configs
 
@@ -157,3 +164,44 @@ def _request(project: Project, target: Target) -> str:
     if f"{target.python}.0" in allowed and target.full_version in allowed:
         return target.python
     return f"=={target.python}.*,{allowed}"
+
+
+def default_venvs(project: Pyproject, locked_conflicts: Sequence[Sequence[Mapping[str, str]]]) -> dict[str, VenvConfig]:
+    """Return the default venv, and one for each rival. Among kinds of hardware, only the newest CUDA stays."""
+    own = [[x for x in items if x.get("package", project.name) == project.name] for items in locked_conflicts]
+    conflicts = [{(kind, item[kind]) for item in items for kind in ("extra", "group") if kind in item} for items in own]
+    choices = sorted({choice for conflict in conflicts for choice in conflict})
+    unwanted = {each for each in choices if _OTHER_HARDWARE.fullmatch(each[1])}
+    hardware: list[_Choice] = []
+    for choice in sorted((each for each in choices if _cuda(each)), key=_cuda, reverse=True):
+        rivals = {each for conflict in conflicts if choice in conflict for each in conflict} - {choice}
+        if choice not in unwanted and all(_cuda(each) or each in unwanted for each in rivals):
+            hardware.append(choice)
+            unwanted |= rivals
+
+    defaults = [("group", str(canonicalize_name(name))) for name in project.default_groups]
+    found = {"default": _venv([*hardware, *defaults], defaults, conflicts)}
+    for kind, name in (each for each in choices if each not in {*unwanted, *hardware, *defaults}):
+        found[f"{name}-{kind}" if name in found else name] = _venv(
+            [(kind, name), *hardware, *defaults], defaults, conflicts
+        )
+    return found
+
+
+def _cuda(choice: _Choice) -> tuple[int, ...]:
+    """Return the CUDA release in the name, (0, 0) if it only says CUDA, or nothing."""
+    match = _CUDA.fullmatch(choice[1])
+    return (int(match[2] or 0), int(match[3] or 0)) if match else ()
+
+
+def _venv(wanted: Sequence[_Choice], defaults: Sequence[_Choice], conflicts: Sequence[set[_Choice]]) -> VenvConfig:
+    """Take each of `wanted` that does not conflict with an earlier one."""
+    taken: list[_Choice] = []
+    for choice in wanted:
+        if not any(choice in conflict and conflict & set(taken) for conflict in conflicts) and choice not in taken:
+            taken.append(choice)
+    groups = [each for each in taken if each[0] == "group"]
+    return VenvConfig(
+        extras=[name for kind, name in taken if kind == "extra"],
+        groups=None if set(groups) == set(defaults) else [name for _, name in groups],
+    )

@@ -14,7 +14,7 @@ from typing import Any
 
 from imgprobe import manifest
 from imgtool.engine.daemon import Image
-from imgtool.publish import programs, squashfs
+from imgtool.publish import squashfs
 from imgtool.publish.sources import Source
 
 COPIES = 2
@@ -28,11 +28,11 @@ _OPTIONS = ["-comp", "gzip", "-Xcompression-level", "1", "-noD"]
 
 def require_programs() -> None:
     squashfs.require_programs()
-    programs.version("apptainer", "--version")
+    squashfs.program_version("apptainer", "--version")
 
 
 def source_record(path: Path) -> str | None:
-    done = programs.attempt("apptainer", "inspect", "--json", "--labels", path)
+    done = squashfs.attempt_program("apptainer", "inspect", "--json", "--labels", path)
     if done.returncode:
         return None
     record: str | None = json.loads(done.stdout)["data"]["attributes"].get("labels", {}).get(_RECORD_LABEL)
@@ -44,9 +44,9 @@ def write(source: Source, record: str, path: Path) -> None:
     image = source.image
     layout, empty, root = (path.with_name(name) for name in ("oci", "empty", "root.squashfs"))
     _write_empty_image(image, record, layout)
-    build = ("apptainer", "--quiet", "build", "--disable-cache", f"--arch={image.machine}")
-    programs.run(*build, "--sandbox", empty, f"oci:{layout}")
-    programs.run(*build, path, f"oci:{layout}")
+    build = ("--quiet", "build", "--disable-cache", f"--arch={image.machine}")
+    _apptainer(*build, "--sandbox", empty, f"oci:{layout}")
+    _apptainer(*build, path, f"oci:{layout}")
 
     # Of its other files, such as /etc/hosts, the image has its own.
     wanted = (each for each in empty.rglob("*") if each.is_symlink() or each.is_dir() or ".singularity.d" in each.parts)
@@ -54,9 +54,15 @@ def write(source: Source, record: str, path: Path) -> None:
     additions.append(squashfs.added_file(manifest.SOURCE_PATH, record))
     squashfs.pack(source, additions, _OPTIONS, root)
 
-    for number in re.findall(r"^(\d+) .*Squashfs", programs.run("apptainer", "sif", "list", path), re.MULTILINE):
-        programs.run("apptainer", "sif", "del", number, path)
-    programs.run("apptainer", "sif", "add", *_SYSTEM_PARTITION, f"--partarch={_CPUS[image.machine]}", path, root)
+    for number in re.findall(r"^(\d+) .*Squashfs", _apptainer("sif", "list", path), re.MULTILINE):
+        _apptainer("sif", "del", number, path)
+    squashfs.run_program(
+        "apptainer", "sif", "add", *_SYSTEM_PARTITION, f"--partarch={_CPUS[image.machine]}", path, root
+    )
+
+
+def _apptainer(*arguments: str | Path) -> str:
+    return squashfs.run_program("apptainer", *arguments)
 
 
 def _write_empty_image(image: Image, record: str, layout: Path) -> None:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import shlex
+import signal
 import subprocess
 import tarfile
 import tempfile
@@ -19,7 +20,6 @@ from imgprobe.errors import BadInput, MachineLacks
 from imgtool import process
 from imgtool.console import note
 from imgtool.engine.daemon import Image
-from imgtool.publish import programs
 from imgtool.publish.sources import Member, Source
 
 COPIES = 1
@@ -32,17 +32,23 @@ Addition = tuple[tarfile.TarInfo, bytes]
 _SECONDS_BETWEEN_NOTES = 15
 _BUFFER = 2**16
 _MOST_LINKS = 40
+_SQUASHFS_TOOLS = "squashfs-tools 4.5 or later, with `apt install squashfs-tools` or from conda-forge"
+_SOURCES = {
+    "mksquashfs": _SQUASHFS_TOOLS,
+    "unsquashfs": _SQUASHFS_TOOLS,
+    "apptainer": "Apptainer, with `conda install -c conda-forge apptainer` or from apptainer.org",
+}
 
 
 def require_programs() -> None:
-    version = programs.version("mksquashfs", "-version")
-    programs.version("unsquashfs", "-version")
+    version = program_version("mksquashfs", "-version")
+    program_version("unsquashfs", "-version")
     if any(f"version 4.{minor}" in version for minor in ("0 ", "1 ", "2", "3", "4")):
-        raise MachineLacks(f"{version} cannot read a tar stream.", programs.how_to_get("mksquashfs"))
+        raise MachineLacks(f"{version} cannot read a tar stream.", _how_to_get("mksquashfs"))
 
 
 def source_record(path: Path) -> str | None:
-    done = programs.attempt("unsquashfs", "-cat", path, manifest.SOURCE_PATH)
+    done = attempt_program("unsquashfs", "-cat", path, manifest.SOURCE_PATH)
     return None if done.returncode else done.stdout
 
 
@@ -67,7 +73,7 @@ def pack(source: Source, additions: Iterable[Addition], options: list[str], path
                 write_archive(members, additions, packer.stdin)
             if packer.wait():
                 log.seek(0)
-                raise programs.failure("mksquashfs", packer.returncode, log.read(), suspect)
+                raise _failure("mksquashfs", packer.returncode, log.read(), suspect)
         finally:
             packer.kill()
             packer.wait()
@@ -187,3 +193,44 @@ def _real(path: str, seen: Mapping[str, tarfile.TarInfo]) -> str:
         else:
             real = step
     return real
+
+
+def program_version(name: str, option: str) -> str:
+    """Return the first line that the program prints for this option. Raise if it is missing or cannot start."""
+    done = attempt_program(name, option)
+    # Some releases of unsquashfs exit with 1 after printing their version.
+    if done.returncode and "version" not in done.stdout:
+        raise MachineLacks(f"`{name}` cannot start: {_last_words(done.stderr)}", _how_to_get(name))
+    return done.stdout.partition("\n")[0]
+
+
+def _how_to_get(name: str) -> str:
+    return f"Install {_SOURCES[name]}. conda-forge's needs no root."
+
+
+def attempt_program(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    return process.run(name, *arguments, remedy=_how_to_get(name))
+
+
+def run_program(name: str, *arguments: str | Path) -> str:
+    done = attempt_program(name, *arguments)
+    if done.returncode:
+        raise _failure(name, done.returncode, done.stderr)
+    return done.stdout
+
+
+def _failure(name: str, status: int, output: str, suspect: str | None = None) -> MachineLacks:
+    """`suspect` is a setting of the user's that the program was given."""
+    if re.search(r"no space left|quota exceeded|file too large", output, re.IGNORECASE):
+        step = "Free disk space there, or write the file to another disk."
+    elif status == -signal.SIGKILL:
+        step = "It was killed, probably for lack of memory. Export on a machine with more."
+    elif suspect:
+        step = f"Check {suspect}, or unset it."
+    else:
+        step = f"--verbose shows its command. If the program is at fault: {_how_to_get(name)}"
+    return MachineLacks(f"{name} failed: {_last_words(output)}", step)
+
+
+def _last_words(output: str) -> str:
+    return " ".join(output.strip().splitlines()[-3:]) or "It printed nothing."

@@ -1,8 +1,11 @@
 """From a Plan to the generated files of a build context. The same Plan always gives the same bytes."""
 
 import io
+import json
+import re
+import shlex
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +17,8 @@ from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
 from imgtool import locks, resources
 from imgtool.locks import File
-from imgtool.plan import LAUNCHERS, Plan, PlannedVenv
+from imgtool.plan import LAUNCHERS, NEWLINE, Pairs, Plan, PlannedVenv
 from imgtool.plan.make import PatchPlan
-from imgtool.render import quoting
 
 _LIBRARY = "/opt/imgtool/lib"
 _IN_IMAGE = {name: f"{_LIBRARY}/{name}" for name in ("imgtool_home.py", "imgtool_reads.py")}
@@ -33,6 +35,7 @@ _TORCHRUN = b'#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run 
 _PYTHON_CONFIG = b'#!/bin/sh\nexec "$(readlink -f "$(dirname "$0")/python")-config" "$@"\n'
 
 BUILD_FRONTEND = "build_wheel.py"
+_WIDTH = 80
 
 
 class ContextFile(NamedTuple):
@@ -77,8 +80,8 @@ def render(plan: Plan, overrides: Mapping[str, str] | None = None) -> dict[str, 
 
 
 def _login_script(plan: Plan) -> str:
-    first = quoting.shell_word(plan.path[0])
-    folders = quoting.shell_word(":".join(filter(None, [dict(plan.env_prepend).get("PATH"), *plan.path])))
+    first = shell_word(plan.path[0])
+    folders = shell_word(":".join(filter(None, [dict(plan.env_prepend).get("PATH"), *plan.path])))
     return (
         "# Debian's /etc/profile resets PATH, and enroot starts a login shell.\n"
         f'case ":$PATH:" in *:{first}:*) ;; *) PATH={folders}:$PATH:/usr/local/nvidia/bin ;; esac\n'
@@ -97,9 +100,9 @@ def _require_new_keys(plan: Plan, dockerfile: str) -> None:
             marks["build-base"] = plan.build_base
     marks.update({"commands": " declarations/ /"} if plan.commands else {})
     marks.update({"steps.build": "steps/build-0"} if plan.kept else {})
-    marks.update({"env-prepend": quoting.prepended(plan.env_prepend)} if plan.env_prepend else {})
-    marks.update({"entrypoint": quoting.exec_form(plan.entrypoint)} if plan.entrypoint else {})
-    marks.update({"cmd": quoting.exec_form(plan.cmd)} if plan.cmd not in ((), ("bash",)) else {})
+    marks.update({"env-prepend": prepended(plan.env_prepend)} if plan.env_prepend else {})
+    marks.update({"entrypoint": exec_form(plan.entrypoint)} if plan.entrypoint else {})
+    marks.update({"cmd": exec_form(plan.cmd)} if plan.cmd not in ((), ("bash",)) else {})
     for key, mark in marks.items():
         if mark not in dockerfile:
             raise BadInput(
@@ -132,13 +135,13 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
         keep_trailing_newline=True,
     )
     environment.filters.update(
-        sh=quoting.shell_word,
-        words=quoting.shell_words,
-        exec_form=quoting.exec_form,
-        literal=quoting.literal,
-        instruction=quoting.instruction,
-        prepended=quoting.prepended,
-        search_path=quoting.search_path,
+        sh=shell_word,
+        words=shell_words,
+        exec_form=exec_form,
+        literal=literal,
+        instruction=instruction,
+        prepended=prepended,
+        search_path=search_path,
         create_venv=_create_venv,
         create_venvs=_create_venvs,
         download=_download,
@@ -161,19 +164,19 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
 
 def _create_venv(venv: PlannedVenv) -> str:
     options = ["--system-site-packages"] if venv.system_site_packages else []
-    words = quoting.shell_words([*options, venv.path])
+    words = shell_words([*options, venv.path])
     # If the base or a step has put something at this path, uv refuses, and the build's remedy names the key.
     return f'uv venv --no-clear --quiet --no-cache --no-config --python "$(readlink /opt/imgtool/python)" {words}'
 
 
 def _create_venvs(venvs: Sequence[PlannedVenv]) -> str:
     """They are made where no wheel is yet, and are then copied above the wheels."""
-    copy = f"cp -a --parents {quoting.shell_words([venv.path for venv in venvs])} /imgtool-layer/"
+    copy = f"cp -a --parents {shell_words([venv.path for venv in venvs])} /imgtool-layer/"
     return " \\\n    && ".join([*map(_create_venv, venvs), "mkdir /imgtool-layer", copy])
 
 
 def _download(file: File) -> str:
-    return quoting.shell_words(filter(None, (file.url, file.checksum)))
+    return shell_words(filter(None, (file.url, file.checksum)))
 
 
 def _own_mounts(plan: Plan) -> str:
@@ -194,3 +197,58 @@ def zipped_build_frontend() -> bytes:
         for name, path in members.items():
             archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
     return content.getvalue()
+
+
+def shell_word(text: str) -> str:
+    return shlex.quote(_one_line(text))
+
+
+def shell_words(texts: Iterable[str]) -> str:
+    lines: list[str] = []
+    for word in map(shell_word, texts):
+        if lines and len(lines[-1]) + len(word) < _WIDTH:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return " \\\n        ".join(lines)
+
+
+def exec_form(texts: Iterable[str]) -> str:
+    return json.dumps(list(texts))
+
+
+def literal(text: str) -> str:
+    return f'"{_escaped(_one_line(text))}"'
+
+
+def instruction(pairs: Pairs, name: str) -> str:
+    """Return an ENV or a LABEL with one value on each line, or nothing if there are no values."""
+    if not pairs:
+        return ""
+    line_break = f"${{{NEWLINE}:?pass a line break in the build argument {NEWLINE}}}"
+    values = []
+    for key, value in pairs:
+        lines = [_escaped(_one_line(line)) for line in value.split("\n")]
+        values.append(f'{key}="{line_break.join(lines)}"')
+    declaration = f"ARG {NEWLINE}\n" if any("\n" in value for _, value in pairs) else ""
+    return f"{declaration}{name} " + (" \\\n" + " " * (len(name) + 1)).join(values)
+
+
+def search_path(folders: Iterable[str]) -> str:
+    return f'ENV PATH="{_escaped(_one_line(":".join(folders)))}:$PATH"'
+
+
+def prepended(pairs: Pairs) -> str:
+    """Return an ENV that puts each value before the old one. An empty entry would mean the working folder."""
+    values = [f'{name}="{_escaped(_one_line(value))}${{{name}:+:${name}}}"' for name, value in pairs]
+    return "ENV " + " \\\n    ".join(values)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r'([\\"$])', r"\\\1", text)
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\0\n\r]", text):
+        raise BadInput(f"A Dockerfile cannot contain the line break in {text!r}.", "Put the value on one line.")
+    return text
