@@ -18,10 +18,11 @@ _FINDERS = {
     "importlib_metadata",
     "site",
 }
-# These read every package's metadata, but learn only which modules or CUDA sources each has. So they count as a
-# listing of site-packages, and another version of a package with the same modules does not concern them.
+# These read every package's metadata, but learn only which modules, libraries or CUDA sources each has. So they count
+# as a listing of site-packages, and another version of a package with the same modules does not concern them.
 _SURVEYS = {
     ("importlib.metadata", "packages_distributions"),
+    ("imgprobe.simulation.activity", "package_of"),
     ("imgprobe.probes.toolchain.shipped_sources", "packages"),
 }
 

@@ -99,6 +99,7 @@ def test_a_new_module_that_shadows_a_package_is_found(image, name):
 
 ENTRY_POINT = {"other.py": "", "other-2.dist-info/entry_points.txt": "[torch.backends]\nother = other"}
 CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-I', '-c', 'import other'], check=True)"
+OWNER = "import plain; from imgprobe.simulation import activity; activity.package_of(plain.__file__ + '.absent')"
 SCAN = "from importlib import metadata; "
 
 
@@ -115,6 +116,7 @@ SCAN = "from importlib import metadata; "
         (SCAN + "metadata.packages_distributions()", "other", None, False),
         (SCAN + "metadata.packages_distributions()", "other", {"other.py": "", "more.py": ""}, True),
         (SCAN + "metadata.packages_distributions()", "optional", None, True),
+        (OWNER, "other", None, False),
         ("'optional' in context.venv.packages", "optional", None, True),
         ("import plain; open(plain.__file__.replace('plain', 'other'))", "other", None, True),
         ("import os, plain; os.listdir(os.path.dirname(plain.__file__))", "optional", None, True),

@@ -20,12 +20,13 @@ def test_the_same_locks_give_the_same_build_requirements(tmp_path):
         archive.add(tmp_path / "theirs-1", "theirs-1")
 
     with serving(index) as address:
-        options = {"env": {"UV_DEFAULT_INDEX": f"http://{address}/", "UV_NO_CACHE": "1"}}
-        uv_project(project, "own", "theirs", extra='[tool.uv.sources]\nown.path = "own"', **options)
-        options["cwd"] = project
+        settings = f'[tool.uv]\nsources.own.path = "own"\nindex = [{{ url = "http://{address}/", default = true }}]'
+        uv_project(project, "own", "theirs", extra=settings)
+        options = {"env": {"UV_NO_CACHE": "1"}, "cwd": project}
+        render = ["render", "--arch=9.0", "-o", tmp_path / "out"]
 
         def pins():
-            imgtool("render", "--arch=9.0", "-o", tmp_path / "out", **options, check=True)
+            imgtool(*render, cwd=project, check=True)
             return sorted(re.findall(r"--requires[= ]'?(\w+==\w+)", (tmp_path / "out/Dockerfile").read_text()))
 
         assert pins() == []
@@ -33,8 +34,8 @@ def test_the_same_locks_give_the_same_build_requirements(tmp_path):
         tiny_wheel(index / "helper", "helper", "2")
         imgtool("lock", **options, check=True)
         assert pins() == ["backend==1", "helper==1", "helper==1", "ninja==1"]
-        assert "1 -> 2" in imgtool("lock", "--upgrade-package=helper", **options, check=True).stderr
+        assert "helper, for own, 1 to 2" in imgtool("lock", "--upgrade-package=helper", **options, check=True).stderr
         assert pins() == ["backend==1", "helper==2", "helper==2", "ninja==1"]
 
         write_files(project, {"own/pyproject.toml": PYPROJECT.format("own", '"backend>=2"')})
-        imgtool("render", "--arch=9.0", "-o", tmp_path / "out", **options).refused(2, "out of date", "imgtool lock")
+        imgtool(*render, cwd=project).refused(2, "out of date", "imgtool lock")

@@ -87,6 +87,7 @@ _HINTS = (
         "A download broke off. Build again: layers that finished are kept.",
     ),
     (r"Unable to locate package", "Check the names in `apt`."),
+    (r"no policy.json file", "Copy the policy.json that came with Podman to ~/.config/containers."),
     (r"insufficient UIDs|setgroups .* failed", "Rootless Podman needs a line for you in /etc/subuid and /etc/subgid."),
     (r"Killed|exit (code:|status) 137", "The step probably ran out of memory. Give the builder more memory."),
 )

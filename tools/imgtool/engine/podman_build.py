@@ -76,8 +76,8 @@ def _pulls(dockerfile: str, target: BakeTarget) -> Iterator[list[str]]:
 
 def _flags(target: BakeTarget) -> Iterator[str]:
     options = target.options
-    # OCI's format has no place for a base's SHELL or HEALTHCHECK.
-    yield from ("--layers", "--format=docker", "--force-rm")
+    # Docker's format has no place for a base's zstd layers, and a push would change the image to convert it.
+    yield from ("--layers", "--format=oci", "--force-rm")
     settings = {
         "network": options.network,
         "platform": options.platform and options.platform.docker,

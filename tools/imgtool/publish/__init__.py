@@ -122,6 +122,8 @@ def _push_as(remote: Registry, upload: Upload, tag: str) -> str:
     with store.turn(tag):
         daemon.tag(upload.image, tag)
         digest = remote.push(tag, daemon.context)
-    if digest not in daemon.find_image(upload.image.id).digests:
+    known, pushed = daemon.find_image(upload.image.id).digests, f"{references.repository(tag)}@{digest}"
+    # Podman does not record what it has pushed, and knows an image by its config's digest.
+    if digest not in known and remote.manifest(pushed)[1].get("config", {}).get("digest") not in known:
         raise ToolError(f"The local tag {tag} was moved to {digest} during the push.", "Build and push again.")
     return digest
