@@ -240,6 +240,13 @@ def test_a_step_that_needs_an_unplaced_copy_is_left_with_it(tmp_path):
     assert [each.number for each in draft.leftovers] == [2, 3]
 
 
+def test_a_file_that_a_final_step_needs_is_copied_before_it(tmp_path):
+    text = "FROM debian:13\nWORKDIR /app\nCOPY . .\nRUN uv sync\nCOPY a.sh /etc/a.sh\nRUN chmod 700 /etc/a.sh\n"
+    assert drafted(tmp_path, text, {"a.sh": ""}).keys["steps"] == {
+        "final": ["install -D ./a.sh /etc/a.sh", "chmod 700 /etc/a.sh"]
+    }
+
+
 def test_a_uv_run_that_installs_the_packages_chooses_the_venv(tmp_path):
     draft = drafted(tmp_path, "FROM ubuntu:24.04\nRUN uv run --no-dev --group cuda12 python fetch.py --extra data\n")
     assert draft.keys["venvs"] == {"default": {"groups": ["cuda12"]}}

@@ -61,10 +61,11 @@ class Placement:
         self._runs.has_installed = False
         for line in stage.lines:
             self._place(line, False, builder)
-        self._place_copies(lines)
+        self._place_copies(stage.lines)
         self._place_venvs(stage, builder or stage)
-        if apt := self._draft.keys.pop("build-apt", None):
-            self._draft.keys["build-apt"] = [each for each in apt if each not in self._draft.keys.get("apt", ())]
+        keys = self._draft.keys
+        if apt := [each for each in keys.pop("build-apt", ()) if each not in keys.get("apt", ())]:
+            keys["build-apt"] = apt
         self._draft.leftovers.sort(key=lambda each: each.number)
         return self._draft
 
@@ -134,6 +135,8 @@ class Placement:
                 if masking.is_secret_name(name):
                     entry = f'{name.lower()} = {{ env = "{name}" }}'
                     draft.leave(line, f"If a step needs it, add `{entry}` to `[secrets]`.", f"ARG {name}")
+                elif name.endswith(("_VERSION", "_SHA", "_REF")):
+                    continue
                 elif default and (environment_lines.is_for_compiles(name) or name == "TORCH_CUDA_ARCH_LIST"):
                     environment_lines.place(draft, line, name, line.expand(default), "build-env")
         elif kind in ("COPY", "ADD"):
@@ -201,12 +204,13 @@ class Placement:
         runs = [line.instruction for line in lines if line.instruction.name == "RUN"]
         scripts = " ".join(part for run in runs for part in [run.original, *(each.content for each in run.heredocs)])
         started = str([self._draft.keys.get(key) for key in ("entrypoint", "cmd")])
+        final = str(self._draft.keys.get("steps", {}).get("final"))
         root = self._draft.keys.get("source", "/opt/project")
         steps = []
-        for copy in self._runs.copied:
+        for copy in (each for each in self._runs.copied if each.line in lines):
             name = posixpath.basename(copy.place)
             in_place = copy.place == posixpath.normpath(posixpath.join(root, copy.source))
-            is_used = not copy.is_folder and name in scripts and name not in started
+            is_used = not copy.is_folder and name in scripts and name not in started and copy.place not in final
             if in_place or is_used or copy.line.instruction.name == "RUN" or _DECLARES_PACKAGES.fullmatch(name):
                 continue
             if copy.source == "." or (copy.line.instruction.name == "ADD" and re.search(r"\.t(ar|gz)", copy.source)):

@@ -20,7 +20,9 @@ INHERITED = "\x01"
 WITHHELD = "\x02"
 _VERSION_OR_SWITCH = re.compile(r"(v|cu|py|sm_?)?\d{1,4}([.;, _-]\d{1,4}[af]?)*(\+PTX)?|(?i:true|false|on|off|yes|no)|")
 _NAME = re.compile(r"(Dockerfile|Containerfile)([._-][\w.-]+)?|[\w.-]+\.[Dd]ockerfile")
-_NOT_THE_IMAGE = re.compile(r"lint|docs?\b|example|test|rocm|amd\b|cpu|tpu|xpu|npu|third|3rd|dockerignore|devcontainer")
+_NOT_THE_IMAGE = re.compile(
+    r"lint|docs?\b|example|test|rocm|amd\b|cpu|tpu|xpu|npu|third|3rd|dockerignore|devcontainer|\.(jinja2?|j2|in)$"
+)
 _NOT_THE_PROJECT = re.compile(r"\.(?!ci$|docker).*|node_modules|vendor|extern(al)?s?|site-packages")
 _DEFAULT_SHELL = ("/bin/sh", "-c")
 _LEVELS = 4

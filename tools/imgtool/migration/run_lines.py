@@ -219,7 +219,10 @@ class RunLines:
         env = _variables_used(text, line)
         if len(text) > _LONGEST_STEP or "\n" in text or env is None or has_secret(text) or _NEEDS_PYTHON.search(text):
             return None
-        if any(path in text for path in self.missing):
+        # An image has no .git.
+        if any(path in text for path in self.missing) or re.search(
+            r"\bgit (config (?!--(global|system))|remote)", text
+        ):
             return None
         # Docker's platform arguments do not reach a step, and `||` would bind differently between the commands.
         if re.search(r"\$\{?(TARGET|BUILD)(ARCH|PLATFORM)", text) or (len(rest) > 1 and "||" in text):
