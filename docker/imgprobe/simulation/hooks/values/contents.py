@@ -37,6 +37,7 @@ _FLOATS = {
     for each in vars(torch).values()
     if isinstance(each, torch.dtype) and (each.is_floating_point or each.is_complex)
 }
+_NO_TENSORS = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout}
 _new_zeros: list[Contents] = []
 
 
@@ -50,15 +51,18 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 def is_plain(kind: Any) -> bool:
     """A subclass that does not dispatch for itself keeps its values where any tensor does."""
-    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return kind is torch.Tensor or kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def on_device(values: Any) -> list[Any]:
     found = []
     for each in values:
-        if isinstance(each, torch.Tensor):
-            is_dense = each.is_cuda and each.layout is torch.strided and not each.is_nested
-            if is_dense and (type(each) is torch.Tensor or is_plain(type(each))):
+        kind = type(each)
+        # Most arguments are numbers, and asking whether one is a tensor is slow.
+        if kind in _NO_TENSORS:
+            continue
+        if kind is torch.Tensor or isinstance(each, torch.Tensor):
+            if each.is_cuda and each.layout is torch.strided and not each.is_nested and is_plain(kind):
                 found.append(each)
         elif isinstance(each, (list, tuple)):
             found += on_device(each)
@@ -195,10 +199,13 @@ def _renew(storage: Any, dtype: Any, origin: int) -> Contents:
 
 def clear(tensor: Any, origin: int = REAL) -> Contents:
     """Give the storage's memory back to the host."""
-    storage = tensor.untyped_storage()
+    return _clear(tensor.untyped_storage(), tensor.dtype, origin)
+
+
+def _clear(storage: Any, dtype: Any, origin: int) -> Contents:
     if size := storage.nbytes():
         native.clear_memory(storage.data_ptr(), size)
-    return _renew(storage, tensor.dtype, origin)
+    return _renew(storage, dtype, origin)
 
 
 def allocate(tensor: Any) -> None:
@@ -223,8 +230,9 @@ def stop_expecting_kernel() -> None:
 
 def overwrite(tensor: Any, seed: int, bounds: tuple[float, float] = PLAUSIBLE) -> None:
     """Make up all of the tensor's values."""
-    if is_whole(tensor):
-        clear(tensor).invent(seed, bounds)
+    storage = tensor.untyped_storage()
+    if tensor.nbytes == storage.nbytes():
+        _clear(storage, tensor.dtype, REAL).invent(seed, bounds)
     else:
         change(tensor, seed)
 

@@ -352,4 +352,15 @@ def install() -> None:
 
 
 def hide_from_dynamo() -> None:
-    _Values.__torch_dispatch__ = torch._dynamo.disable(_dispatch)
+    """torch._dynamo.disable does the same, with checks that cost a twentieth of a step."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def hidden(mode: Any, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        before = set_eval_frame(None)
+        try:
+            return _dispatch(mode, function, types, args, kwargs)
+        finally:
+            set_eval_frame(before)
+
+    torch._dynamo.eval_frame.skip_code(hidden.__code__)
+    _Values.__torch_dispatch__ = hidden

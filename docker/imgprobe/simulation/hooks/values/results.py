@@ -51,7 +51,10 @@ def give_values(call: Call) -> None:
     for tensor in call.sources:
         if count := tensor.numel():
             held = contents.of(tensor)
-            origin, largest = max(origin, held.origin), max(largest, count)
+            if held.origin > origin:
+                origin = held.origin
+            if count > largest:
+                largest = count
             if held.origin == INVENTED and not held.is_discrete:
                 # A later source may be scattered into counts.
                 is_mostly_made_up |= count > (_MOST_MADE_UP_FLOATS if tensor is call.sources[0] else SMALL)
