@@ -99,3 +99,15 @@ def test_an_export_with_no_engine_has_the_files_of_one_with_an_engine(built, pod
     assert any(entry[-1].endswith("/site-packages/tiny.py") for entry in direct)
     imgtool("export", f"{tag}-absent", "-o", tmp_path / "a.sqsh", env=NO_ENGINE).refused(3, "has no")
     imgtool("export", tag, "--platform=arm64", "-o", tmp_path / "a.sqsh", env=NO_ENGINE).refused(2, "linux/arm64")
+
+
+def test_prune_takes_the_cache_and_keeps_the_last_image(built, podman):
+    def images(*flags):
+        return run("podman", "images", "--quiet", *flags, env=podman, check=True).stdout.split()
+
+    assert len(images("--filter=dangling=true")) > 1
+    imgtool("prune", env=podman, check=True)
+    assert images("--filter=dangling=true") == []
+    run("podman", "untag", built[1], env=podman, check=True)
+    imgtool("prune", env=podman, check=True)
+    assert imgtool("run", "-C", built[0], "--", "true", env=podman).status == 0

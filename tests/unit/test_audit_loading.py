@@ -153,7 +153,8 @@ def test_a_missing_symbol_names_the_library_that_should_have_it_and_who_pins_tha
     nccl = image.library(f"{SITE}/nvidia/nccl/lib/libnccl.so.2")
     image.library("/usr/lib/libibverbs.so.1")
     image.package("nvidia_nccl_cu13", "nvidia/nccl/lib/libnccl.so.2", version="2.27.7")
-    image.write(f"{SITE}/torch-1.dist-info/METADATA", "Requires-Dist: nvidia-nccl-cu13==2.27.7\n")
+    pin = "Requires-Dist: nvidia-nccl-cu13==2.27.7"
+    image.write(f"{SITE}/torch-1.dist-info/METADATA", f"Requires-Dist: nvidia-nccl-cu13<2; extra == 'tests'\n{pin}\n")
     image.library(f"{SITE}/pkg/ext.so", NEEDS_WANTED.replace("wanted", "ncclDevCommCreate"), [nccl])
     (finding,) = image.findings()
     assert "libnccl.so.2 should define it" in finding.message

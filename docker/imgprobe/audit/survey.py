@@ -162,6 +162,8 @@ class Survey:
         """The packages that keep the named one from being upgraded, with their requirements."""
         for owner in site.owners:
             lines = re.findall(r"^Requires-Dist: (.*)", self.tree.text(f"{self.origins[owner]}/METADATA"), re.MULTILINE)
+            # Nothing records which extras were installed, and most are for a package's own tests.
+            lines = [line for line in lines if not re.search(r";.*\bextra\b", line)]
             for requirement in filter(None, map(requirements.parse, lines)):
                 if requirement.name == name and re.search(r"==|<|~=", requirement.specifier):
                     yield owner, str(requirement)

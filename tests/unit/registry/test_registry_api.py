@@ -90,7 +90,7 @@ def test_a_login_is_taken_in_each_form_that_docker_takes(registry, settings, mon
 @pytest.mark.parametrize("tls", [False, True])
 def test_a_registry_is_insecure_only_if_the_daemon_says_so(registry, tls, tmp_path, monkeypatch):
     # Tests may listen only on loopback, which is otherwise allowed plain HTTP.
-    monkeypatch.setattr(api, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(api.references, "is_loopback", lambda host: False)
     digest, listed = add_image(registry[1]), {}
     with (
         guarding(registry[0], certificate(tmp_path) if tls else None) as rules,

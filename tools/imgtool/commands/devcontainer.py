@@ -61,6 +61,8 @@ def _description(image: Image, settings: ContainerSettings, gpus: list[str], pro
     tree = next((mount for mount in settings.mounts if project.is_relative_to(mount.source)), None)
     if tree is None:
         raise BadInput(f"{image.title} is not an image of the project in {project}.", "Run `imgtool build` there.")
+    # The editor installs its server in the home folder, which a user whom the image does not know lacks.
+    home = {} if settings.user.startswith("0:") else {"HOME": "/tmp"}
     secret = [name for name, value in settings.env.items() if masking.is_secret(name, value)]
     return {
         "name": project.name,
@@ -68,8 +70,7 @@ def _description(image: Image, settings: ContainerSettings, gpus: list[str], pro
         "workspaceMount": portable(tree.flag()),
         "workspaceFolder": settings.workdir or image.workdir,
         "mounts": [portable(mount.flag()) for mount in settings.mounts if mount is not tree],
-        # The editor's own shells do not pass through the image's entrypoint, which gives an unknown user a home.
-        "containerEnv": {"HOME": "/tmp", **settings.env, **{name: f"${{localEnv:{name}}}" for name in secret}},
+        "containerEnv": {**home, **settings.env, **{name: f"${{localEnv:{name}}}" for name in secret}},
         "updateRemoteUserUID": False,
         "runArgs": [*gpus, *user_container.machine_flags(replace(settings, workdir=None))],
     }

@@ -11,6 +11,8 @@ Record = Mapping[str, Any]
 
 # BuildKit describes a record by its step's text, so each RUN step of the templates ends with this shell comment.
 MARKER = "# imgtool-step"
+# Podman's cache is an image for each step, and those that imgtool's builds made have this label.
+PODMAN_LABEL = "imgtool.build-cache"
 # Other steps cannot have a comment. They are marked by a folder or a cache mount that is named after imgtool.
 _MARKED = re.compile(
     MARKER + r"|/imgtool-layer/ /|'/\.imgtool'|localhost/imgtool-layers:" + r'|id "/?imgtool-(ccache|uv|turn-\d+)"'

@@ -31,6 +31,7 @@ _LARGEST_MANIFEST = 2**18
 # A volume whose name begins like this has a copy of an image's venv, for `run`.
 VENV_VOLUME = "imgtool-venv-"
 _LISTING_TRIES = 5
+_PODMANS_CACHE: dict[str, Any] = {"dangling": True, "label": f"{buildcache.PODMAN_LABEL}=1"}
 _LOOK = "Check the engine's log and its disk."
 
 
@@ -404,6 +405,9 @@ class Daemon:
 
     def own_build_cache(self) -> dict[str, int]:
         """Return the size of each unused cache record that imgtool's steps made, by id."""
+        if compatibility.is_podman(self._version):
+            # Each size includes the layers below, which others share.
+            return {each["Id"]: each["Size"] for each in self._images(filters=_PODMANS_CACHE)}
         usage = self._get("/system/df", type="build-cache", verbose="1").json()
         records = buildcache.own(compatibility.cache_records(usage))
         return {record["ID"]: record["Size"] for record in records}
@@ -412,6 +416,8 @@ class Daemon:
         """Return the bytes freed. A record that another still builds on stays."""
         if not ids:
             return 0
+        if compatibility.is_podman(self._version):
+            return int(self._api.prune_images(_PODMANS_CACHE)["SpaceReclaimed"] or 0)
         # Docker takes one id, and reads it as a pattern.
         filters: Any = {"id": f"^({'|'.join(ids)})$"}
         return int(self._api.prune_builds(filters=filters, all=True)["SpaceReclaimed"])

@@ -15,7 +15,7 @@ from imgprobe.versions import parse
 from imgtool import process
 from imgtool.config import platforms, references
 from imgtool.config.platforms import Platform
-from imgtool.engine import client
+from imgtool.engine import buildcache, client
 from imgtool.engine.bakefile import BakeTarget
 from imgtool.engine.buildlog import Progress
 from imgtool.engine.buildx import Builder, BuildFailed
@@ -78,6 +78,8 @@ def _flags(target: BakeTarget) -> Iterator[str]:
     options = target.options
     # Docker's format has no place for a base's zstd layers, and a push would change the image to convert it.
     yield from ("--layers", "--format=oci", "--force-rm")
+    # The image inherits its steps' label, and must not be pruned with them.
+    yield from (f"--layer-label={buildcache.PODMAN_LABEL}=1", f"--label={buildcache.PODMAN_LABEL}=0")
     settings = {
         "network": options.network,
         "platform": options.platform and options.platform.docker,
