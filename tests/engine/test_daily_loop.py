@@ -241,7 +241,7 @@ def test_a_devcontainer_is_the_container_of_run_and_never_replaces_an_edited_one
     path = project / ".devcontainer/devcontainer.json"
     text = path.read_text()
     assert ("madeUp" in text, str(project) in text) == (False, False)
-    found = json.loads(text.partition("\n")[2].replace("${localWorkspaceFolder}", str(project)))
+    found = json.loads(text.replace("${localWorkspaceFolder}", str(project)))
     flags = [*found["runArgs"], *(f"--mount={each}" for each in (found["workspaceMount"], *found["mounts"]))]
     flags += [f"--workdir={found['workspaceFolder']}", *(f"--env={k}={v}" for k, v in found["containerEnv"].items())]
     write_files(project, {"new.py": "import fast, os; print(os.environ['A'])"})

@@ -19,8 +19,9 @@ def test_the_same_locks_give_the_same_build_requirements(tmp_path):
     with tarfile.open(index / "theirs/theirs-1.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "theirs-1", "theirs-1")
 
-    with serving(index) as address:
-        settings = f'[tool.uv]\nsources.own.path = "own"\nindex = [{{ url = "http://{address}/", default = true }}]'
+    with serving(index, login="me:madeUp00") as address:
+        url = f"http://me:madeUp00@{address}/"
+        settings = f'[tool.uv]\nsources.own.path = "own"\nindex = [{{ url = "{url}", default = true }}]'
         uv_project(project, "own", "theirs", extra=settings)
         options = {"env": {"UV_NO_CACHE": "1"}, "cwd": project}
         render = ["render", "--arch=9.0", "-o", tmp_path / "out"]

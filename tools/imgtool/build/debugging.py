@@ -12,7 +12,7 @@ from pathlib import Path
 from imgtool.console import note
 from imgtool.engine.bakefile import PROXIES, BakeTarget, Options
 from imgtool.engine.buildlog import BuildStep
-from imgtool.engine.daemon import Daemon
+from imgtool.engine.daemon import Daemon, Image
 from imgtool.launchers import user_container
 from imgtool.launchers.user_container import ContainerSettings, Mount
 from imgtool.layers import ready, with_options
@@ -63,7 +63,7 @@ def open_shell(
         if image := daemon.image(name):
             note("This shell has the failed step's files and environment. `failed-step` runs its command again.")
             with tempfile.TemporaryDirectory(prefix="imgtool-") as folder:
-                settings = _settings(target.options, Path(folder))
+                settings = _as_in_a_compile(_settings(target.options, Path(folder)), command, image)
                 user_container.run(daemon, image, replace(settings, user=image.user or "0"), [], user_container.SHELL)
     finally:
         daemon.untag(name)
@@ -77,3 +77,13 @@ def _settings(options: Options, folder: Path) -> ContainerSettings:
     (folder / "netrc").write_text(options.netrc, "utf-8")
     proxies = {name: os.environ[name] for name in PROXIES if os.environ.get(name)}
     return ContainerSettings("0", proxies, [Mount(folder, _SECRETS, read_only=True)], options.network)
+
+
+def _as_in_a_compile(settings: ContainerSettings, command: str, image: Image) -> ContainerSettings:
+    """build_wheel.py itself enters the package's folder, and puts its Python and nvcc on PATH."""
+    if "/tools/build_wheel.py " not in command:
+        return settings
+    words = shlex.split(command, comments=True)
+    at = words.index("/tools/build_wheel.py")
+    path = f"{os.path.dirname(words[at - 1])}:/usr/local/cuda/bin:{image.env['PATH']}"
+    return replace(settings, env={**settings.env, "PATH": path}, workdir=words[at + 1])

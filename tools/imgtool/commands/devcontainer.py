@@ -19,8 +19,6 @@ from imgtool.engine.daemon import Image, connect
 from imgtool.launchers import user_container
 from imgtool.launchers.user_container import ContainerSettings
 
-_HEADER = "// `imgtool devcontainer` wrote this for one machine. Run it again after a build. Checksum: {}\n"
-
 
 def devcontainer(
     image: flags.ImageOrLast = None,
@@ -36,7 +34,7 @@ def devcontainer(
     verbose: flags.Verbose = False,
 ) -> int:
     path = output or folder / ".devcontainer/devcontainer.json"
-    if os.path.lexists(path) and (text := config_file.read_text(path)) != _with_header(text.partition("\n")[2]):
+    if os.path.lexists(path) and not _is_unedited(config_file.read_text(path)):
         raise BadInput(f"{path} exists, and is not as imgtool wrote it.", "Move it away, or name another with -o.")
     place = run.Place(image, None, folder, {}, volume or (), network, publish or ())
     with connect() as daemon:
@@ -44,13 +42,21 @@ def devcontainer(
         found, settings = run.container_for(daemon, place)
     description = _description(found, user_container.lasting(found, settings), gpus, folder.resolve())
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write(path, _with_header(json.dumps(description, indent=2) + "\n"))
+    files.write(path, _text(description))
     note(f'Wrote {path}. In VS Code, choose "Dev Containers: Reopen in Container".')
     return 0
 
 
-def _with_header(body: str) -> str:
-    return _HEADER.format(hashlib.sha256(body.encode()).hexdigest()[:16]) + body
+def _text(description: dict[str, Any]) -> str:
+    checksum = hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+    return json.dumps({**description, "customizations": {"imgtool": {"checksum": checksum}}}, indent=2) + "\n"
+
+
+def _is_unedited(text: str) -> bool:
+    try:
+        return text == _text({key: value for key, value in json.loads(text).items() if key != "customizations"})
+    except (ValueError, AttributeError):
+        return False
 
 
 def _description(image: Image, settings: ContainerSettings, gpus: list[str], project: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from imgprobe.errors import BadInput
 from imgtool import uv
-from imgtool.access import indexes
+from imgtool.access import indexes, placeholders
 from imgtool.config import config_file, pyproject
 from imgtool.locks import File, Package, name_in, stacks
 from imgtool.plan import PlannedVenv
@@ -141,6 +141,9 @@ def _key(package: Package) -> str:
 
 def _asked(project: Project, package: Package) -> list[str]:
     scripts = cuda_sources.scripts_of(project, package, download=True)
+    if not scripts:
+        # Versions that were guessed could contradict what it asks for.
+        return []
     try:
         system = tomllib.loads(scripts.get("pyproject.toml", "")).get("build-system", {})
     except ValueError:
@@ -164,7 +167,10 @@ def _resolved(project: Project, package: Package, asked: list[str], preferred: l
         command += [f"--output-file={scratch}/chosen.txt", "--universal", "--no-header", "--no-annotate"]
         command += [f"--python={sys.executable}", f"--python-version={python}"]
         # A build reads no settings of uv's either, and takes its requirements from this index alone.
-        env = {**stacks.trust(project.access), "UV_DEFAULT_INDEX": indexes.default(project.pyproject)}
+        index = indexes.default(project.pyproject)
+        Path(scratch, "netrc").write_text(project.access.netrc([index] if index else []))
+        env = {**stacks.trust(project.access), "UV_DEFAULT_INDEX": index and placeholders.expanded(index)}
+        env["NETRC"] = f"{scratch}/netrc"
         try:
             listing = uv.run(Path(scratch), *command, env=env)
         except uv.UvFailed as error:
