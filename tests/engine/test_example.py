@@ -132,7 +132,8 @@ def test_a_second_venv_with_the_same_wheels_adds_under_two_percent(triton_image,
 def test_nvccs_error_is_on_the_terminal_and_debug_opens_a_shell_in_its_step(built, copy):
     with (copy / "packages/saxpy/kernel.cu").open("a") as source:
         source.write("__global__ void broken(float *x) { *x = undefined_name; }\n")
-    typed = "test -f kernel.cu && nvcc --version | grep -c release; failed-step 2>&1 | grep -c 'error.*undefined_name'; exit\n"
+    typed = "test -f kernel.cu && nvcc --version | grep -c release; "
+    typed += "failed-step 2>&1 | grep -c 'error.*undefined_name'; exit\n"
     status, text = in_terminal([*IMGTOOL, "build", "-C", copy, "--debug"], rb"`failed-step` runs.*# $", typed)
     assert status == 1
     error = r'kernel\.cu\(\d+\): error: identifier "undefined_name" is undefined'
