@@ -206,6 +206,12 @@ def test_a_job_cannot_replace_or_delete_an_earlier_checkpoint(simulate, tmp_path
     assert [(tmp_path / name).read_text() for name in EARLIER] == ["trained"] * len(EARLIER)
 
 
+def test_an_earlier_checkpoint_that_a_job_has_renamed_is_not_deleted(simulate, tmp_path):
+    write_files(tmp_path, {"model.pt": "trained"})
+    simulate(f"launch(); os.chdir('{tmp_path}'); os.rename('model.pt', 'model.pt.old'); os.remove('model.pt.old')")
+    assert (tmp_path / "model.pt.old").read_text() == "trained"
+
+
 def test_a_job_replaces_its_own_checkpoints_and_any_other_file(simulate, tmp_path):
     write_files(tmp_path, {"train.log": "old", "gone.txt": "old"})
     source = f"""

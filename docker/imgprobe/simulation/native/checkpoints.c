@@ -15,8 +15,10 @@ enum { MOST_FOLDERS = 64 };
 
 static const char SUFFIX[] = ".simulated";
 static const char *const FILE_NAMES[] = {
-    "*.pt", "*.pth", "*.bin", "*.ckpt", "*.safetensors", "*.distcp", "*.nemo", "*.gguf", "*.pth.tar", ".metadata",
-    "latest", "latest_*", NULL,
+    "*.pt", "*.pth", "*.bin", "*.ckpt", "*.safetensors", "*.distcp", "*.nemo", "*.gguf", ".metadata", "latest",
+    "latest_*",
+    /* A job may rename the last checkpoint to model.pt.old, and delete that once it has saved the next. */
+    "*.pt.*", "*.pth.*", "*.bin.*", "*.ckpt.*", "*.safetensors.*", NULL,
 };
 static const char *const FOLDER_NAMES[] = {"*checkpoint*", "*ckpt*", "iter_[0-9]*", "*step[-_0-9]*[0-9]", NULL};
 
