@@ -101,9 +101,9 @@ def test_the_default_login_of_netrc_goes_only_to_a_server_that_asks(tmp_path, mo
 
 def test_git_keeps_its_netrc_login_on_the_host_of_an_index(tmp_path, monkeypatch):
     write_files(tmp_path, {"netrc": "machine git.example login me password for-git"})
-    access = indexes.access(None, extra_urls=["https://ci:for-wheels@git.example/pypi/simple"])
-    assert access.netrc(["https://git.example/team/a.git", "https://git.example/pypi/files/a.whl"]).splitlines() == [
-        "#login https://git.example/pypi/ https://ci:for-wheels@git.example/pypi/",
+    access = indexes.access(None, extra_urls=["https://ci:for-wheels@git.example/wheels/simple"])
+    assert access.netrc(["https://git.example/team/a.git", "https://git.example/wheels/files/a.whl"]).splitlines() == [
+        "#login https://git.example/wheels/ https://ci:for-wheels@git.example/wheels/",
         "machine git.example login me password for-git",
     ]
 

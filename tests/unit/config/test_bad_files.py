@@ -34,8 +34,8 @@ def locked(tmp_path_factory):
         ("pyproject.toml", "tool = 1", "`tool`: it should be a table"),
         pytest.param("pyproject.toml", "a = " + "[" * 2000 + "]" * 2000, "nested", id="deep lists"),
         pytest.param("imgtool.toml", "a." * 2000 + "a = 1", "nested", id="deep tables"),
-        ("uv.toml", 'index = "http://localhost/simple"', "[[index]]"),
-        ("uv.toml", 'index-url = "http://[localhost/simple"', "not an address"),
+        ("uv.toml", 'index = "http://mirror.example/simple"', "[[index]]"),
+        ("uv.toml", 'index-url = "http://[mirror.example/simple"', "not an address"),
         ("uv.lock", '[[package]]\nname = "a"', "`package[0].source` is missing"),
         ("uv.lock", '[[package]]\nname = "a"\nsource = { registry = "wheels" }', "`version`"),
         ("uv.lock", "package = 1", "`package`"),
@@ -60,7 +60,9 @@ def test_a_dangling_link_is_not_taken_for_an_absent_file(tmp_path, name):
     imgtool("check", "--arch=9.0", cwd=tmp_path).refused(2, name, "link to gone.toml")
 
 
-@pytest.mark.parametrize("address", ["http://me:hunter2@[localhost/simple", "http://me:hunter2/x@localhost", "http://"])
+@pytest.mark.parametrize(
+    "address", ["http://me:hunter2@[mirror.example/simple", "http://me:hunter2/x@localhost", "http://"]
+)
 def test_a_malformed_index_variable_is_named_without_its_password(tmp_path, locked, address):
     result = imgtool("check", cwd=write_files(tmp_path, locked), env={"UV_DEFAULT_INDEX": address})
     result.refused(2, "UV_DEFAULT_INDEX", "not an address")
