@@ -102,8 +102,10 @@ def _with_error_handling(command: Callable[..., int]) -> Callable[..., None]:
 
                 stack.enter_context(console.commands_shown())
             if arguments.get("engine"):
+                from imgtool.engine import client
+
                 # The processes that clean up after a killed command must use the same one.
-                os.environ["IMGTOOL_ENGINE"] = arguments["engine"]
+                os.environ[client.VARIABLE] = arguments["engine"]
             try:
                 return command(**arguments)
             except (ToolError, BrokenPipeError, typer.Exit, typer.Abort, typer.BadParameter):

@@ -11,6 +11,7 @@ from imgprobe import files
 from imgprobe.errors import BadInput
 from imgtool.commands import flags
 from imgtool.config import config_file, matrix
+from imgtool.config.schema import VenvConfig
 from imgtool.console import note
 from imgtool.layers import digests
 from imgtool.locks import Resolution, Target, name_in, pylock_file
@@ -38,17 +39,14 @@ def lock(
     for cell in [each.config for each in matrix.cells(config)] if config.matrix else [config]:
         project = load_project(options.folder, cell, origin or config_file.NAME, options.ca_bundle)
         unlocked = project.lock if isinstance(project.lock, UnlockedProject) else None
-        for name, venv in resolve.venv_configs(project).items():
-            if unlocked:
-                path = unlocked.own_pylock(name)
-                for other in {path, unlocked.pylock_of(name, venv) or path}:
-                    _refuse_to_replace(other)
-                unlocked.relock(name, [] if upgrade else _pins(path, renewed))
+        venvs = resolve.venv_configs(project)
+        if unlocked:
+            _relock(unlocked, venvs, None if upgrade else renewed)
         for each in () if cell.stack else cells.platforms_of(cell):
             resolved = resolve.resolve(project, each)
             builds |= build_hints.locked(project, resolved.venvs, None if upgrade else renewed)
-            for name, venv in resolve.venv_configs(project).items():
-                if unlocked:
+            if unlocked:
+                for name, venv in venvs.items():
                     by_target = found.setdefault(unlocked.own_pylock(name), {})
                     by_target[resolved.target] = unlocked.venv(name, venv, resolved.target)
         if not unlocked and not builds:
@@ -72,6 +70,15 @@ def lock(
             note("\n  ".join(["These changed:", *changes]) if changes else "No version changed.")
     _write_builds(options.folder, builds)
     return 0
+
+
+def _relock(project: UnlockedProject, venvs: Mapping[str, VenvConfig], renewed: Collection[str] | None) -> None:
+    """None renews every package."""
+    for name, venv in venvs.items():
+        path = project.own_pylock(name)
+        for other in {path, project.pylock_of(name, venv) or path}:
+            _refuse_to_replace(other)
+        project.relock(name, [] if renewed is None else _pins(path, renewed))
 
 
 def _write_builds(folder: Path, builds: build_hints.Entries) -> None:

@@ -49,7 +49,11 @@ def as_tag(text: str) -> str:
 def familiar(reference: str) -> str:
     """Return the name as `docker images` lists it."""
     name, tag = split(reference)
-    return f"{re.sub(r'^docker[.]io/(library/)?', '', name)}:{tag or 'latest'}"
+    return f"{shortened(name)}:{tag or 'latest'}"
+
+
+def shortened(reference: str) -> str:
+    return re.sub(r"^docker\.io/(library/)?", "", reference)
 
 
 def is_loopback(host: str) -> bool:

@@ -9,7 +9,7 @@ import socket
 import tarfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,24 @@ class Image:
     volumes: list[str] = field(default_factory=list)
     layer_ids: list[str] = field(default_factory=list)
     """These are the digests of its uncompressed layers, lowest first."""
+
+    @classmethod
+    def configured(cls, config: Mapping[str, Any], machine: str, name: str, digests: Sequence[str]) -> "Image":
+        """`config` has the same keys in an engine and in a registry. The first digest is the image's id."""
+        return cls(
+            id=digests[0],
+            name=name,
+            labels=config.get("Labels") or {},
+            tags=[],
+            user=config.get("User") or "",
+            env=dict(each.partition("=")[::2] for each in config.get("Env") or ()),
+            machine=machine,
+            entrypoint=config.get("Entrypoint") or [],
+            digests=list(dict.fromkeys(digests)),
+            cmd=config.get("Cmd") or [],
+            workdir=config.get("WorkingDir") or "",
+            volumes=sorted(config.get("Volumes") or ()),
+        )
 
     @property
     def title(self) -> str:
@@ -184,24 +202,12 @@ class Daemon:
             if isinstance(error, docker.errors.APIError) and error.is_server_error():
                 raise
             return None
-        config = found["Config"]
-        env = {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
-        # Podman spells out the registry that Docker leaves off.
-        tags = [re.sub(r"^docker\.io/(library/)?", "", tag) for tag in found.get("RepoTags") or ()]
-        return Image(
-            found["Id"],
-            name,
-            config.get("Labels") or {},
-            tags,
-            config.get("User") or "",
-            env,
-            found["Architecture"],
-            config.get("Entrypoint") or [],
-            list(dict.fromkeys([found["Id"], *(each.rpartition("@")[2] for each in found.get("RepoDigests") or ())])),
-            config.get("Cmd") or [],
-            config.get("WorkingDir") or "",
-            sorted(config.get("Volumes") or ()),
-            (found.get("RootFS") or {}).get("Layers") or [],
+        digests = (each.rpartition("@")[2] for each in found.get("RepoDigests") or ())
+        return replace(
+            Image.configured(found["Config"], found["Architecture"], name, [found["Id"], *digests]),
+            # Podman spells out the registry that Docker leaves off.
+            tags=list(map(references.shortened, found.get("RepoTags") or ())),
+            layer_ids=(found.get("RootFS") or {}).get("Layers") or [],
         )
 
     def tag(self, image: Image, name: str) -> None:
@@ -441,7 +447,7 @@ def _api_at(address: dict[str, str]) -> docker.APIClient:
                 "Add the user to the `docker` group, or use rootless Docker or Podman.",
             ) from error
         raise MachineLacks(
-            f"No {client.current().title} engine answers.",
+            f"No {_title()} engine answers.",
             "Start Docker, set DOCKER_HOST, or install Podman. In a checkout of imgtool, `tools/dev` starts Docker.",
         ) from error
     api.timeout = _TIMEOUT

@@ -64,22 +64,8 @@ class InRegistry:
         config = registry.config(f"{repository}@{chosen[0]}") if chosen else {}
         if not chosen or (platform_was_chosen and config.get("architecture") != platform.name):
             raise BadInput(f"{reference} has no image for {platform.docker}.", "Choose another with --platform.")
-        manifest, settings = registry.manifest(f"{repository}@{chosen[0]}")[1], config.get("config") or {}
-        self._registry, self._layers = registry, manifest["layers"]
-        self.image = Image(
-            id=top,
-            name=reference,
-            labels=settings.get("Labels") or {},
-            tags=[],
-            user=settings.get("User") or "",
-            env=dict(each.partition("=")[::2] for each in settings.get("Env") or ()),
-            machine=config["architecture"],
-            entrypoint=settings.get("Entrypoint") or [],
-            digests=list(dict.fromkeys([top, chosen[0]])),
-            cmd=settings.get("Cmd") or [],
-            workdir=settings.get("WorkingDir") or "",
-            volumes=sorted(settings.get("Volumes") or ()),
-        )
+        self._registry, self._layers = registry, registry.manifest(f"{repository}@{chosen[0]}")[1]["layers"]
+        self.image = Image.configured(config.get("config") or {}, config["architecture"], reference, [top, chosen[0]])
 
     def unpacked_size(self) -> int:
         return int(_UNPACKED_PER_BYTE * sum(layer["size"] for layer in self._layers))
