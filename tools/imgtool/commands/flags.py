@@ -18,7 +18,9 @@ Arch = Annotated[
 ]
 Stack = Annotated[
     str | None,
-    typer.Option(envvar="IMGTOOL_STACK", metavar="<megatron|triton>", help="Use a built-in stack, not the project."),
+    typer.Option(
+        envvar="IMGTOOL_STACK", metavar="<megatron|nemotron|triton>", help="Use a built-in stack, not the project."
+    ),
 ]
 Base = Annotated[
     str | None, typer.Option(envvar="IMGTOOL_BASE", metavar="IMAGE", help="The base image (default: debian:13-slim).")

@@ -36,15 +36,17 @@ class Recipe:
     """The package always gives each nvcc this many threads."""
     host_only: bool = False
     """It contains no device code, so it is given no architecture and one build serves every set."""
-    prepare: Mapping[str, str] = field(default_factory=dict)
-    """This maps a version to the script in docker/runtime that edits its source."""
+    prepare: str | None = None
+    """This script in docker/runtime edits the source of a release."""
+    prepares_only: str | None = None
+    """The script is for this version alone."""
 
 
 # Each FORCE_BUILD stops the download of a ready-made wheel, which no hash covers and which ignores the targets.
 RECIPES = {
-    "causal-conv1d": Recipe({"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}, threads=4),
+    "causal-conv1d": Recipe({"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}, threads=4, prepare="only-targets"),
     "flash-attn": Recipe({"FLASH_ATTENTION_FORCE_BUILD": "TRUE"}),
-    "mamba-ssm": Recipe({"MAMBA_FORCE_BUILD": "TRUE"}, threads=4),
+    "mamba-ssm": Recipe({"MAMBA_FORCE_BUILD": "TRUE"}, threads=4, prepare="only-targets"),
     "transformer-engine": Recipe({"NVTE_FRAMEWORK": "pytorch"}),
     "transformer-engine-torch": Recipe(
         {
@@ -54,7 +56,8 @@ RECIPES = {
             "NVTE_FRAMEWORK": "pytorch",
         },
         host_only=True,
-        prepare={"2.21.0": "te-single-file"},
+        prepare="te-single-file",
+        prepares_only="2.21.0",
     ),
 }
 
@@ -179,7 +182,7 @@ class Planner:
             git=git,
             archive=archive,
             env=self._env(package, recipe, own),
-            prepare=recipe.prepare.get(package.version) if package.index else None,
+            prepare=recipe.prepare if package.index and recipe.prepares_only in (None, package.version) else None,
             folder=folder,
             requires=tuple(requires),
             config_settings=hints.settings,
