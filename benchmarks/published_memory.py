@@ -48,6 +48,8 @@ LEFT_OUT = """--data-path --vocab-file --merge-file --data-cache-path --save --l
 GPT_2 = {"--tokenizer-type": "NullTokenizer", "--vocab-size": 50257}
 # The stack has neither apex nor FlashAttention 2, so Transformer Engine chooses the attention backend.
 FOR_THE_STACK = {"--mock-data": True, "--no-gradient-accumulation-fusion": True, "--num-workers": 0}
+# The torch in NVIDIA's container keeps a cuBLAS workspace for each thread and stream. Later ones need this to do so.
+AS_IN_THE_CONTAINER = {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
 
 
 def world_size(megatron, case, gpu):
@@ -74,7 +76,7 @@ def job_of(megatron, case, gpu):
     for name, value in arguments.items():
         values = [] if value is True else value if isinstance(value, list) else [value]
         words += [name, *map(str, values)] if value is not False else []
-    variables = {name: str(value) for name, value in config.get("ENV_VARS", {}).items()}
+    variables = AS_IN_THE_CONTAINER | {name: str(value) for name, value in config.get("ENV_VARS", {}).items()}
     flags = (f"--world-size={world_size(megatron, case, gpu)}",)
     return jobs.Job(case.replace("/", "-"), case, shlex.join(words), "megatron", None, STEP, flags, variables)
 

@@ -47,6 +47,7 @@ with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork
         ("cuda.cuIpcGetMemHandle()\nlaunch()\nraise ValueError('x is not supported')", "fail", "x is not supported"),
         ("cuda.cuNewFunction()", "warn", "cuNewFunction, which is not simulated"),
         ("launch(); ctypes.string_at(0)", "warn", "SIGSEGV"),
+        ("import atexit; atexit.register(ctypes.string_at, 0)\nimport an_absent_module", "fail", "an_absent_module"),
         ("try: launch(target=b'sm_100a')\nexcept RuntimeError: launch()", "warn", "carried on"),
         ("try: allocate(1 << 40)\nexcept RuntimeError: launch()", "pass", "ran to its end"),
         ("try: allocate(1 << 40)\nexcept RuntimeError: launch()\nraise KeyError('typo')", "fail", "typo"),

@@ -162,6 +162,13 @@ def test_a_fault_in_a_rank_that_only_receives_is_found(command):
     assert re.search("a_module_of_the_last_stage.* on rank 5", verdict["message"])
 
 
+@pytest.mark.parametrize("level", ["OFF", "DETAIL"])
+def test_a_rank_that_leaves_its_group_open_ends_without_a_crash(command, level):
+    words = ["env", f"TORCH_DISTRIBUTED_DEBUG={level}", "python", MANY_RANKS, "slow_exit"]
+    result, (verdict,) = command("--simulate=h100 --world-size=8", *words)
+    assert (result.status, verdict["status"]) == (0, "pass"), result
+
+
 def test_a_large_jobs_shards_take_neither_host_memory_nor_disk(command):
     result, (verdict,) = command("--simulate=b300 --world-size=512", "python", MANY_RANKS, "sharded")
     assert verdict["status"] == "pass", result

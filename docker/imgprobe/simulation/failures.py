@@ -56,7 +56,8 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
     crashed_rank = _CRASHED_RANK.search(said)
     crash = next((each.name for each in _CRASHES if status in (-each, 128 + each)), crashed_rank and crashed_rank[1])
     static = [entry for entry in summary.not_simulated if entry.call == STATIC_RUNTIME]
-    if crash:
+    # A process may crash as it exits, and that does not excuse the missing module that made it exit.
+    if crash and not (exception in summary.exceptions and _is_missing_name(said)):
         message = f"The command was ended by {crash}, which the simulator itself may have caused."
         if static:
             message += f" {text.describe_doubt(_doubt_of(static[-1]))}"
@@ -80,6 +81,10 @@ def judge(summary: Summary, status: int, exception: Uncaught | None, last_line: 
         message,
         "Fix that error. Nothing that the simulator did explains it, so expect it on a real GPU too.",
     )
+
+
+def _is_missing_name(said: str) -> bool:
+    return bool(_MISSING_NAME.search(said.partition(" It followed ")[0]))
 
 
 def _describe(status: int, exception: Uncaught | None, said: str) -> str:
@@ -113,7 +118,7 @@ def _of_compile(summary: Summary, message: str, said: str) -> tuple[str, str]:
 def _cause(summary: Summary, exception: Uncaught | None, said: str) -> Doubt | None:
     if missing := _OF_THE_SIMULATOR.search(said):
         return Doubt("call", missing[0].rpartition(" ")[2], "")
-    if _MISSING_NAME.search(said.partition(" It followed ")[0]):
+    if _is_missing_name(said):
         return None
     if exception and exception.cause:
         return exception.cause

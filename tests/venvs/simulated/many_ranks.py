@@ -1,5 +1,6 @@
 """What a rank of a large job does. It knows nothing of the simulator. The argument names the part to run."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -86,6 +87,13 @@ def unanswered():
         dist.send(torch.ones(8, device=device), 5)
     elif rank == 5:
         import a_module_of_the_last_stage  # noqa: F401
+
+
+def slow_exit():
+    """The process outlives its interpreter by two seconds, as on a busy machine, with NCCL's threads still running."""
+    dist.all_reduce(torch.ones(1, device=device))
+    library = ctypes.CDLL(None)
+    library.__cxa_atexit(library.sleep, ctypes.c_void_p(2), None)
 
 
 def sharded():

@@ -31,6 +31,14 @@ _SIZE = _RANKS.stat().st_size
 _RANK = int(os.environ["RANK"])
 _NAMED = [int(each) for each in os.environ.get("IMGTOOL_SIMULATION_RANKS", "").split()]
 _UNIQUE_ID = bytes(128)
+# torch's watchdog and heartbeat threads poll a group's store for news of other ranks. They outlive the interpreter,
+# and a call into a store that is written in Python then crashes the process.
+_NO_POLLING = {
+    "TORCH_NCCL_DESYNC_DEBUG": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_COORD_CHECK_MILSEC": str(2**31 - 1),
+}
 
 
 @dataclass(frozen=True)
@@ -144,11 +152,19 @@ def _form_group(real: Any, size: int, rank: int, ranks: Sequence[int], backend: 
 
 
 def _make_nccl(real: Any, backend: Any, store: Any, *args: Any, **kwargs: Any) -> None:
-    if _forming.group:
-        _id_stores.append(store := _IdStore(_forming.group))
-    real(backend, store, *args, **kwargs)
-    if _forming.group:
-        nccl_groups[backend] = _forming.group
+    if not _forming.group:
+        real(backend, store, *args, **kwargs)
+        return
+    _id_stores.append(_IdStore(_forming.group))
+    os.environ.update(_NO_POLLING)
+    # At the level DETAIL, the watchdog would also log each collective to the store.
+    level = dist.get_debug_level()
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    try:
+        real(backend, _id_stores[-1], *args, **kwargs)
+    finally:
+        dist.set_debug_level(level)
+    nccl_groups[backend] = _forming.group
 
 
 def _make_gloo(real: Any, backend: Any, *args: Any, **kwargs: Any) -> None:
