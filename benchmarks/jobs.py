@@ -38,6 +38,8 @@ PRETRAIN_GPT = """{megatron}/pretrain_gpt.py --mock-data --tokenizer-type NullTo
     --num-layers 2 --hidden-size 1024 --num-attention-heads 8 --seq-length 4096 --max-position-embeddings 4096
     --micro-batch-size 1 --global-batch-size 2 --train-iters 3 --lr 1e-4 --bf16 --log-interval 1 --eval-iters 1
     --eval-interval 100 --num-workers 0 --no-gradient-accumulation-fusion"""
+# Megatron-LM demands this for tensor parallelism on Hopper.
+ONE_CONNECTION = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 MOE = "--num-experts 8 --moe-router-topk 2 --moe-grouped-gemm --moe-token-dispatcher-type alltoall --swiglu"
 
 
@@ -70,6 +72,7 @@ JOBS = [
         f"{torchrun(4)} {PRETRAIN_GPT} --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2",
         "megatron",
         gpus=4,
+        variables=ONE_CONNECTION,
     ),
     Job(
         "megatron-moe",
@@ -198,8 +201,6 @@ def run(job, gpu, options):
     # Without this file of a cluster's, Ray asks each cloud's metadata service where it is.
     (work / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     environment = {"HOME": str(work), "IMGTOOL_CACHE_DIR": str(folder / "cache"), **OFFLINE, **toolkit_of(venv)}
-    if job.venv == "megatron":
-        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     environment |= job.variables
     words = [word.format(scripts=SCRIPTS, megatron=options.megatron) for word in shlex.split(job.command)]
     numbers = [f"--{name}={number}" for name, number in (("gpus", job.gpus), ("steps", job.steps)) if number]

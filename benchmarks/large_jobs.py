@@ -23,7 +23,14 @@ TITAN_70B = "python {scripts}/titan_llama.py --module titan_llama --config llama
 ZERO_3 = "{scripts}/deepspeed_llama.py"
 OF_256 = {"gpus": None, "flags": ("--world-size=256",)}
 LARGE = [
-    Job("megatron-70b", "Megatron-LM, TP4 PP4, with a checkpoint", MEGATRON_70B, "megatron", **OF_256),
+    Job(
+        "megatron-70b",
+        "Megatron-LM, TP4 PP4, with a checkpoint",
+        MEGATRON_70B,
+        "megatron",
+        variables=jobs.ONE_CONNECTION,
+        **OF_256,
+    ),
     Job("torchtitan-70b", "torchtitan, FSDP with TP8", TITAN_70B, "torchtitan", steps=2, **OF_256),
     Job("zero-3-70b", "DeepSpeed ZeRO-3, with a checkpoint", f"python {ZERO_3} 80", **OF_256),
 ]

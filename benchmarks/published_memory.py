@@ -2,8 +2,9 @@
 
 usage: tools/dev python benchmarks/published_memory.py FOLDER --megatron CHECKOUT [--keep] [--only CASE...]
 
-A case is any folder under tests/functional_tests/test_cases that runs pretrain_gpt.py. Its arguments, its number of
-GPUs and the published figure are read from the checkout. It shares FOLDER and its venvs with jobs.py.
+A case is any folder under tests/functional_tests/test_cases that runs pretrain_gpt.py with Transformer Engine's
+layers, since Megatron's own need apex. Its arguments, its number of GPUs and the published figure are read from the
+checkout. It shares FOLDER and its venvs with jobs.py.
 """
 
 import json
@@ -14,8 +15,8 @@ import sys
 import jobs
 import yaml
 
-STEP = 3
 CASES = [
+    "gpt/gpt3_7b_tp1_pp4_memory_speed",
     "gpt/gpt3_7b_tp4_pp1_memory_speed",
     *(
         f"gpt/gpt3_mcore_te_{each}"
@@ -34,20 +35,21 @@ CASES = [
             "tp4_pp1_resume_torch_dist_qk_layernorm_test_mode",
         )
     ),
-    "gpt/gpt3_mcore_tp4_pp1_resume_torch_dist",
+    "moe/gpt3_mcore_cp2_pp2_ep2_te_4experts2parallel_nondeterministic",
     "moe/gpt3_mcore_te_tp2_pp1_te_8experts2parallel_ddp_average_in_collective",
     "moe/gpt3_mcore_te_tp2_pp1_te_8experts2parallel_overlap_grad_reduce_param_gather_groupedGEMM",
     "moe/gpt3_mcore_te_tp2_pp1_te_a2a_ovlp_8experts_etp1_ep4",
     "moe/gpt3_mcore_te_tp2_zp_z3_resume_torch_dist_te_8experts2parallel_top2router",
-    "moe/gpt3_mcore_tp2_pp2_ep2_te_4experts2parallel",
     "moe/gpt3_moe_mcore_te_ep8_resume_torch_dist_dist_optimizer",
+    "moe/gpt3_moe_mcore_te_tp4_ep2_etp2_pp2_scoped_cudagraph",
 ]
-# These name files and services of NVIDIA's cluster. GPT-2's tokenizer is replaced by one of the same size.
-LEFT_OUT = """--data-path --vocab-file --merge-file --data-cache-path --save --load --tensorboard-dir --async-save
-    --use-persistent-ckpt-worker --use-checkpoint-opt_param-scheduler"""
-GPT_2 = {"--tokenizer-type": "NullTokenizer", "--vocab-size": 50257}
-# The stack has neither apex nor FlashAttention 2, so Transformer Engine chooses the attention backend.
-FOR_THE_STACK = {"--mock-data": True, "--no-gradient-accumulation-fusion": True, "--num-workers": 0}
+# These go with the paths of NVIDIA's cluster, which are left out too.
+LEFT_OUT = """--async-save --use-persistent-ckpt-worker --use-checkpoint-opt_param-scheduler --wandb-project
+    --wandb-entity"""
+# A tokenizer is replaced by one that needs no file and has the same size.
+VOCABULARIES = {"bpe/vocab.json": 50257, "nemotron_2_256k.model": 256000, "128k.vocab.json": 131072}
+# Fused gradient accumulation needs apex, which the stack lacks.
+FOR_THE_STACK = {"--mock-data": True, "--num-workers": 0, "--no-gradient-accumulation-fusion": True}
 # The torch in NVIDIA's container keeps a cuBLAS workspace for each thread and stream. Later ones need this to do so.
 AS_IN_THE_CONTAINER = {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
 
@@ -64,26 +66,37 @@ def folder_of(megatron, case):
     return megatron / "tests/functional_tests/test_cases" / case
 
 
-def job_of(megatron, case, gpu):
-    config = yaml.safe_load((folder_of(megatron, case) / "model_config.yaml").read_text())
-    given = config["MODEL_ARGS"]
-    arguments = {name: value for name, value in given.items() if name not in LEFT_OUT.split()} | FOR_THE_STACK
-    if "--vocab-file" in given:
-        arguments |= GPT_2
+def arguments_of(given):
+    arguments = {name: value for name, value in given.items() if name not in LEFT_OUT.split() and "$" not in str(value)}
+    files = " ".join(map(str, given.values()))
+    if size := given.get("--vocab-size") or next((size for name, size in VOCABULARIES.items() if name in files), None):
+        arguments |= {"--tokenizer-type": "NullTokenizer", "--vocab-size": size}
+    # The stack has no FlashAttention 2 either, so Transformer Engine chooses the backend.
     if arguments.get("--attention-backend") == "flash":
         del arguments["--attention-backend"]
-    words = ["python", "{megatron}/pretrain_gpt.py"]
-    for name, value in arguments.items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        words += [name, *map(str, values)] if value is not False else []
+    for name, value in (arguments | FOR_THE_STACK).items():
+        if value is True:
+            yield name
+        elif str(value).startswith("["):
+            yield from (name, *(map(str, value) if isinstance(value, list) else value.strip("[]").split()))
+        elif value is not False:
+            yield from (name, str(value))
+
+
+def job_of(megatron, case, gpu):
+    config = yaml.safe_load((folder_of(megatron, case) / "model_config.yaml").read_text())
+    command = shlex.join(["python", "{megatron}/pretrain_gpt.py", *arguments_of(config["MODEL_ARGS"])])
     variables = AS_IN_THE_CONTAINER | {name: str(value) for name, value in config.get("ENV_VARS", {}).items()}
     flags = (f"--world-size={world_size(megatron, case, gpu)}",)
-    return jobs.Job(case.replace("/", "-"), case, shlex.join(words), "megatron", None, STEP, flags, variables)
+    steps = 4 if "cuda-graph" in command else 3
+    return jobs.Job(case.replace("/", "-"), case, command, "megatron", None, steps, flags, variables)
 
 
 def published(megatron, case, gpu):
+    """Give the peak after as many steps as are simulated. Some cases have a figure only for every fifth step."""
     path = folder_of(megatron, case) / f"golden_values_dev_dgx_{gpu}.json"
-    return int(json.loads(path.read_text())["mem-max-allocated-bytes"]["values"][str(STEP)])
+    peaks, steps = json.loads(path.read_text())["mem-max-allocated-bytes"]["values"], job_of(megatron, case, gpu).steps
+    return next(int(size) for step, size in peaks.items() if int(step) >= steps)
 
 
 def main():

@@ -5,7 +5,7 @@ They are scaled down from what Megatron-Bridge runs. Options are fields of Megat
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,7 +86,6 @@ _LATENT = {
 }
 _DELTA_NET = {
     "experimental_attention_variant": "gdn",
-    "gdn_kernel_backend": "torch",
     "linear_attention_freq": 2,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 64,
@@ -100,12 +99,13 @@ _GPT = Model(_SHAPE, "learned_absolute")
 _NEMOTRON = Model(
     {**_EXPERTS, **_BIASED_ROUTER, **_GROUPED_QUERIES, "activation_func": "squared_relu"}, "none", _TE_EXPERTS, "ME*E"
 )
+_QWEN_3_5 = Model({**_EXPERTS, **_SWIGLU, **_GROUPED_QUERIES, **_DELTA_NET}, "rope", _TE_EXPERTS)
 _DETERMINISTIC_MODELS = {
     "moe": _NEMOTRON,
     # Moonlight
     "latent": Model({**_EXPERTS, **_BIASED_ROUTER, **_SWIGLU, **_LATENT}, "rope", _TE_EXPERTS),
-    # Qwen3.5
-    "gdn": Model({**_EXPERTS, **_SWIGLU, **_GROUPED_QUERIES, **_DELTA_NET}, "rope", _TE_EXPERTS),
+    # flash-linear-attention's kernels do not repeat bit for bit.
+    "gdn": replace(_QWEN_3_5, options={**_QWEN_3_5.options, "gdn_kernel_backend": "torch"}),
 }
 
 
@@ -160,6 +160,12 @@ class Setting:
     system: str = ""
     te: bool = False
     mamba: bool = False
+    linear_attention: bool = False
+
+    @staticmethod
+    def of(gpu: Gpu | None, system: str, te: bool, packages: Collection[str]) -> Setting:
+        mamba = "mamba-ssm" in packages and "causal-conv1d" in packages
+        return Setting(gpu, system, bool(gpu) and te, mamba, "fla-core" in packages)
 
 
 @dataclass(frozen=True)
@@ -235,6 +241,8 @@ def _moe(setting: Setting) -> Iterator[Run]:
             run.left_out.append(f"CUDA graphs, since {why if captured else f'{setting.system} has no settings'}")
         env = {**_MOE_ENV, **row.env, **_MOE_ENV_BY_PRECISION.get(name, {})}
         yield replace(run, options=options, micro_batch=row.micro_batch, env=env)
+    if setting.te and setting.linear_attention:
+        yield _run("moe-gdn", _QWEN_3_5, "bf16", setting)
 
 
 def _deterministic(setting: Setting) -> Iterator[Run]:

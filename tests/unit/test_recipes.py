@@ -60,6 +60,17 @@ def test_what_needs_mamba_is_said_to_be_left_out():
     assert [what.partition(",")[0] for what in fp8.left_out] == ["Mamba layers", "CUDA graphs"]
 
 
+def test_an_image_trains_the_layers_whose_kernels_it_has():
+    def layers(*packages, gpu=BY_ARCH["9.0"]):
+        runs = recipes.runs("moe", Setting.of(gpu, "H100", True, packages))
+        return {run.pattern or run.options.get("experimental_attention_variant") for run in runs}
+
+    assert layers("mamba-ssm") == {None}
+    assert layers("mamba-ssm", "causal-conv1d") == {"ME*E"}
+    assert layers("fla-core") == {None, "gdn"}
+    assert layers("mamba-ssm", "causal-conv1d", "fla-core", gpu=None) == {None}
+
+
 def planned(*devices, ranks=None):
     schedule = Schedule((BY_ARCH["9.0"], BY_ARCH["10.3"]), Devices(devices), ranks)
     venv = Venv("/v", "/v/bin/python", {}, {})

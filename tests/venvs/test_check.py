@@ -1,12 +1,24 @@
 """`imgtool check` on real locks."""
 
+import runpy
+
 import pytest
 
-from helpers import ALL, imgtool, uv_project
+from helpers import ALL, CHECKOUT, imgtool, run, uv_project
 
 pytestmark = pytest.mark.wheels
 
 TOOLKIT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.2.2"
+SETUP_WITH_ITS_OWN_LIST = """
+cc_flag = []
+cc_flag.append("-gencode")
+cc_flag.append("arch=compute_75,code=sm_75")
+if True:
+    cc_flag.append("-gencode")
+    cc_flag.append("arch=compute_90a,code=sm_90a")
+cc_flag.append("-DKEPT")
+flags = {"cxx": ["-O3", "-std=c++17"], "nvcc": ["-std=c++17", "-lineinfo"] + cc_flag}
+"""
 
 
 def check(folder, *flags, arch=ALL):
@@ -78,10 +90,25 @@ def test_a_known_bad_pair(tmp_path, torch, status):
     assert result.finding("check.pairs")["status"] == status
 
 
-@pytest.mark.parametrize("stack", ["megatron", "triton"])
+@pytest.mark.parametrize("stack", ["megatron", "nemotron", "triton"])
 def test_the_built_in_stacks_pass_on_both_platforms(tmp_path, stack):
     result = check(tmp_path, f"--stack={stack}", "--platform=amd64,arm64")
     assert {finding["status"] for finding in result.findings()} == {"pass"}
+
+
+def test_the_nemotron_stack_has_every_pin_of_the_megatron_stack():
+    def pins(stack):
+        return set((CHECKOUT / "docker/stacks" / stack / "requirements.txt").read_text().split())
+
+    assert pins("megatron") < pins("nemotron")
+
+
+def test_the_nemotron_example_compiles_mamba_for_its_target_alone(tmp_path):
+    imgtool("render", "-C", CHECKOUT / "examples/nemotron", "-o", tmp_path, check=True)
+    assert (tmp_path / "Dockerfile").read_text().count("cd /src && /tools/only-targets") == 2
+    (tmp_path / "setup.py").write_text(SETUP_WITH_ITS_OWN_LIST)
+    assert run("sh", tmp_path / "tools/only-targets", cwd=tmp_path).status == 0
+    assert runpy.run_path(str(tmp_path / "setup.py"))["flags"] == {"cxx": ["-O3"], "nvcc": ["-lineinfo", "-DKEPT"]}
 
 
 def test_a_stack_renders_the_same_bytes_however_its_targets_are_spelt(tmp_path):

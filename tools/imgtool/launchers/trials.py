@@ -14,8 +14,8 @@ from imgprobe.simulation.execution import SimulationRequest
 from imgprobe.simulation.memory_use import gibibytes
 
 MOST_RUNS = 64
-STEPS = 3
-"""Each run ends after this many optimizer steps, unless the user names a number."""
+STEPS = 4
+"""Each run ends after this many optimizer steps by default. Megatron captures its CUDA graphs after the third."""
 
 
 @dataclass(frozen=True, eq=False)

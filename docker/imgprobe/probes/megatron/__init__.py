@@ -28,8 +28,7 @@ _CPU_REMEDY = (
 
 
 def _setting(context: Context, gpu: Gpu | None, system: str) -> Setting:
-    mamba = {"mamba-ssm", "causal-conv1d"} <= context.venv.packages.keys()
-    return Setting(gpu, system, bool(gpu) and context.venv.has("transformer_engine"), mamba)
+    return Setting.of(gpu, system, context.venv.has("transformer_engine"), context.venv.packages)
 
 
 def steps(context: Context) -> Iterator[Step]:

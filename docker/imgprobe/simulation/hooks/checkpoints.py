@@ -21,6 +21,11 @@ def trust_megatrons_shards(validation: Any) -> None:
         validation.validate_sharding_integrity = lambda *args, **kwargs: None
 
 
+def trust_megatron_fsdps_shards(uneven: Any) -> None:
+    if launcher.FOLDER_VARIABLE in os.environ:
+        uneven.validate_uneven_dtensor = lambda *args, **kwargs: None
+
+
 def spare_from_safetensors(module: Any) -> None:
     """It renames its file into place with a system call of its own, which native/checkpoints.c does not see."""
     serialize = module.serialize_file

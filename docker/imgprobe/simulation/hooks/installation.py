@@ -54,6 +54,8 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "jax_plugins.xla_cuda12": static_runtimes.note_jax,
     "jax_plugins.xla_cuda13": static_runtimes.note_jax,
     "megatron.core.dist_checkpointing.validation": checkpoints.trust_megatrons_shards,
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.uneven_dtensor": checkpoints.trust_megatron_fsdps_shards,
+    "megatron_fsdp.uneven_dtensor": checkpoints.trust_megatron_fsdps_shards,
     "safetensors": checkpoints.spare_from_safetensors,
     "torch": _watch_torch,
     "torch._dynamo": _hide_from_dynamo,
