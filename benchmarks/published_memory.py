@@ -66,7 +66,7 @@ def folder_of(megatron, case):
     return megatron / "tests/functional_tests/test_cases" / case
 
 
-def arguments_of(given):
+def arguments_of(given, gpu):
     arguments = {name: value for name, value in given.items() if name not in LEFT_OUT.split() and "$" not in str(value)}
     files = " ".join(map(str, given.values()))
     if size := given.get("--vocab-size") or next((size for name, size in VOCABULARIES.items() if name in files), None):
@@ -74,6 +74,10 @@ def arguments_of(given):
     # The stack has no FlashAttention 2 either, so Transformer Engine chooses the backend.
     if arguments.get("--attention-backend") == "flash":
         del arguments["--attention-backend"]
+    # On Blackwell, only FlashAttention 2 fuses deterministic attention with dropout. It keeps no mask, so attention
+    # without dropout needs the same memory.
+    if gpu != "h100" and arguments.get("--attention-backend") != "unfused":
+        arguments["--attention-dropout"] = 0
     for name, value in (arguments | FOR_THE_STACK).items():
         if value is True:
             yield name
@@ -85,7 +89,7 @@ def arguments_of(given):
 
 def job_of(megatron, case, gpu):
     config = yaml.safe_load((folder_of(megatron, case) / "model_config.yaml").read_text())
-    command = shlex.join(["python", "{megatron}/pretrain_gpt.py", *arguments_of(config["MODEL_ARGS"])])
+    command = shlex.join(["python", "{megatron}/pretrain_gpt.py", *arguments_of(config["MODEL_ARGS"], gpu)])
     variables = AS_IN_THE_CONTAINER | {name: str(value) for name, value in config.get("ENV_VARS", {}).items()}
     flags = (f"--world-size={world_size(megatron, case, gpu)}",)
     steps = 4 if "cuda-graph" in command else 3

@@ -33,6 +33,17 @@ for work in dist.batch_isend_irecv(ring):
     work.wait()
 assert own.item() == (rank - 1) % size, own
 
+# Each replay of a graph exchanges that moment's values, between the operations that come before and after.
+count, counts = torch.zeros(1, dtype=torch.int64, device=device), torch.zeros(size, dtype=torch.int64, device=device)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    dist.all_gather_into_tensor(counts, count + rank)
+    dist.all_reduce(doubled := counts * 2)
+for start in (3, 10):
+    count.fill_(start)
+    graph.replay()
+    assert doubled.tolist() == [2 * size * (start + other) for other in range(size)], doubled
+del graph
+
 groups = [dist.new_group(list(range(parity, size, 2))) for parity in (0, 1)]
 own.fill_(rank)
 dist.all_reduce(own, group=groups[rank % 2])

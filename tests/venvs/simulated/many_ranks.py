@@ -44,6 +44,13 @@ def collectives():
     total = _functional_collectives.all_reduce(torch.ones(1), "sum", dist.group.WORLD)
     assert total.item() == size
 
+    count, counts = (torch.zeros(length, dtype=torch.int64, device=device) for length in (1, size))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_gather_into_tensor(counts, count + 1)
+    count.fill_(4)
+    graph.replay()
+    assert counts.tolist() == [5] * size
+
     ring = own_group([range(start, start + 4) for start in range(0, size, 4)])
     keys, earlier = torch.arange(4, device=device), torch.empty(4, dtype=torch.int64, device=device)
     for _ in range(3):

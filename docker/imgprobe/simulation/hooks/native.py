@@ -30,6 +30,12 @@ record_uses = _library.imgtool_record_uses
 stand_in = _library.imgtool_stand_in
 expect_communicator = _library.imgtool_expect_communicator
 settle_sends = _library.imgtool_settle_sends
+keep_calls = _library.imgtool_keep_calls
+keep_calls.restype = ctypes.c_void_p
+stop_keeping_calls = _library.imgtool_stop_keeping_calls
+# This waits for other ranks, so it lets other threads run.
+replay_calls = ctypes.CDLL(None).imgtool_replay_calls
+replay_calls.argtypes = (ctypes.c_void_p,)
 spares = _library.imgtool_spares
 spares.restype = ctypes.c_bool
 # end_operation returns these bits.

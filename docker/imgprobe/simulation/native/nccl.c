@@ -13,6 +13,12 @@ typedef struct {
     char unused[120];
 } UniqueId;
 
+typedef struct {
+    size_t count;
+    Exchange *calls;
+} Captured;
+
+static __thread Captured *captured;
 static __thread Exchange *pending;
 static __thread size_t pending_count;
 static __thread int group_depth;
@@ -99,14 +105,8 @@ static int compare_calls(const Exchange *exchange) {
     return is_same_call ? SUCCESS : break_communicator(communicator, detail);
 }
 
-static int submit(const char *name, Exchange exchange, Stream *stream) {
-    exchange.name = name;
+static int begin(Exchange exchange) {
     Communicator *communicator = exchange.communicator;
-    int count = communicator->count;
-    if (exchange.type >= TYPE_COUNT || exchange.to >= count || exchange.from >= count) return NCCL_INVALID_ARGUMENT;
-    bool runs_now = true;
-    if (!communicator->is_gloo && enqueue(stream, &runs_now)) return NCCL_CUDA_ERROR;
-    if (!runs_now) return SUCCESS;
     bool is_to_itself = exchange.channel == POINT_TO_POINT && !exchange.target && exchange.to == communicator->rank;
     if (is_to_itself && communicator->members.ranks) sends_to_itself = communicator;
     if (!exchange.count) return SUCCESS;
@@ -117,6 +117,32 @@ static int submit(const char *name, Exchange exchange, Stream *stream) {
     pending = realloc(pending, (pending_count + 1) * sizeof *pending);
     pending[pending_count++] = exchange;
     return group_depth ? SUCCESS : finish_pending();
+}
+
+static int submit(const char *name, Exchange exchange, Stream *stream) {
+    exchange.name = name;
+    int count = exchange.communicator->count;
+    if (exchange.type >= TYPE_COUNT || exchange.to >= count || exchange.from >= count) return NCCL_INVALID_ARGUMENT;
+    bool runs_now = true;
+    if (!exchange.communicator->is_gloo && enqueue(stream, &runs_now)) return NCCL_CUDA_ERROR;
+    if (runs_now) return begin(exchange);
+    if (captured) {
+        captured->calls = realloc(captured->calls, (captured->count + 1) * sizeof exchange);
+        captured->calls[captured->count++] = exchange;
+    }
+    return SUCCESS;
+}
+
+/* hooks/values/collectives.py keeps the calls that a CUDA graph captures, and makes them in their turn at each replay. */
+
+API Captured *imgtool_keep_calls(void) { return captured = calloc(1, sizeof *captured); }
+
+API void imgtool_stop_keeping_calls(void) { captured = NULL; }
+
+API int imgtool_replay_calls(const Captured *kept) {
+    int error = SUCCESS;
+    for (size_t index = 0; index < kept->count && !error; index++) error = begin(kept->calls[index]);
+    return error;
 }
 
 API int ncclGroupStart(void) {
