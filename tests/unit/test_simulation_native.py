@@ -65,6 +65,12 @@ def test_a_kernel_that_a_graph_leaves_out_is_a_warning(simulate, after, status, 
     assert "saw the error" not in finding.message
 
 
+def test_a_kernel_that_is_kept_out_of_a_graph_on_purpose_is_no_warning(simulate):
+    relax = "check(cuda.cuThreadExchangeStreamCaptureMode(byref(ctypes.c_int(2))))"
+    _, (finding,) = simulate(f"capture(); {relax}; launch()")
+    assert finding.status == "pass", finding.message
+
+
 def test_calls_that_libraries_make_as_they_start_are_answered(simulate):
     source = """
         # cuDNN's frontend refuses an engine whose number is not below the count, and Transformer Engine asks for 17.

@@ -88,8 +88,11 @@ static int check_legacy_stream(Stream *stream) {
     return invalidate(capture, "a use of the default stream, as by cudaMemcpy", CAPTURE_IMPLICIT);
 }
 
-/* With non-blocking streams, such as torch's, that is no error. The work runs once, and is missing from the graph. */
-bool escapes_capture(Stream *stream) { return unfinished(thread_capture) && resolve(stream) == &legacy_stream; }
+/* With non-blocking streams, such as torch's, that is no error. The work runs once, and is missing from the graph.
+   A thread that has relaxed its capture mode means that to happen, as torch does to set up a random generator. */
+bool escapes_capture(Stream *stream) {
+    return unfinished(thread_capture) && thread_mode != RELAXED && resolve(stream) == &legacy_stream;
+}
 
 static void join(Stream *stream, Capture *capture) {
     stream->capture = capture;
