@@ -13,19 +13,19 @@ import time
 from pathlib import Path
 
 EXAMPLE = Path(__file__).absolute().parents[1] / "examples/nemotron"
-IMAGE = "imgtool-nemotron:benchmark"
+STACK, IMAGE = "imgtool-nemotron:stack", "imgtool-nemotron:benchmark"
 ON_BLACKWELL = (8, ("bf16", "mxfp8", "nvfp4"))
 # Each system's number of GPUs, and its precisions.
 SYSTEMS = {"h100": (16, ("bf16", "fp8")), **dict.fromkeys(("b200", "gb200", "b300", "gb300"), ON_BLACKWELL)}
 PARTS = ("build", "verify", "fit")
 
 
-def imgtool(folder, name, *arguments):
+def imgtool(folder, name, *arguments, cwd=EXAMPLE):
     """Return whether it passed."""
     began = time.monotonic()
     with (folder / f"{name}.log").open("w") as log:
         command = [sys.executable, "-m", "imgtool", *map(str, arguments)]
-        status = subprocess.run(command, cwd=EXAMPLE, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
+        status = subprocess.run(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
     print(f"{name}: exit status {status} after {time.monotonic() - began:.0f} s", file=sys.stderr)
     return status == 0
 
@@ -48,11 +48,13 @@ def main():
     options = parser.parse_args()
     folder = options.folder
     folder.mkdir(parents=True, exist_ok=True)
-    building = ["build", "--arch=9.0,10.0,10.3", "--no-verify", "--tag", IMAGE]
-    if "build" in options.only and not imgtool(folder, "build", *building):
-        sys.exit(f"The build failed. See {folder}/build.log.")
-    verifying = ["verify", IMAGE, "--recipe=all", "--report", folder / "verify"]
-    is_sound = "verify" not in options.only or imgtool(folder, "verify", *verifying)
+    building = ["build", "--stack=nemotron", "--arch=9.0,10.0,10.3", "--no-verify", "--tag"]
+    # The example's image has the stack's layers, with its own files and a command for B300 alone.
+    for name, tag, project in (("stack", STACK, folder), ("example", IMAGE, EXAMPLE)):
+        if "build" in options.only and not imgtool(folder, name, *building, tag, cwd=project):
+            sys.exit(f"The build failed. See {folder}/{name}.log.")
+    verifying = ["verify", STACK, "--recipe=all", "--report", folder / "verify"]
+    is_sound = "verify" not in options.only or imgtool(folder, "verify", *verifying, cwd=folder)
     for gpu in options.gpu if "fit" in options.only else ():
         size, precisions = SYSTEMS[gpu]
         for precision in precisions:

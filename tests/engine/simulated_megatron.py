@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from megatron.core.ssm import mamba_mixer
@@ -12,6 +13,7 @@ from megatron.core.ssm import mamba_mixer
 from imgprobe import recipes
 from imgprobe.gpus import BY_ARCH
 from imgprobe.harness.rank import RankContext
+from imgprobe.harness.steps import StepFailed
 from imgprobe.probes.common import process_group
 from imgprobe.probes.megatron import model_setup, training_loop
 
@@ -31,6 +33,17 @@ def mamba_layers(place, device):
         "widths": sorted({size for name, w in model.named_parameters() if "linear_" in name for size in w.shape}),
         "graphed": len(helper.flattened_callables),
     }
+
+
+def delta_net_with_another_fla(place, device):
+    """A package of that name is installed, without the modules that Megatron imports from it."""
+    Path(folder := tempfile.mkdtemp(), "fla.py").touch()
+    sys.path.append(folder)
+    run = recipes.runs("moe", replace(B300, linear_attention=True))[-1]
+    try:
+        training_loop.train(run, device, place)
+    except StepFailed as error:
+        return str(error)
 
 
 def tensor_parallel(place, device):

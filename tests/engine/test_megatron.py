@@ -371,6 +371,23 @@ def test_the_mamba_layers_are_built_for_nvfp4_and_cuda_graphs(built):
     assert model["graphed"] == 4
 
 
+def test_a_flash_linear_attention_that_megatron_cannot_import_is_named(built):
+    said, _ = simulated(built[0], "delta_net_with_another_fla")
+    assert "cannot import what it needs from the flash-linear-attention" in said
+
+
+def test_a_module_that_is_imported_after_the_cpu_shims_can_name_a_stream_in_an_annotation(built):
+    code = """
+import sys, torch
+sys.path.append("/opt/imgtool/lib")
+sys.modules["transformer_engine"] = None
+from imgprobe.probes.megatron import cpu_shims
+cpu_shims.for_megatron()
+print(isinstance(torch.cuda.Stream(priority=-1), torch.cuda.Stream | None))
+"""
+    assert python(built[0], code) == "True"
+
+
 def test_megatrons_own_validator_accepts_the_determinism_settings(built):
     code = """
 import json, os, torch

@@ -43,6 +43,13 @@ class _TorchWithOneDevice:
         return (lambda *args: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
+class _Stream(torch.cpu.Stream):  # type: ignore[misc]
+    """It must be a class, since modules that are imported later name it in their annotations."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+
 def _with_plain_sizes(exchange: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         for name in ("output_split_sizes", "input_split_sizes"):
@@ -68,7 +75,7 @@ def for_megatron() -> None:
 
     torch.Tensor.type = type_
     # Its experts' dispatcher copies token counts to the host on a stream of its own.
-    torch.cuda.Stream = lambda *args, **kwargs: torch.cpu.Stream()
+    torch.cuda.Stream = _Stream
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
     torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
     # It turns those counts into numbers only if they are on a GPU.

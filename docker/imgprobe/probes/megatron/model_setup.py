@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import importlib.util
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.transformer import transformer_config
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-from imgprobe.harness.steps import Unsupported
+from imgprobe.harness.steps import StepFailed, Unsupported
 from imgprobe.probes.megatron.training_rank import is_familiar, release
 from imgprobe.recipes import PRECISIONS, Run
 
@@ -112,15 +113,25 @@ def _own_delta_net(config: Any) -> Any:
     return block
 
 
+def _meet_demand_for_fla(run: Run) -> list[str]:
+    """Megatron demands flash-linear-attention, of which its deterministic torch backend calls nothing."""
+    common = "megatron.core.ssm.gated_delta_net.common"
+    if need(common, "HAVE_FLA"):
+        return []
+    if run.arch and importlib.util.find_spec("fla"):
+        raise StepFailed(
+            f"Megatron-Core {release('megatron.core')} cannot import what it needs from the flash-linear-attention "
+            "that is installed, so it cannot build a Gated DeltaNet layer. Use the release that its `ssm` extra names."
+        )
+    importlib.import_module(common).HAVE_FLA = True  # type: ignore[attr-defined]
+    return ["Megatron's demand for flash-linear-attention, which a real job must install"]
+
+
 def build(run: Run, config: Any) -> tuple[Any, list[str]]:
     """Returns the model, and the features that were left out of it."""
     left_out = list(run.left_out)
     if "experimental_attention_variant" in run.options:
-        common = "megatron.core.ssm.gated_delta_net.common"
-        if not need(common, "HAVE_FLA"):
-            # Megatron demands this package, of which its deterministic torch backend calls nothing.
-            importlib.import_module(common).HAVE_FLA = True  # type: ignore[attr-defined]
-            left_out.append("Megatron's demand for flash-linear-attention, which a real job must install")
+        left_out += _meet_demand_for_fla(run)
     shared = {"vocab_size": VOCABULARY, "max_sequence_length": run.sequence, "position_embedding_type": run.positions}
     if run.pattern:
         hybrid = need("megatron.core.models.hybrid.hybrid_model", "HybridModel")
