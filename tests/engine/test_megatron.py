@@ -379,7 +379,6 @@ def test_a_flash_linear_attention_that_megatron_cannot_import_is_named(built):
 def test_a_module_that_is_imported_after_the_cpu_shims_can_name_a_stream_in_an_annotation(built):
     code = """
 import sys, torch
-sys.path.append("/opt/imgtool/lib")
 sys.modules["transformer_engine"] = None
 from imgprobe.probes.megatron import cpu_shims
 cpu_shims.for_megatron()

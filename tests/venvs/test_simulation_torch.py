@@ -12,7 +12,7 @@ import pytest
 
 from helpers import IMGTOOL, imgtool, run, write_files
 from imgprobe.gpus import BY_ARCH
-from imgprobe.simulation import verdicts
+from imgprobe.simulation import text, verdicts
 from imgprobe.simulation.execution import SimulationRequest, run_and_judge, run_command
 
 pytestmark = [pytest.mark.wheels, pytest.mark.slow, pytest.mark.usefixtures("keeps_bytecode")]
@@ -99,6 +99,12 @@ def test_a_triton_kernel_fails_until_it_needs_less_shared_memory(python):
     assert "The kernel matmul needs more shared memory" in finding.message
     finding, summary = python("10.3", PROGRAMS / "triton_matmul.py", 3)
     assert (finding.status, summary.kernels["triton"]) == ("pass", {"matmul"})
+
+
+def test_autotuning_stops_compiling_spare_candidates_and_still_finds_one_that_works(python):
+    finding, summary = python("9.0", PROGRAMS / "autotuned.py")
+    assert (finding.status, finding.evidence["untried_candidates"]) == ("pass", 7 + 1)
+    assert "8 more candidates" in text.describe(summary)
 
 
 def test_torch_compile_makes_and_launches_a_kernel(python):

@@ -117,6 +117,8 @@ class Summary:
     ran_out: Fault | None = None
     """Where the job first ran out of memory, if it was then given more."""
     made_up_routing: bool = False
+    untried_candidates: int = 0
+    """Triton's autotuner would have compiled this many more variants of its kernels."""
     world_size: int | None = None
     """This is set if ranks were stood in for."""
     ranks: dict[int, str] = field(default_factory=dict)
@@ -216,6 +218,8 @@ class _Reader:
                 summary.ran_out = summary.ran_out or fault
             case "routing", _:
                 summary.made_up_routing = True
+            case "untried", _:
+                summary.untried_candidates += 1
             case "world", [size]:
                 summary.world_size = int(size)
             case "rank", [number, reason]:

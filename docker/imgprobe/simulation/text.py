@@ -50,6 +50,8 @@ def _compiles(summary: Summary) -> list[str]:
         if failed := sum(not each.succeeded for each in compiles):
             line += f", of which {failed} failed"
         lines.append(f"{line} (slowest: {slowest.name}, {slowest.seconds:.1f} s)")
+    if summary.untried_candidates:
+        lines.append(f"A real GPU would compile {summary.untried_candidates} more candidates of Triton's autotuner.")
     return lines
 
 

@@ -178,6 +178,7 @@ def _evidence(summary: Summary, status: int) -> dict[str, Any]:
         "kernels": {package: len(names) for package, names in summary.kernels.items()},
         "library_calls": {library: sorted(names) for library, names in summary.library_calls.items()},
         "compiles": [asdict(each) for each in summary.compiles],
+        "untried_candidates": summary.untried_candidates,
         "graphs": summary.graphs,
         "faults": [asdict(fault) for fault in list(dict.fromkeys(summary.faults))[:20]],
         "made_up_value_read": summary.made_up_value_read,

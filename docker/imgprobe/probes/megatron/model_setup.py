@@ -121,7 +121,7 @@ def _meet_demand_for_fla(run: Run) -> list[str]:
     if run.arch and importlib.util.find_spec("fla"):
         raise StepFailed(
             f"Megatron-Core {release('megatron.core')} cannot import what it needs from the flash-linear-attention "
-            "that is installed, so it cannot build a Gated DeltaNet layer. Use the release that its `ssm` extra names."
+            "that is installed, so it cannot build a Gated DeltaNet layer. Use an earlier release, such as 0.6.0."
         )
     importlib.import_module(common).HAVE_FLA = True  # type: ignore[attr-defined]
     return ["Megatron's demand for flash-linear-attention, which a real job must install"]

@@ -67,6 +67,7 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "transformer_engine.pytorch.router": kernels.watch_routers,
     "triton.compiler": kernels.watch_triton,
     "triton.compiler.compiler": compiles.watch_triton,
+    "triton.runtime.autotuner": compiles.limit_autotuning,
     "triton.runtime.errors": exceptions.watch_triton_limits,
 }
 
