@@ -60,7 +60,8 @@ def main():
     for pair in zip(ALL_RUNNING, STOOD_IN, strict=True):
         if all(results := [jobs.result_of(options.folder, job, options.gpu[0]) for job in pair]):
             whole, part = map(fullest, results)
-            print(f"| {pair[0].title} | {whole:,} | {part:,} | {part / whole - 1:+.2%} |")
+            title = pair[0].title + "".join(f" ({each['verdict']})" for each in results if each["verdict"] != "pass")
+            print(f"| {title} | {whole:,} | {part:,} | {part / whole - 1:+.2%} |")
 
 
 if __name__ == "__main__":

@@ -123,6 +123,7 @@ def sharded():
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(state, "whole.pt")
     dcp.save({"model": model.state_dict()}, checkpoint_id="parts")
+    dcp.load({"model": model.state_dict()}, checkpoint_id="parts")
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 400 * 1024
     written = Path("whole.pt").stat()
     assert written.st_size > 700e6 > 50e6 > written.st_blocks * 512, written

@@ -14,6 +14,9 @@ def trust_torchs_plans(planner: Any) -> None:
         validate = planner._validate_global_plan
         # Releases differ in what they return for a good plan.
         planner._validate_global_plan = lambda *_: validate([], planner.Metadata({}))
+        # Of the ranks that have one shard, the lowest is the one that runs.
+        dedup = planner.dedup_save_plans
+        planner.dedup_save_plans = lambda plans, *_, **__: dedup(plans, True)
 
 
 def trust_megatrons_shards(validation: Any) -> None:
