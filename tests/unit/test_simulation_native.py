@@ -71,6 +71,13 @@ def test_a_kernel_that_is_kept_out_of_a_graph_on_purpose_is_no_warning(simulate)
     assert finding.status == "pass", finding.message
 
 
+def test_zeros_that_any_simulated_job_saves_take_no_disk_and_read_back_the_same(simulate, tmp_path):
+    parts, path = "[b'head', b'weights' + bytes(2**25), b'tail', bytes(2**25)]", tmp_path / "weights"
+    simulate(f"with open({str(path)!r}, 'wb', 0) as file: file.writelines({parts})")
+    assert path.read_bytes() == b"headweights" + bytes(2**25) + b"tail" + bytes(2**25)
+    assert path.stat().st_blocks * 512 < 2**20
+
+
 def test_calls_that_libraries_make_as_they_start_are_answered(simulate):
     source = """
         # cuDNN's frontend refuses an engine whose number is not below the count, and Transformer Engine asks for 17.

@@ -27,7 +27,7 @@ static bool is_at_end(int file) {
 
 API ssize_t write(int file, const void *data, size_t size) {
     FIND_REAL(write);
-    if (size < SMALLEST_HOLE || !is_large_job() || !is_at_end(file)) return real(file, data, size);
+    if (size < SMALLEST_HOLE || !is_at_end(file)) return real(file, data, size);
     size_t head = before_zeros(data, size);
     if (size - head < SMALLEST_HOLE) return real(file, data, size);
     ssize_t written = real(file, data, head);
@@ -41,9 +41,7 @@ API ssize_t write(int file, const void *data, size_t size) {
 /* C++'s streams write their own buffer and a large block with this. */
 API ssize_t writev(int file, const struct iovec *parts, int count) {
     FIND_REAL(writev);
-    if (count != 2 || parts[1].iov_len < SMALLEST_HOLE || !is_large_job() || !is_at_end(file)) {
-        return real(file, parts, count);
-    }
+    if (count != 2 || parts[1].iov_len < SMALLEST_HOLE || !is_at_end(file)) return real(file, parts, count);
     ssize_t first = real(file, parts, 1);
     if (first != (ssize_t)parts[0].iov_len) return first;
     ssize_t second = write(file, parts[1].iov_base, parts[1].iov_len);
