@@ -21,6 +21,8 @@ FOLDER_VARIABLE = "IMGTOOL_SIMULATION_LAUNCH"
 # The file `ranks` has one of these for each rank. native/stand_ins.c writes the last two.
 ABSENT, FIRST, NAMED = range(3)
 _REASONS = ("", "first", "named", "pipeline", "broadcast")
+# torch.compile's workers take half a gigabyte for each rank, and later ranks find most kernels in rank 0's cache.
+_FOR_LATER_RANKS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 def _record(kind: str, *fields: object) -> None:
@@ -72,7 +74,8 @@ def launch(command: Sequence[str], size: int, per_node: int) -> int:
             for rank, why in due:
                 _record("rank", rank, _REASONS[why])
                 words = [word.replace("${local_rank}", str(rank % per_node)) for word in command]
-                started[rank] = subprocess.Popen(words, env=shared | _variables(rank, size, per_node))
+                environment = (_FOR_LATER_RANKS if rank else {}) | shared | _variables(rank, size, per_node)
+                started[rank] = subprocess.Popen(words, env=environment)
             time.sleep(0.05)
     finally:
         for process in started.values():
