@@ -21,7 +21,7 @@ no-index = true
 find-links = ["wheels"]
 """
 CONFIG = 'arch = "9.0"\nptxas = "bundled"\ncommands.own.run = "true"\n[env]\nPYTHONPATH = "/opt/project"\n'
-WHOLE = {"plain", "uses", "edited", "toolchain.cc", "commands.own"}
+WHOLE = {"plain", "uses", "edited", "toolchain.cc", "commands.own", "audit.device-code"}
 
 
 def test_an_edit_runs_the_projects_own_steps_and_any_other_change_runs_those_that_it_affects(
@@ -40,15 +40,16 @@ def test_an_edit_runs_the_projects_own_steps_and_any_other_change_runs_those_tha
         assert result.status == bool(failures), result
         again = [f for f in result.findings() if not f["evidence"].get("reused")]
         names = WHOLE & {f["subject"] if f["id"] == "imports.package" else f["id"] for f in again}
+        assert result.findings("audit.device-code")[0]["subject"] == result.findings("check.image")[0]["subject"]
         assert bool(result.findings("check.reuse")) == (names != WHOLE)
         return names
 
     assert ran({}) == WHOLE
     assert ran({"edited/__init__.py": "EDITED = 1"}) == {"edited", "commands.own"}
-    assert ran({"inner.py": "raise RuntimeError"}, failures=["uses"]) == {"uses", "commands.own"}
+    assert ran({"inner.py": "raise RuntimeError"}, failures=["uses"]) == {"uses", "commands.own", "audit.device-code"}
     (tmp_path / "inner.py").unlink()
     lock(write_files(tmp_path, {"pyproject.toml": PYPROJECT.replace("plain==1", "plain==2")}))
-    assert {"plain", "uses"} <= ran({}) < WHOLE
+    assert {"plain", "uses", "audit.device-code"} <= ran({}) < WHOLE
 
     write_files(tmp_path, {"imgtool.toml": 'commands.fails.run = "false"\n' + CONFIG})
     assert imgtool("verify", tag, "-C", tmp_path, "--probe=commands").status == 1

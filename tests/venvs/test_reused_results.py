@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from helpers import CHECKOUT, tiny_wheel, write_files
+from imgprobe.audit.survey import Survey
+from imgprobe.audit.tree import Tree
 from imgprobe.declarations import Declarations
 from imgprobe.harness import reuse
 from imgprobe.harness.runner import Runner, Task
@@ -145,3 +147,33 @@ def test_nothing_is_kept_from_a_python_that_does_not_log_its_reads(image):
     (image.site / "imgtool.pth").unlink()
     assert image.runs("pass")
     assert json.loads(image.earlier.read_text()) == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "runs_again"),
+    [
+        (lambda image: write_files(image.project, {"trainer/__init__.py": "EDITED = True"}), False),
+        (lambda image: write_files(image.project, {"trainer/kernels.so": "Another build."}), True),
+        (lambda image: write_files(image.project, {"trainer/new.py": ""}), True),
+        (lambda image: (image.project / "trainer").chmod(0o700), True),
+        (lambda image: image.install("other", "2"), True),
+    ],
+)
+def test_the_audit_stands_while_the_names_and_the_files_that_it_opened_are_the_same(image, change, runs_again):
+    write_files(image.project, {"trainer/kernels.so": "A build."})
+
+    def runs():
+        (image.folder / "results").mkdir()
+        memory = reuse.Memory(image.changeable, image.folder / "results")
+        if is_new := reuse.recall("audit") is None:
+            survey = Survey(Tree())
+            survey.add_folder(str(image.project))
+            survey.add_folder(str(image.venv))
+            reuse.keep_walk("audit", [], survey.tree.reached)
+        image.earlier.write_text(memory.close())
+        shutil.rmtree(image.folder / "results")
+        return is_new
+
+    assert (runs(), runs()) == (True, False)
+    change(image)
+    assert runs() == runs_again

@@ -67,8 +67,15 @@ def audit_image(
     top: str, config: ImageConfig | None, gpus: Sequence[Gpu], driver: Version | None = None
 ) -> list[Finding]:
     """`top` is where the image is unpacked, or empty for the one that this process is in."""
+    return _of_image(_image_tree(top, config), config, gpus, driver)
+
+
+def _image_tree(top: str, config: ImageConfig | None) -> Tree:
     # Under a cluster's launcher, mounts are the cluster's. In imgtool's own container they are the image's volumes.
-    tree = Tree(top, enter_mounts=config is not None)
+    return Tree(top, enter_mounts=config is not None)
+
+
+def _of_image(tree: Tree, config: ImageConfig | None, gpus: Sequence[Gpu], driver: Version | None) -> list[Finding]:
     survey = Survey(tree)
     survey.add_folder("/")
     survey.libraries = [each for each in survey.libraries if not known_libraries.BESIDE_THE_POINT.search(each.path)]
@@ -142,11 +149,15 @@ def _sees_system(tree: Tree, site: Site) -> bool:
     return not re.search(r"include-system-site-packages *= *false", tree.text(f"{site.venv}/pyvenv.cfg"))
 
 
+def _answer(paths: Sequence[str], gpus: Sequence[Gpu], config: ImageConfig | None) -> dict[str, object]:
+    """Of a whole image, this also says which paths the findings depend on."""
+    if paths:
+        return {"findings": list(map(asdict, audit_paths(paths, gpus))), "reached": None}
+    found = _of_image(tree := _image_tree("", config), config, gpus, None)
+    return {"findings": list(map(asdict, found)), "reached": sorted(tree.reached)}
+
+
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
-    targets, described = arch.parse(request["arch"]).gpus, request["config"]
-    if request["paths"]:
-        found = audit_paths(request["paths"], targets)
-    else:
-        found = audit_image("", ImageConfig(**described) if described else None, targets)
-    child.answer([asdict(finding) for finding in found])
+    described = ImageConfig(**request["config"]) if request["config"] else None
+    child.answer(_answer(request["paths"], arch.parse(request["arch"]).gpus, described))

@@ -23,6 +23,8 @@ class Tree:
     def __init__(self, top: str = "", enter_mounts: bool = True) -> None:
         self.top = top
         self._enter_mounts = enter_mounts
+        self.reached: set[str] = set()
+        """Of any other path, nothing was learnt but its name and where it leads."""
 
     def resolve(self, path: str) -> str:
         """The real path within the tree. Raises OSError for what is missing, and for a loop."""
@@ -44,6 +46,7 @@ class Tree:
 
     def outside(self, path: str) -> str:
         """A path by which this process reaches the same file."""
+        self.reached.add(path)
         return self.top + self.resolve(path) if self.top else path
 
     def stat(self, path: str) -> os.stat_result | None:

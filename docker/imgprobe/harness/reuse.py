@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import functools
 import hashlib
 import json
 import os
@@ -22,6 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from imgprobe.findings import Finding
 from imgprobe.requirements import normal_name
 
 LOG_NAME = "kept-results.log"
@@ -35,6 +37,7 @@ _UNLOGGED = re.compile(
     rf"{_LIBRARY.pattern}|^\.\./|(^|/)(bin|include)/|\.(pth|h|hpp|cuh|cu|inl)$|-info/entry_points\.txt$"
 )
 _ANY_STEP = "any step"
+_PROJECTS_NAMES = "the names and modes of the project's files"
 _ONLY_FOR_PYTHON = re.compile(r"PYTHONPATH|VIRTUAL_ENV|(OLD)?PWD|UV_\w+")
 
 
@@ -87,6 +90,17 @@ def keep(key: object, result: object, logs: Sequence[str]) -> None:
     """An empty log means a Python that does not log, so nothing is known of what it read."""
     if is_on() and all(map(os.path.getsize, logs)):
         _path_of(key).with_suffix(".new").write_text(json.dumps({"result": result, "logs": logs}))
+
+
+def keep_walk(key: object, result: object, paths: Iterable[str]) -> None:
+    """Keep the result of a walk that saw every name in the image, and looked more closely at only these paths."""
+    if log := new_log():
+        Path(log).write_bytes(os.fsencode("".join(["walk /\0", *(f"file {path}\0" for path in paths)])))
+        keep(key, result, [log])
+
+
+def as_reused(kept: Iterable[Mapping[str, Any]]) -> list[Finding]:
+    return [Finding(**{**each, "evidence": {**each["evidence"], "reused": True}}) for each in kept]
 
 
 def _path_of(key: object) -> Path:
@@ -142,6 +156,8 @@ class _Contents:
     def __init__(self, changeable: Changeable) -> None:
         self._sites, self._folders = list(changeable.sites), changeable.folders
         self._sums: Counter[str] = Counter()
+        # The logs have most of their paths in common.
+        self._real = functools.cache(os.path.realpath)
         self._installed: dict[str, set[str]] = {}
         for site, packages in changeable.sites.items():
             self._add_site(Path(site), packages)
@@ -154,15 +170,17 @@ class _Contents:
 
     def relevant(self, lines: Iterable[str]) -> dict[str, list[str]]:
         """Reduce a log to its modules, the folders that they were looked for in, and the other things that it read."""
-        logged: dict[str, set[str]] = {"module": set(), "folder": set(), "file": set(), "package": set(), "": set()}
+        logged = {kind: set[str]() for kind in ("module", "folder", "file", "package", "walk", "")}
         for line in lines:
             kind, _, text = line.partition(" ")
             logged[kind].add(text)
         things = {f"package {normal_name(name)}" for name in logged["package"]}
-        things.update(filter(None, (self._thing_at(os.path.realpath(path)) for path in logged["file"])))
+        things.update(filter(None, (self._thing_at(self._real(path)) for path in logged["file"])))
+        if logged["walk"]:
+            things.update([_PROJECTS_NAMES, *self._sites])
         # What has read every package would also read a new one.
         things.update([site for site, installed in self._installed.items() if installed <= things])
-        folders = filter(self._thing_at, map(os.path.realpath, logged["folder"]))
+        folders = filter(self._thing_at, map(self._real, logged["folder"]))
         return {"modules": sorted(logged["module"]), "folders": sorted(folders), "things": sorted(things)}
 
     def digest(self, reads: Mapping[str, Sequence[str]]) -> str:
@@ -210,22 +228,24 @@ class _Contents:
                 things = {path, os.path.join(parent, name.partition(".")[0] or name), *above}
                 if _LIBRARY.search(path) or re.search(r"\.(dist|egg)-info(/|$)", path):
                     things.add(_ANY_STEP)
-                self._sums.update(dict.fromkeys(things, _digest([path, _of_file(Path(path))])))
+                kind, content = _of_file(Path(path))
+                self._sums.update(dict.fromkeys(things, _digest([path, kind, content])))
+                self._sums[_PROJECTS_NAMES] += _digest([path, kind])
 
 
 def _package_in(metadata_folder: str) -> str:
     return normal_name(metadata_folder.partition("-")[0])
 
 
-def _of_file(path: Path) -> object:
-    """A file that this user cannot read is the same to a probe whatever it contains."""
+def _of_file(path: Path) -> tuple[object, str]:
+    """Return its mode or link, and its content. All that this user cannot read is the same to a probe."""
     if path.is_symlink():
-        return ["link", os.readlink(path)]
+        return os.readlink(path), ""
     digest = hashlib.sha256()
     with contextlib.suppress(OSError), path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)
-    return [os.path.exists(path) and path.stat().st_mode, digest.hexdigest()]
+    return os.path.exists(path) and path.stat().st_mode, digest.hexdigest()
 
 
 def _digest(value: object) -> int:

@@ -89,7 +89,7 @@ class Runner:
             return self._run(replace(task, env={**task.env, reuse.READS: reuse.new_log()}))
         key = asdict(replace(task, venv=replace(task.venv, packages={})))
         if (kept := reuse.recall(key)) is not None:
-            return [Finding(**{**each, "evidence": {**each["evidence"], "reused": True}}) for each in kept]
+            return reuse.as_reused(kept)
         log = reuse.new_log()
         found = self._run(replace(task, env={**task.env, reuse.READS: log}))
         # On the simulator, a warning may stand for a crash or a time limit.

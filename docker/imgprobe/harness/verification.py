@@ -305,15 +305,23 @@ def _absent(probe: Probe, environments: Sequence[Venv], asked: bool) -> Finding:
 
 def _audit(request: Request, paths: Sequence[str], gpus: Sequence[Gpu]) -> list[Finding]:
     asked = {"paths": paths, "arch": ",".join(gpu.arch for gpu in gpus), "config": request.image_config}
+    # Some findings have the image's name as their subject, and each build has another.
+    config = dict(request.image_config or {})
+    name = config.pop("name", None)
+    key = {**asked, "config": config}
+    if kept := reuse.recall(key):
+        found = reuse.as_reused(kept["findings"])
+        return [replace(each, subject=str(name)) if each.subject == kept["name"] else each for each in found]
     try:
-        return [
-            Finding(**each) for each in child.ask(sys.executable, "imgprobe.audit.run", asked, None, request.timeout)
-        ]
+        answer = child.ask(sys.executable, "imgprobe.audit.run", asked, None, request.timeout)
     except child.ChildFailed as error:
         remedy = "On a slow disk, raise --timeout."
         return [
             Finding("audit.start", "fail", None, "read", ", ".join(paths) or "/", f"The audit failed: {error}", remedy)
         ]
+    if answer["reached"] and all(each["status"] != "fail" for each in answer["findings"]):
+        reuse.keep_walk(key, {"name": name, "findings": answer["findings"]}, answer["reached"])
+    return [Finding(**each) for each in answer["findings"]]
 
 
 def _run(
