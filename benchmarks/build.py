@@ -3,7 +3,7 @@
     tools/dev python benchmarks/build.py [SIDE...]
 
 The sides are floor, baseline-zstd, imgtool, baseline, imgtool-gzip and scale, and the default is all of them. It starts
-Docker and a registry of its own, so it needs root, 35 GB and half an hour. The base already has g++ and Python, which
+Docker and a registry of its own, so it needs root, 35 GB and 35 minutes. The base already has g++ and Python, which
 both sides would install alike.
 """
 
@@ -206,8 +206,8 @@ def ours(side, folder, base, tag):
     cache = tag.rpartition(":")[0]
     build("--cache-to", cache)
     docker("push", tag)
-    timed(side, "docker pull", lambda: docker("pull", tag), before=lambda: wipe(base))
-    timed(side, "a fresh runner with the cache", lambda: build("--cache-from", cache), before=lambda: wipe(base))
+    timed(side, "docker pull", lambda: docker("pull", tag), 3, before=lambda: wipe(base))
+    timed(side, "a fresh runner with the cache", lambda: build("--cache-from", cache), 3, before=lambda: wipe(base))
 
     write_project(folder, SMALL[0], with_extension=True)
     timed(side, "with TE's extension added, verified", verified)

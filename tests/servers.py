@@ -100,6 +100,12 @@ def manifest(reference):
     return None
 
 
+def tags(repository):
+    address, _, name = repository.partition("/")
+    with urllib.request.urlopen(f"http://{address}/v2/{name}/tags/list") as response:
+        return json.load(response)["tags"]
+
+
 def images(reference):
     """The manifest of each platform of an index."""
     repository = reference.rpartition("@" if "@" in reference else ":")[0]

@@ -27,7 +27,7 @@ def entries(folder: str, name: str = "") -> Iterator[tuple[str, str, os.stat_res
             yield from entries(entry.path, f"{name}{entry.name}/")
 
 
-def archive(folder: str, time: int) -> Iterator[memoryview]:
+def archive(folder: str, time: int, last_blocks: int) -> Iterator[memoryview]:
     """Yield the archive in pieces, each of which is good until the next. tarfile's own writer takes twice as long."""
     buffer, used = memoryview(bytearray(PIECE + 2**16)), 0
     first_names: dict[int, str] = {}
@@ -56,7 +56,7 @@ def archive(folder: str, time: int) -> Iterator[memoryview]:
                     if used == PIECE:
                         yield buffer[:used]
                         used = 0
-    yield memoryview(bytes(buffer[:used]) + bytes(-used % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE))
+    yield memoryview(bytes(buffer[:used]) + bytes(-used % tarfile.BLOCKSIZE + last_blocks * tarfile.BLOCKSIZE))
 
 
 def _for_c(piece: memoryview) -> object:
@@ -107,7 +107,8 @@ def pack(folder: str, compression: str, time: int) -> None:
     compress = zstd() if compression == "zstd" else gzip()
     plain, packed = hashlib.sha256(), hashlib.sha256()
     with open(f"{folder}.layer", "wb") as file:
-        for piece in archive(folder, time):
+        # A pull leaves out a blob whose archive Docker has unpacked, even from another compression, so they differ.
+        for piece in archive(folder, time, 2 if compression == "zstd" else 3):
             plain.update(piece)
             packed.update(compressed := compress(piece))
             file.write(compressed)

@@ -26,7 +26,8 @@ from helpers import (
     wait_until,
     write_files,
 )
-from imgtool.registry import errors
+from imgtool.layers import ready
+from imgtool.registry import Registry, errors
 from servers import images, manifest
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -150,6 +151,10 @@ def test_an_empty_runner_with_a_warm_cache_installs_and_compiles_nothing(second_
     wipe(second_engine)
     warm, second = build("feature/new thing")
     assert (steps_that_ran(warm), second) == (set(), first)
+    assert ("pulling layers of wheels" in build_log(warm), "downloading it" in build_log(warm)) == (True, False)
+    # A pull may leave out blobs, and nothing but a push or a save would miss them.
+    assert run("docker", "save", f"--output={tmp_path.with_suffix('.tar')}", "app:1", env=second_engine).status == 0
+    tmp_path.with_suffix(".tar").unlink()
     assert docker("run", "--rm", "--network=none", "app:1", "python", "-c", "import ext, six", env=second_engine) == ""
 
     wipe(second_engine)
@@ -158,6 +163,26 @@ def test_an_empty_runner_with_a_warm_cache_installs_and_compiles_nothing(second_
     work = [step for step in steps_that_ran(build("other")[0]) if "install_wheels" in step or "build_wheel" in step]
     assert len(work) == 1
     assert work[0].startswith("[bucket-small-")
+
+
+def test_layers_that_cannot_be_pulled_together_are_downloaded_one_by_one(second_engine, registry, tmp_path):
+    folder, cache = uv_project(tmp_path, "six==1.17.0", config='arch = "9.0"\nptxas = "bundled"'), place(registry)
+    command = ["build", "-C", folder, "--no-verify", "--tag=app:1", "--branch=main", "--cache-from", cache]
+    imgtool(*command, "--cache-to", cache, env=second_engine, check=True)
+    client = Registry(print)
+    (tag,) = (each for each in servers.tags(cache) if each.endswith(".layers"))
+    listing = client.manifest(f"{cache}:{tag}")[1]
+    lost = dict.fromkeys(listing["annotations"], "sha256:" + "0" * 64)
+    config = client.config(f"{cache}:{tag}")
+    client.put_image(
+        f"{cache}:{tag}", *ready.Documents.of(listing["mediaType"], config, listing["layers"], annotations=lost)
+    )
+
+    wipe(second_engine)
+    result = imgtool(*command, env=second_engine, check=True)
+    assert "cannot be pulled together" in build_log(result)
+    assert steps_that_ran(result) == set()
+    assert docker("run", "--rm", "--network=none", "app:1", "python", "-c", "import six", env=second_engine) == ""
 
 
 def test_a_folder_is_a_cache_and_wheel_layers_are_the_same_without_one(second_engine, project, ready_base, tmp_path):

@@ -6,6 +6,7 @@ for all that goes into it, so after an edit of the project only the last bake is
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -90,14 +91,14 @@ class _Assembly:
     @property
     def to_bake(self) -> list[str]:
         """Wheels are installed in `tools`, so the other stages can be baked while that goes on."""
-        return [_TOOLS] if _TOOLS in self.due and not self._must_bake else self.due
+        return [_TOOLS] if _TOOLS in self.due and self._installs_meanwhile else self.due
 
     def load_what_is_due(self) -> bool:
         """Go on until only BuildKit can. Return False if the image has failed."""
         try:
             while any(self._load(name) for name in self.due):
                 pass
-            if self.due and _TOOLS in self._ready and not self._must_bake:
+            if self.due and _TOOLS in self._ready and self._installs_meanwhile:
                 # BuildKit is about to run, and leaves time for the layers above.
                 self._request()
         except StepFailed as error:
@@ -109,6 +110,11 @@ class _Assembly:
     def _must_bake(self) -> bool:
         return bool(self._options.no_cache or self._options.cache_to) or None in self._bases
 
+    @property
+    def _installs_meanwhile(self) -> bool:
+        """Whether a cache's pile will do is known only once its parent has been baked."""
+        return not self._must_bake and not self._in_caches
+
     def _load(self, stage: str) -> bool:
         pile, name = self._piles.get(stage), self._name_of(stage)
         if not (self._options.no_cache if pile else self._must_bake) and (found := self._images.find(name)):
@@ -116,14 +122,29 @@ class _Assembly:
             self._ready[stage] = found
         elif pile:
             with self._workshop.waiting():
-                self._ready[stage] = self._pile_up(name, pile)
+                self._ready[stage] = self._pull(name) or self._pile_up(name, pile)
         return stage in self._ready
+
+    @functools.cached_property
+    def _in_caches(self) -> dict[str, str]:
+        return {} if self._options.no_cache else shared.ready_images(self._order)
+
+    def _pull(self, name: str) -> Ready | None:
+        if not (reference := self._in_caches.get(name)):
+            return None
+        with self._workshop.step("wheels", "pulling layers of wheels from the cache") as on_line, as_failed_step():
+            try:
+                self._order.registry.pull(reference, self._order.plan.platform)
+            except ToolError as error:
+                on_line(f"They cannot be pulled together, so each is taken by itself. {error}")
+                return None
+            return self._images.rename(reference, name)
 
     def _name_of(self, stage: str) -> str:
         inputs: list[object]
         if pile := self._piles.get(stage):
             layers = [(own_inputs(self._order, layer), self._history(layer)) for layer in pile.layers]
-            inputs = [self._ready[pile.parent].id, self._ready[_TOOLS].id, layers]
+            inputs = [*(self._ready[below].contents.without_times for below in (pile.parent, _TOOLS)), layers]
         else:
             ends = self._stand_ins(stage)
             built = [self._stages[x] for x in stages.reached(self._stages, stage, ends) if x not in ends]
@@ -207,9 +228,8 @@ class _Assembly:
         return target
 
     def finish(self, baked: Baked) -> Baked:
-        blobs = dict.fromkeys(blob for name in self._piles for blob in self._ready[name].contents.blobs)
         try:
-            shared.write(self._order, list(blobs))
+            shared.write(self._order, {stage: self._ready[stage] for stage in self._piles})
         except (OSError, ToolError) as error:
             self._workshop.warn_of_cache(self.name, str(error))
         return Baked(baked.metadata, {*self._ran, *baked.stages_that_ran})

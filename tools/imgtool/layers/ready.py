@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from imgprobe.errors import MachineLacks
 from imgtool import store
@@ -40,12 +40,46 @@ class Blob:
     size: int
 
 
+class Documents(NamedTuple):
+    """What describes an image, in a registry or an archive. The same values always give the same bytes."""
+
+    manifest: bytes
+    config: bytes
+
+    @classmethod
+    def of(cls, kind: str, config: object, layers: object, **more: object) -> "Documents":
+        of_config = f"{OCI}config.v1+json" if kind.startswith(OCI) else "application/vnd.docker.container.image.v1+json"
+        described = _descriptor(of_config, _encoded(config))
+        manifest = {"schemaVersion": 2, "mediaType": kind, "config": described, "layers": layers, **more}
+        return cls(_encoded(manifest), _encoded(config))
+
+
+def _encoded(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def _descriptor(kind: str, content: bytes) -> dict[str, Any]:
+    return {"mediaType": kind, "digest": f"sha256:{hashlib.sha256(content).hexdigest()}", "size": len(content)}
+
+
 @dataclass(frozen=True)
 class Contents:
     media_type: str
     layers: Sequence[Mapping[str, Any]]
     config: Mapping[str, Any]
     blobs: Sequence[Blob] = ()
+
+    @property
+    def without_times(self) -> list[object]:
+        """A stage that BuildKit takes from a cache is the same as the original, apart from the times in its history."""
+        steps = [step.get("created_by") for step in self.config["history"]]
+        return [self.layers, steps, {**self.config, "created": None, "history": None}]
+
+    @property
+    def documents(self) -> Documents:
+        record = [_RECORD, json.dumps(asdict(self), sort_keys=True)]
+        config = {**self.config, "config": {**self.config["config"], "Cmd": record}}
+        return Documents.of(self.media_type, config, self.layers)
 
     def with_layer(self, blob: Blob, compression: str, created_by: str) -> "Contents":
         kind = f"{OCI}layer.v1.tar+{compression}" if self.media_type.startswith(OCI) else _DOCKER_LAYER
@@ -96,6 +130,13 @@ class ReadyImages:
                 raise
             self._load(name, archive.chunks(name, image))
         return Ready(name, image["digest"], contents)
+
+    def rename(self, pulled: str, name: str) -> Ready | None:
+        """Give its name to a ready image that was pulled from a cache."""
+        self.use(name)
+        self._daemon.tag(self._daemon.find_image(pulled), name)
+        self._daemon.untag(pulled)
+        return self.find(name)
 
     def hold(self, name: str, blobs: Sequence[Blob], chunks: Iterable[bytes]) -> None:
         """Give Docker the last blob without having it unpacked, since the layers below it may not be there yet."""
@@ -160,20 +201,17 @@ class _Archive:
         self._files: dict[str, bytes] = {}
 
     def _add(self, kind: str, value: object) -> dict[str, Any]:
-        content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
-        digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
-        self._files[_path(digest)] = content
-        return {"mediaType": kind, "digest": digest, "size": len(content)}
+        content = value if isinstance(value, bytes) else _encoded(value)
+        described = _descriptor(kind, content)
+        self._files[_path(described["digest"])] = content
+        return described
 
-    def _add_manifest(self, kind: str, config: object, layers: object) -> dict[str, Any]:
-        of_config = f"{OCI}config.v1+json" if kind.startswith(OCI) else "application/vnd.docker.container.image.v1+json"
-        manifest = {"schemaVersion": 2, "mediaType": kind, "config": self._add(of_config, config), "layers": layers}
-        return self._add(kind, manifest)
+    def _add_documents(self, kind: str, documents: Documents) -> dict[str, Any]:
+        self._add("", documents.config)
+        return self._add(kind, documents.manifest)
 
     def add_image(self, contents: Contents) -> dict[str, Any]:
-        record = [_RECORD, json.dumps(asdict(contents), sort_keys=True)]
-        config = {**contents.config, "config": {**contents.config["config"], "Cmd": record}}
-        return self._add_manifest(contents.media_type, config, contents.layers)
+        return self._add_documents(contents.media_type, contents.documents)
 
     def add_holder(self, cpu: str, held: Sequence[Mapping[str, Any]], blobs: Sequence[Blob] = ()) -> dict[str, Any]:
         """Add an empty image that has these as an attestation, which Docker keeps with it and does not unpack."""
@@ -183,7 +221,7 @@ class _Archive:
         image = self.add_image(Contents(kind, [layer], config, blobs))
         layers = [{"mediaType": "application/vnd.in-toto+json", "digest": x["digest"], "size": x["size"]} for x in held]
         rootfs = {"type": "layers", "diff_ids": [each["digest"] for each in held]}
-        attached = self._add_manifest(kind, {**nowhere, "rootfs": rootfs}, layers)
+        attached = self._add_documents(kind, Documents.of(kind, {**nowhere, "rootfs": rootfs}, layers))
         link = {"vnd.docker.reference.type": "attestation-manifest", "vnd.docker.reference.digest": image["digest"]}
         manifests = [{**image, "platform": here}, {**attached, "platform": nowhere, "annotations": link}]
         index = f"{OCI}index.v1+json"

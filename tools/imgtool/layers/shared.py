@@ -1,24 +1,27 @@
 """Packed layers in the caches of --cache-from and --cache-to.
 
 BuildKit writes the blobs there, with the rest of an image's cache. A list beside them says what each was made from.
+A repository also has each pile of them as its ready image, since Docker pulls that faster than it loads the blobs.
 """
 
 import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from imgprobe import files
 from imgprobe.errors import ToolError
+from imgtool.config import references
 from imgtool.engine.bakefile import CachePlace
 from imgtool.layers import Order
-from imgtool.layers.ready import OCI, Blob
+from imgtool.layers.ready import OCI, Blob, Documents, Ready
 
 _LIST = "layers"
 _FILE = "imgtool-layers.json"
 _INPUTS, _DIFF_ID = "imgtool.inputs", "imgtool.diff-id"
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 class Unusable(Exception):
@@ -50,8 +53,19 @@ def listed(order: Order) -> dict[str, tuple[Blob, CachePlace]]:
             for each in layers:
                 notes = each["annotations"]
                 blob = Blob(notes[_INPUTS], each["digest"], notes[_DIFF_ID], int(each["size"]))
-                if all(re.fullmatch(r"sha256:[0-9a-f]{64}", digest) for digest in (blob.digest, blob.diff_id)):
+                if all(_DIGEST.fullmatch(digest) for digest in (blob.digest, blob.diff_id)):
                     found.setdefault(blob.inputs, (blob, place))
+    return found
+
+
+def ready_images(order: Order) -> dict[str, str]:
+    """Return a reference to each ready image that the caches have, by its name."""
+    found: dict[str, str] = {}
+    for place in (each for each in _places(order, written=False) if each.kind == "registry"):
+        with contextlib.suppress(ToolError, LookupError, TypeError, AttributeError):
+            for name, digest in order.registry.manifest(place.address)[1]["annotations"].items():
+                if _DIGEST.fullmatch(digest):
+                    found.setdefault(name, f"{references.repository(place.address)}@{digest}")
     return found
 
 
@@ -85,19 +99,27 @@ def forget(order: Order, blob: Blob) -> None:
                 Path(place.address, "blobs", *blob.digest.split(":")).unlink()
 
 
-def write(order: Order, blobs: Sequence[Blob]) -> None:
+def write(order: Order, piles: Mapping[str, Ready]) -> None:
+    """`piles` has the ready images by their stages."""
+    blobs = dict.fromkeys(blob for image in piles.values() for blob in image.contents.blobs)
     kind = f"{OCI}layer.v1.tar+{order.target.options.compression}"
     layers = [
         {"mediaType": kind, "digest": x.digest, "size": x.size, "annotations": {_INPUTS: x.inputs, _DIFF_ID: x.diff_id}}
         for x in blobs
     ]
+    for stage, image in piles.items():
+        for place in order.caches.written_places(f"{order.cache_key}.{stage}"):
+            if place.kind == "registry":
+                order.registry.put_image(place.address, *image.contents.documents)
     for place in _places(order, written=True):
         if place.kind == "folder":
             files.write(Path(place.address, _FILE), json.dumps({"layers": layers}, indent=1))
         else:
             rootfs = {"type": "layers", "diff_ids": [each.diff_id for each in blobs]}
             config = {"os": "linux", "architecture": order.plan.platform.name, "rootfs": rootfs}
-            order.registry.put_image(place.address, config, layers)
+            ids = {image.name: image.id for image in piles.values()}
+            listing = Documents.of(f"{OCI}manifest.v1+json", config, layers, annotations=ids)
+            order.registry.put_image(place.address, *listing)
 
 
 def _places(order: Order, written: bool) -> list[CachePlace]:

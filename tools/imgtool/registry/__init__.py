@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -23,7 +24,6 @@ from imgtool.registry.errors import Absent, Refused, RegistryFailed, explained
 _T = TypeVar("_T")
 _OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 _OCI_IMAGE = "application/vnd.oci.image.manifest.v1+json"
-_OCI_CONFIG = "application/vnd.oci.image.config.v1+json"
 _DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 _DOCKER_IMAGE = "application/vnd.docker.distribution.manifest.v2+json"
 _ACCEPT = {"Accept": ", ".join((_OCI_INDEX, _OCI_IMAGE, _DOCKER_INDEX, _DOCKER_IMAGE))}
@@ -50,7 +50,7 @@ class Registry:
     def __init__(self, note: Callable[[str], None], patient: bool = True, ca_bundle: Path | None = None) -> None:
         """A patient client tries again after a temporary error."""
         self._note, self._patient, self._ca_bundle = note, patient, ca_bundle
-        self._repositories: dict[str, Repository] = {}
+        self._repositories: dict[tuple[str, int], Repository] = {}
 
     def push(self, tag: str, context: str | None) -> str:
         """Returns the digest that the registry was given. The tag is written last, once every layer is there."""
@@ -113,24 +113,20 @@ class Registry:
 
     def blob(self, reference: str, digest: str) -> Iterator[bytes]:
         """Yield a blob of the reference's repository. Several threads may do so at once."""
-        repository = Repository(references.repository(reference), self._trusted(reference))
-        get = functools.partial(repository.send, "GET", f"blobs/{digest}", stream=True)
+        get = functools.partial(self._repository(reference).send, "GET", f"blobs/{digest}", stream=True)
         with self._persistently(reference, get, writing=False) as download:
             yield from download.iter_content(2**20)
 
-    def put_image(self, tag: str, config: Mapping[str, Any], layers: Sequence[Mapping[str, Any]]) -> None:
+    def put_image(self, tag: str, manifest: bytes, config: bytes) -> None:
         """The repository must have the layers."""
-        content, repository = _Manifest(json.dumps(config).encode()), self._repository(tag)
+        repository, headers = self._repository(tag), {"Content-Type": "application/octet-stream"}
 
         def upload() -> None:
             place = repository.send("POST", "blobs/uploads/").headers["Location"]
-            headers = {"Content-Type": "application/octet-stream"}
-            repository.send("PUT", place, data=content.raw, params={"digest": content.digest}, headers=headers)
+            repository.send("PUT", place, data=config, params={"digest": _Manifest(config).digest}, headers=headers)
 
         self._persistently(tag, upload, writing=True)
-        described = {"mediaType": _OCI_CONFIG, "digest": content.digest, "size": len(content.raw)}
-        manifest = {"schemaVersion": 2, "mediaType": _OCI_IMAGE, "config": described, "layers": layers}
-        self._put(tag, _Manifest(json.dumps(manifest).encode()))
+        self._put(tag, _Manifest(manifest))
 
     def require_write_access(self, tag: str) -> None:
         """Raise if a push to the tag is sure to fail. It begins an upload and cancels it, so nothing is written."""
@@ -221,10 +217,11 @@ class Registry:
                 raise explained(reference, said, writing)
 
     def _repository(self, reference: str) -> Repository:
+        """Each thread has its own, with its connection and its token."""
         name = references.repository(reference)
-        if name not in self._repositories:
-            self._repositories[name] = Repository(name, self._trusted(name))
-        return self._repositories[name]
+        if (key := (name, threading.get_ident())) not in self._repositories:
+            self._repositories[key] = Repository(name, self._trusted(name))
+        return self._repositories[key]
 
     def _trusted(self, reference: str) -> Path | None:
         bundles = api.authorities(reference)
