@@ -1,10 +1,13 @@
 """Which runs a node gets, and how their figures are judged."""
 
 import math
+import os
+import re
 from dataclasses import replace
 
 import pytest
 
+from helpers import CHECKOUT
 from imgprobe import findings, recipes
 from imgprobe.errors import BadInput
 from imgprobe.findings import Finding
@@ -146,3 +149,26 @@ def test_the_rank_that_is_out_of_step_is_the_one_named():
     assert verdicts.in_step([result()] * 3, "here").status == "pass"
     outcome = verdicts.in_step([result(weights="abXXXX"), result(), result()], "here")
     assert outcome.message == "After step 3, the weights of rank 0 differ from rank 1's."
+
+
+@pytest.mark.parametrize(
+    ("arch", "system"), [("9.0", "H100"), ("10.0", "B200"), ("10.0", "GB200"), ("10.3", "B300"), ("10.3", "GB300")]
+)
+def test_the_whole_nemotron_example_has_the_settings_of_its_recipe(arch, system, monkeypatch):
+    source = (CHECKOUT / "examples/nemotron/pretrain.py").read_text()
+    without_frameworks = re.sub(r"(?m)^(import torch|from megatron.*)$", "", source)
+    for run in recipes.runs("moe", Setting(BY_ARCH[arch], system, te=True, mamba=True)):
+        monkeypatch.setattr(os, "environ", env := {})
+        exec(without_frameworks, example := {"__name__": "example"})
+        line = " ".join(example["settings_for"](f"NVIDIA {system}", run.precision)) + " "
+        assert f"--micro-batch-size {run.micro_batch} " in line
+        assert re.search(r"--cuda-graph-modules ([\w ]+)", line)[1].split() == run.options["cuda_graph_modules"]
+        assert env == run.env
+
+
+@pytest.mark.parametrize(("more", "listed"), [({}, False), ({"fla-core": "1"}, True)])
+def test_a_run_that_needs_a_package_is_among_the_skips_where_that_is_installed(more, listed):
+    venv = Venv("/venv", "/venv/bin/python", {"torch": "2", "transformer-engine": "2", **more}, {})
+    schedule = Schedule((BY_ARCH["10.0"],), Devices((), "there is none"), None)
+    schedule.add_recipes(["moe"], venv)
+    assert ("megatron.moe-gdn" in {each.id for each in schedule.skipped}) == listed

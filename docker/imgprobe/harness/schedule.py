@@ -87,7 +87,8 @@ class Schedule:
                 part = run.id.partition(".")[2]
                 self.on_cpu.append(_task(probe, "steps", venv, (), (), part, recipe=name, system="", only=run.id))
             for gpu in self.absent:
-                for run in recipes.runs(name, Setting(gpu, recipes.systems(gpu)[0])):
+                setting = Setting.of(gpu, recipes.systems(gpu)[0], venv.has("transformer_engine"), venv.packages)
+                for run in recipes.runs(name, setting):
                     self._skip(run.id, venv.root, gpu)
             if group := recipes.group_run(name, Setting(), 2):
                 self._add_group(probe, group.id, venv, name)
