@@ -21,6 +21,7 @@ from imgtool.config.schema import Config
 from imgtool.engine import client, gpu_access
 from imgtool.engine.buildx import Builder, BuildFailed
 from imgtool.engine.daemon import Daemon, Image
+from imgtool.launchers import image_reading, in_docker
 from imgtool.layers import Stages, digests
 from imgtool.locks import File, Package
 from imgtool.project.cells import Cell
@@ -181,7 +182,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setenv("IMGTOOL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(planning, "checked_builds", made.checked_builds)
     monkeypatch.setattr(planning, "context_of", made.context_of)
-    monkeypatch.setattr(verification, "verify_image", made.verify_image)
+    monkeypatch.setattr(in_docker, "verify_image", made.verify_image)
     monkeypatch.setattr(digests, "of_plan", lambda *arguments: ImageInputs({"system": {}}, {}, {}, {}))
     monkeypatch.setattr(client, "run", made.docker)
     monkeypatch.setattr(Registry, "require_write_access", lambda *arguments: None)
@@ -287,7 +288,7 @@ def test_a_builders_own_error_is_tried_again_and_shows_no_steps_log(world):
 
 def test_an_image_that_was_only_audited_is_called_that(world, monkeypatch):
     monkeypatch.setattr(verification, "_route", lambda daemon, image: "audited")
-    monkeypatch.setattr(verification, "audit_image", lambda *arguments: [])
+    monkeypatch.setattr(image_reading, "audit_image", lambda *arguments: [])
     world.build("a", push=True)
     said = {each.id: each.message for each in world.builds[0].findings}
     assert "only audited" in said["check.build"]
@@ -301,10 +302,10 @@ def test_a_failure_withdraws_an_earlier_pass(world, monkeypatch, path):
     if path == "reverify":
         world.build("a", reverify=True)
     elif path == "broken off":
-        monkeypatch.setattr(verification, "verify_image", lambda *arguments: 1 / 0)
+        monkeypatch.setattr(in_docker, "verify_image", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             world.build("a", reverify=True)
-        monkeypatch.setattr(verification, "verify_image", world.verify_image)
+        monkeypatch.setattr(in_docker, "verify_image", world.verify_image)
     elif path == "verify":
         history.add_findings("a", [failure("triton.matmul")])
     else:

@@ -44,7 +44,7 @@ def of_netrc(path: Path) -> dict[str, Login]:
 def of_uv_auth() -> dict[str, Login]:
     """Return the logins that `uv auth login` stored, by prefix."""
     try:
-        path = Path(uv.run(Path("/"), "auth", "dir", "--no-config").strip(), "credentials.toml")
+        path = Path(uv.remembered(Path("/"), "auth", "dir", "--no-config").strip(), "credentials.toml")
     except uv.UvFailed:
         return {}  # Whatever stops uv here is reported by the next command that needs it.
     stored = config_file.read_toml(path).get("credential", ())

@@ -18,7 +18,7 @@ from imgprobe.findings import Finding
 from imgprobe.report.grouping import abridged
 from imgtool import ci, context, store
 from imgtool.access import logins
-from imgtool.build import Planned, debugging, grouped, reuse
+from imgtool.build import Planned, grouped, reuse
 from imgtool.build.progress import show, watch
 from imgtool.config import references
 from imgtool.console import note
@@ -59,6 +59,8 @@ def bake_builds(builds: Sequence[Planned], buildx: ImageBuilder, debug: bool = F
             orders = [_order(build, run.targets[build.name]) for build in group]
             baked |= run.concluded(group[0].layers.make(orders, run))
             if debug and run.first_failure:
+                from imgtool.build import debugging
+
                 debugging.open_shell(*run.first_failure, group[0].daemon, run.bake)
     return {build: baked[build.name] for build in builds if build.name in baked}
 

@@ -15,7 +15,6 @@ from imgtool.config import matrix, references, waivers
 from imgtool.console import note
 from imgtool.context import Item, project_files, step_files
 from imgtool.engine.bakefile import Caches, Options
-from imgtool.layers import wheel_folder
 from imgtool.plan import Plan
 from imgtool.plan.inputs import Resolved
 from imgtool.plan.make import make_plan
@@ -66,6 +65,8 @@ def _rendered_again(build: Planned, options: BuildOptions) -> Planned:
     """Which wheels match is known only once the context's files are."""
     builds, files = list(build.plan.builds), dict(build.files)
     if options.wheels:
+        from imgtool.layers import wheel_folder
+
         folder = wheel_folder.read(options.wheels)
         for index, (each, inputs) in enumerate(reuse.compile_inputs(build, options.pull)):
             name = each.package.name

@@ -1,4 +1,7 @@
-"""Verifies an image that was just built, as far as its daemon can, and not again if this very image has passed."""
+"""Verifies an image that was just built, as far as its daemon can, and not again if this very image has passed.
+
+The launchers are imported only where a probe runs, since they bring most of imgprobe with them.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +10,6 @@ from typing import Literal
 from imgprobe import declarations, findings, manifest, probe_list
 from imgprobe.findings import Finding
 from imgprobe.harness import reuse
-from imgprobe.harness.verification import Request
 from imgprobe.report.progress import Lines
 from imgtool import __version__, ci, console, resources, store
 from imgtool.build import BuildOptions, Planned, Verified, bake
@@ -15,9 +17,6 @@ from imgtool.config import waivers
 from imgtool.console import note
 from imgtool.engine import gpu_access
 from imgtool.engine.daemon import Daemon, Image
-from imgtool.launchers import bootstrap, in_docker
-from imgtool.launchers.image_reading import audit_image
-from imgtool.launchers.in_docker import STRICT, verify_image
 from imgtool.locks import Package
 from imgtool.registry.errors import RegistryFailed
 from imgtool.store import history
@@ -36,14 +35,18 @@ class KeptResults(Lines):
         fixed = [self._image.layer_ids[: -count or None], self._image.env, self._image.workdir, plan.uv_pin]
         self._key = store.digest([conditions, history.key(build.cell.project.folder), fixed])[:32]
         self.files = {_FILE: (("" if afresh else history.kept_results(self._key)) or "{}").encode()}
-        self.changeable = None
-        if count:
-            late = {package for layer in plan.late.layers for package in layer.packages}
-            sites = {
-                venv.site_packages: {x.name: _hashes(x) for x in venv.packages if x in late or x.editable}
-                for venv in plan.venvs
-            }
-            self.changeable = reuse.Changeable(sites, plan.project_folders, f"{in_docker.FOLDER}/{_FILE}")
+        self._plan = plan if count else None
+
+    def changeable(self, folder: str) -> reuse.Changeable | None:
+        """`files` are put in this folder of the container."""
+        if not (plan := self._plan):
+            return None
+        late = {package for layer in plan.late.layers for package in layer.packages}
+        sites = {
+            venv.site_packages: {x.name: _hashes(x) for x in venv.packages if x in late or x.editable}
+            for venv in plan.venvs
+        }
+        return reuse.Changeable(sites, plan.project_folders, f"{folder}/{_FILE}")
 
     def log(self, name: str, text: str) -> None:
         if name == reuse.LOG_NAME:
@@ -133,14 +136,21 @@ def _conditions(build: Verified, route: str, timeout: int) -> list[object]:
 def _route(daemon: Daemon, image: Image) -> Literal["native", "emulated", "audited"]:
     if daemon.runs_natively(image):
         return "native"
+    from imgtool.launchers import in_docker
+
     return "emulated" if in_docker.can_emulate(daemon, image) else "audited"
 
 
 def _with_probes(build: Verified, earlier: Sequence[Finding], timeout: int, results: KeptResults) -> list[Finding]:
+    from imgprobe.harness.verification import Request
+    from imgtool.launchers import bootstrap, in_docker
+
     note("Verifying, as an unknown user with a read-only root and no network.")
     venvs = [venv.path for venv in build.plan.venvs]
-    request = Request(timeout=timeout, declarations=build.plan.declarations, changeable=results.changeable)
-    found = [*earlier, *verify_image(build.daemon, build.image, request, STRICT, results, results.files)]
+    changeable = results.changeable(in_docker.FOLDER)
+    request = Request(timeout=timeout, declarations=build.plan.declarations, changeable=changeable)
+    ran = in_docker.verify_image(build.daemon, build.image, request, in_docker.STRICT, results, results.files)
+    found = [*earlier, *ran]
     if reused := [each for each in found if each.details.reused]:
         probes = ", ".join(dict.fromkeys(each.probe for each in reused))
         message = (
@@ -157,12 +167,15 @@ def _with_probes(build: Verified, earlier: Sequence[Finding], timeout: int, resu
 
 
 def _of_other_cpu(build: Verified, image: Image, emulated: bool, timeout: int) -> list[Finding]:
+    from imgprobe.harness.verification import Request
+    from imgtool.launchers import image_reading, in_docker
+
     # The others compile C++ or train a model, which takes an emulator too long.
     quick = ("imports", "triton") if any(venv.triton for venv in build.plan.venvs) else ("imports",)
     probes = quick if emulated else ()
     more = f", and running {' and '.join(probes)} under emulation" if probes else ""
     note(f"Auditing{more}. The other probes need Docker on an {image.machine} machine.")
-    found = audit_image(build.daemon, image, build.cell.arch, None, note)
+    found = image_reading.audit_image(build.daemon, image, build.cell.arch, None, note)
     if probes:
         request = Request(probes=probes, timeout=timeout, declarations=build.plan.declarations)
         found += in_docker.verify_emulated(build.daemon, image, request, note)

@@ -17,7 +17,7 @@ VARIABLE_USE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 
 class Table(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, alias_generator=lambda name: name.replace("_", "-")
+        extra="forbid", frozen=True, strict=True, defer_build=True, alias_generator=lambda name: name.replace("_", "-")
     )
 
 

@@ -145,14 +145,10 @@ class BuildFailed(Exception):
 
 class Buildx:
     def __init__(self) -> None:
-        if not compatibility.has_bake():
-            raise MachineLacks(
-                "Docker has no buildx plugin.",
-                "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian's).",
-            )
         self._context = client.run("context", "show").stdout.strip() or "default"
 
     def version_line(self) -> str:
+        _require_bake()
         return client.run("buildx", "version").stdout
 
     def default_builder(self, machine: str) -> Builder:
@@ -162,6 +158,7 @@ class Buildx:
     def find_builder(self, name: str, default: Builder) -> Builder:
         if name == default.name:
             return default
+        _require_bake()
         # buildx lets an engine's own builder be used only from that engine's context.
         context = name if client.run("context", "inspect", name).returncode == 0 else None
         done = client.run("buildx", "inspect", "--bootstrap", name, context=context)
@@ -179,6 +176,7 @@ class Buildx:
 
     def require_emulation(self, builder: Builder, platform: Platform, base: str) -> None:
         """Run a program for that platform, since a builder does not list the emulators that BuildKit itself carries."""
+        _require_bake()
         with tempfile.TemporaryDirectory() as folder:
             lines = f'FROM {base}\nRUN --network=none ["/bin/sh", "-c", "test $(uname -m) = {platform.machine}"]\n'
             Path(folder, "Dockerfile").write_text(lines)
@@ -205,6 +203,7 @@ class Buildx:
         self, builder: Builder, targets: Sequence[BakeTarget], progress: Progress, on_line: Callable[[str], None]
     ) -> dict[str, dict[str, Any]]:
         """Build the targets, and return what buildx says of each image."""
+        _require_bake()
         with tempfile.TemporaryDirectory() as scratch:
             metadata = Path(scratch, "metadata.json")
             options = ["--progress=plain", f"--metadata-file={metadata}", f"--builder={builder.name}"]
@@ -225,6 +224,15 @@ class Buildx:
                 raise BuildFailed(progress, names)
             made = json.loads(metadata.read_text())
         return {name: made.get(name) or {} for name in names}
+
+
+def _require_bake() -> None:
+    """A build in which nothing has changed does not ask, since that takes a tenth of its time."""
+    if not compatibility.has_bake():
+        raise MachineLacks(
+            "Docker has no buildx plugin.",
+            "Install the package docker-buildx-plugin (Docker's) or docker-buildx (Debian's).",
+        )
 
 
 def _definitions(targets: Sequence[BakeTarget], folder: Path) -> list[str]:

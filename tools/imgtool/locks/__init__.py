@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
-import tomlkit
+import tomli_w
 from packaging import tags
 from packaging.markers import Marker
 from packaging.pylock import Package as PylockPackage
@@ -243,7 +243,8 @@ def _requirement(package: Package) -> str:
 def pylock(packages: Iterable[Package]) -> str:
     """Return the wheels as a pylock.toml (PEP 751), from which uv installs without asking any index."""
     lock = Pylock(lock_version=Version("1.0"), created_by="imgtool", packages=[_entry(each) for each in packages])
-    return tomlkit.dumps(lock.to_dict())
+    # tomlkit would take a twentieth of a build in which nothing has changed.
+    return tomli_w.dumps(lock.to_dict())
 
 
 def _entry(package: Package) -> PylockPackage:

@@ -16,7 +16,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from imgprobe.errors import BadInput
 from imgprobe.masking import mask
 from imgprobe.suggestions import did_you_mean
-from imgtool import uv
+from imgtool import store, uv
 from imgtool.access import placeholders
 from imgtool.access.placeholders import without_credentials
 from imgtool.config import config_file, pyproject
@@ -109,7 +109,9 @@ class Lockfile:
         """Return the packages that uv's flags select, and the dependencies of each. Raises UvFailed."""
         if selection not in self._exports:
             # The pylock format is avoided, since uv downloads files to hash them.
-            exported = uv.run(self.folder, "export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)
+            command = ("export", "--frozen", "--offline", "--no-cache", "--no-header", *selection)
+            members = [store.file_digest(folder / pyproject.NAME) for folder in self.local_folders.values()]
+            exported = uv.remembered(self.folder, *command, inputs=[self.sha256, self.pyproject.text, members])
             self._exports[selection] = list(_lines(exported))
         # uv writes a variable's value into the lock.
         secrets = placeholders.of(

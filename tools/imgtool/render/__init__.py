@@ -15,7 +15,7 @@ import pyproject_hooks
 from imgprobe import declarations, manifest, waivers
 from imgprobe.errors import BadInput
 from imgprobe.suggestions import did_you_mean
-from imgtool import locks, resources
+from imgtool import __version__, locks, resources, store
 from imgtool.locks import File
 from imgtool.plan import LAUNCHERS, NEWLINE, Pairs, Plan, PlannedVenv
 from imgtool.plan.make import PatchPlan
@@ -125,6 +125,7 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
                 f"The template {name} replaces nothing: imgtool has no template of that name.",
                 f"{did_you_mean(name, names)}If it is a new template for others to include, begin its name with _.",
             )
+    compiled = store.cache_folder("templates", __version__)
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.DictLoader(overrides), jinja2.PrefixLoader({"imgtool": built_in}), built_in]
@@ -133,6 +134,7 @@ def _text(template: str, overrides: Mapping[str, str], **values: object) -> byte
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        bytecode_cache=None if overrides else jinja2.FileSystemBytecodeCache(str(compiled)),
     )
     environment.filters.update(
         sh=shell_word,

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from imgprobe import files
+from imgprobe.errors import ToolError
 from imgprobe.report import destination
 from imgtool.console import note
 
@@ -26,6 +28,18 @@ def cache_folder(*parts: str) -> Path:
 
 def read(path: Path) -> str:
     return os.fsdecode(path.read_bytes()) if path.is_file() else ""
+
+
+def recall(subject: object, inputs: object) -> str | None:
+    """Return the text that `keep` was last given for this subject, if that was for the same inputs."""
+    known, _, text = read(cache_folder("answers") / digest(subject)[:24]).partition("\n")
+    return text if known == digest([inputs, text]) else None
+
+
+def keep(subject: object, inputs: object, text: str) -> None:
+    # The text only saves time, and `check` works with a read-only cache.
+    with contextlib.suppress(OSError, ToolError):
+        files.write(cache_folder("answers") / digest(subject)[:24], os.fsencode(f"{digest([inputs, text])}\n{text}"))
 
 
 def digest(value: object) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from imgtool import process
+from imgtool import process, store
 from imgtool.uv import working_copy
 from imgtool.uv.working_copy import WorkingCopy
 
@@ -46,6 +46,19 @@ def run(folder: Path, *arguments: str, env: Mapping[str, str | None] | None = No
             raise
     with working_copy.of(folder) as copy:
         return run_in_copy(copy, *arguments, env=env)
+
+
+def remembered(folder: Path, *arguments: str, inputs: object = None) -> str:
+    """Run a command that reads nothing but the environment and `inputs`, unless its answer to those is known."""
+    program, subject = os.stat(find_uv_bin()), [folder, arguments]
+    settings = {name: value for name, value in os.environ.items() if name.startswith(("UV_", "XDG_", "HOME"))}
+    inputs = [inputs, settings, program.st_size, program.st_mtime_ns]
+    if (answer := store.recall(subject, inputs)) is None:
+        answer = run(folder, *arguments)
+        # An address may have a login in it.
+        if "://" not in answer:
+            store.keep(subject, inputs, answer)
+    return answer
 
 
 def run_in_copy(copy: WorkingCopy, *arguments: str, env: Mapping[str, str | None] | None) -> str:
