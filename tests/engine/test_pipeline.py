@@ -148,6 +148,8 @@ def test_an_empty_runner_with_a_warm_cache_installs_and_compiles_nothing(second_
 
     cold, first = build("main")
     assert any("build_wheel" in step for step in steps_that_ran(cold))
+    # A builder that has every step writes fewer keys for each than one that ran them.
+    assert steps_that_ran(build("main")[0]) == set()
     wipe(second_engine)
     warm, second = build("feature/new thing")
     assert (steps_that_ran(warm), second) == (set(), first)

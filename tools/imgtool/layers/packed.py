@@ -144,7 +144,7 @@ class _Assembly:
         inputs: list[object]
         if pile := self._piles.get(stage):
             layers = [(own_inputs(self._order, layer), self._history(layer)) for layer in pile.layers]
-            inputs = [*(self._ready[below].contents.without_times for below in (pile.parent, _TOOLS)), layers]
+            inputs = [self._ready[pile.parent].id, self._ready[_TOOLS].id, layers]
         else:
             ends = self._stand_ins(stage)
             built = [self._stages[x] for x in stages.reached(self._stages, stage, ends) if x not in ends]

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from imgprobe.errors import MachineLacks
 from imgtool import store
-from imgtool.engine import containers
+from imgtool.engine import buildcache, containers
 from imgtool.engine.daemon import Daemon
 
 # A name with no host would send BuildKit to Docker Hub if the image were gone.
@@ -68,12 +68,6 @@ class Contents:
     layers: Sequence[Mapping[str, Any]]
     config: Mapping[str, Any]
     blobs: Sequence[Blob] = ()
-
-    @property
-    def without_times(self) -> list[object]:
-        """A stage that BuildKit takes from a cache is the same as the original, apart from the times in its history."""
-        steps = [step.get("created_by") for step in self.config["history"]]
-        return [self.layers, steps, {**self.config, "created": None, "history": None}]
 
     @property
     def documents(self) -> Documents:
@@ -149,7 +143,7 @@ class ReadyImages:
         found = self._read(manifest)
         config = self._read(found["config"])
         settings = {key: value for key, value in config["config"].items() if key != "Cmd"}
-        return Contents(manifest["mediaType"], found["layers"], {**config, "config": settings})
+        return Contents(manifest["mediaType"], found["layers"], {**_without_own_times(config), "config": settings})
 
     def _read(self, descriptor: Mapping[str, Any]) -> Any:
         """Docker's API gives a manifest only in a stream of the whole image, so save one that has nothing else."""
@@ -184,6 +178,20 @@ class ReadyImages:
             for path in store.cache_folder("layers").iterdir():
                 if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:
                     self.remove(f"{REPOSITORY}:{path.name}")
+
+
+def _without_own_times(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Give imgtool's steps the time of the base's last, since a stage from a cache may have other times than it had.
+
+    Its image would then have another id, and a cache that a warm builder wrote would miss for every compile on it.
+    """
+    history = config["history"]
+    first_run = next((at for at, step in enumerate(history) if buildcache.MARKER in step.get("created_by", "")), 0)
+    # `USER root` comes before that.
+    of_base = history[: max(first_run - 1, 0)]
+    created = next((step["created"] for step in reversed(of_base) if "created" in step), "1980-01-01T00:00:00Z")
+    own = [{**step, "created": created} for step in history[len(of_base) :]]
+    return {**config, "created": created, "history": [*of_base, *own]}
 
 
 def _last_use(name: str) -> Path:
