@@ -3,7 +3,7 @@
     tools/dev python benchmarks/build.py [SIDE...]
 
 The sides are floor, baseline-zstd, imgtool, baseline, imgtool-gzip and scale, and the default is all of them. It starts
-Docker and a registry of its own, so it needs root, 35 GB and 35 minutes. The base already has g++ and Python, which
+Docker and a registry of its own, so it needs root, 35 GB and 40 minutes. The base already has g++ and Python, which
 both sides would install alike.
 """
 
