@@ -56,3 +56,9 @@ def test_an_address_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(uv, "run", lambda *arguments: "a @ https://files.example/made-up-token/a.whl")
     assert "made-up-token" in uv.remembered(tmp_path, "export")
     assert list(store.cache_folder("answers").iterdir()) == []
+
+
+def test_uv_answers_where_the_cache_cannot_be_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("UV_CREDENTIALS_DIR", str(tmp_path / "logins"))
+    write_files(tmp_path, {"cache": "A file is in its place."})
+    assert uv.remembered(tmp_path, "auth", "dir").strip() == str(tmp_path / "logins")

@@ -32,14 +32,21 @@ def read(path: Path) -> str:
 
 def recall(subject: object, inputs: object) -> str | None:
     """Return the text that `keep` was last given for this subject, if that was for the same inputs."""
-    known, _, text = read(cache_folder("answers") / digest(subject)[:24]).partition("\n")
-    return text if known == digest([inputs, text]) else None
+    with contextlib.suppress(OSError):
+        known, _, text = read(_answer_about(subject)).partition("\n")
+        if known == digest([inputs, text]):
+            return text
+    return None
 
 
 def keep(subject: object, inputs: object, text: str) -> None:
-    # The text only saves time, and `check` works with a read-only cache.
+    # The text only saves time, so a cache that cannot be written is no reason to stop.
     with contextlib.suppress(OSError, ToolError):
-        files.write(cache_folder("answers") / digest(subject)[:24], os.fsencode(f"{digest([inputs, text])}\n{text}"))
+        files.write(_answer_about(subject), os.fsencode(f"{digest([inputs, text])}\n{text}"))
+
+
+def _answer_about(subject: object) -> Path:
+    return cache_folder("answers") / digest(subject)[:24]
 
 
 def digest(value: object) -> str:
